@@ -1,0 +1,1 @@
+"""A fast, repeatable and exact inference server for language models."""

@@ -1,0 +1,1 @@
+"""Who runs next: sequences, the block pool, the scheduler, the step loop and the worker."""

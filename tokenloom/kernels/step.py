@@ -1,0 +1,65 @@
+"""The plain data that describes one forward pass and the draws after it."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+BLOCK = 16  # positions in a cache block
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's share of a step: positions `start` up to `stop`."""
+
+    sequence: int
+    tokens: list[int]  # the whole sequence, at least up to `stop`
+    start: int
+    stop: int
+    blocks: Sequence[int]  # position p lives in block blocks[p // BLOCK]
+    prefix: int = 0  # query i sees key j if j <= i or j < prefix
+    outputs: int = 1  # how many of the last rows need logits
+
+
+class Step:
+    """Chunks packed into one ragged batch, as int32 arrays.
+
+    Every row's keys and values are written before any row attends, so a chunk may read
+    blocks that another chunk of the same step fills.
+    """
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self.chunks = chunks
+        self.tokens = array("i")  # [rows]
+        self.outputs = array("i")  # the rows that need logits
+        self.blocks = array("i")  # the chunks' block tables, end to end
+        self.layout = array("i")  # [chunks, 5]: first row, row count, first position, prefix, offset into blocks
+        for chunk in chunks:
+            row, count = len(self.tokens), chunk.stop - chunk.start
+            self.layout.extend((row, count, chunk.start, chunk.prefix, len(self.blocks)))
+            self.tokens.extend(chunk.tokens[chunk.start : chunk.stop])
+            self.outputs.extend(range(row + count - chunk.outputs, row + count))
+            self.blocks.extend(chunk.blocks)
+
+
+class Draw(NamedTuple):
+    """How to choose a token from one row of logits, in the order of these fields."""
+
+    token: int = -1  # if not -1, nothing is chosen: this token is only scored
+    edit_ids: Any = None  # int32 [n], distinct
+    edits: Any = None  # float32 [n, 3]: add the first; apply the second as a repetition penalty; add the third
+    mask: Any = None  # int32 words; bit i allows token i
+    temperature: float = 0.0  # 0 takes the best token, the lowest id among equals
+    top_k: int = 0  # 0 is off. Every filter keeps all tokens that tie with the last one it keeps.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # in [0, 1): where to cut the kept tokens' cumulative probability, in id order
+    logprobs: int = -1  # if not -1, score the token under the unedited row, with this many alternatives
+
+
+class Pick(NamedTuple):
+    """The outcome of a draw."""
+
+    token: int  # -1 if the row holds NaN or allows nothing
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens and their log-probabilities, best first

@@ -1,0 +1,1 @@
+"""Tokens to logits: checkpoints, the decoder, its families and the fallback."""

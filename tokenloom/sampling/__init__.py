@@ -1,0 +1,1 @@
+"""Logits to text: the sampler, constraints, stop strings and the detokenizer."""

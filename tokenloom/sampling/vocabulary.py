@@ -1,0 +1,74 @@
+"""A tokenizer, seen as a table from token ids to bytes."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """The text of every token that a model may produce.
+
+    `width` is the model's logit width and `size` the count of ids that have text; the rest is padding.
+    `pieces[i]` is what token i adds to an answer, which is nothing for a special token.
+    """
+
+    def __init__(self, tokenizer: Any, width: int, end_tokens: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.width = width
+        names = {index: name for name, index in tokenizer.get_vocab().items()}
+        self.size = min(width, max(names) + 1)
+        added = tokenizer.added_tokens_decoder
+        # `all_special_ids` alone misses added tokens that have no named role.
+        self.special = frozenset(tokenizer.all_special_ids) | {i for i, token in added.items() if token.special}
+        ends = {*end_tokens, tokenizer.eos_token_id}
+        self.end_tokens: frozenset[int] = frozenset(token for token in ends if token is not None and token < self.size)
+        self.pieces = _pieces(tokenizer, [names.get(i, "") for i in range(self.size)])
+        for token in self.special:
+            if token < self.size:
+                self.pieces[token] = b""
+        self.longest = max(map(len, names.values()))
+        plain, marked = self.encode("a", start=False), tokenizer.encode("a")
+        self.start_tokens: list[int] = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """Tokenize a raw prompt, with the tokenizer's start token once if it has one."""
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if start and tokens[: len(self.start_tokens)] != self.start_tokens:
+            return self.start_tokens + tokens
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text of a whole prompt, special tokens included."""
+        text: str = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
+
+
+def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    described = json.loads(decoder.__getstate__()) if decoder else {}
+    kinds = {step.get("type") for step in described.get("decoders", [described])}
+    if "ByteLevel" in kinds:
+        table, alphabet = _byte_level_table()
+        return [
+            name.translate(table).encode("latin-1") if alphabet.issuperset(name) else name.encode() for name in names
+        ]
+    if kinds & {"Metaspace", "ByteFallback"}:
+        return [
+            bytes.fromhex(byte[1]) if (byte := _BYTE_PIECE.fullmatch(name)) else name.replace("▁", " ").encode()
+            for name in names
+        ]
+    # Any other scheme: what a token adds when it follows another, so that joining spaces count.
+    anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
+    skip = len(tokenizer.decode(anchor))
+    texts = (tokenizer.decode([*anchor, i], clean_up_tokenization_spaces=False) for i in range(len(names)))
+    return [text[skip:].encode() for text in texts]
+
+
+def _byte_level_table() -> tuple[dict[int, int], set[str]]:
+    """Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 0x20]
+    table = {0x100 + i: byte for i, byte in enumerate(hidden)}
+    return table, {chr(code) for code in (*table, *range(256)) if code not in hidden}
