@@ -45,6 +45,7 @@ class EngineConfig(Settings):
         "prefix reads the prompt in both directions; auto asks the checkpoint",
         choices=("auto", "causal", "prefix"),
     )
+    chat_template: str | None = setting(None, "a Jinja file to use in place of the model's chat template")
     context_length: int | None = setting(
         None, "most tokens in a prompt and its answer (default: the model's)", within=(2, 2**30)
     )

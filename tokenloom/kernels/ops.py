@@ -11,6 +11,8 @@ from tokenloom.kernels.step import Draw, Pick, Step
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+HOST_CACHE_SHARE = 0.4  # of the memory that the weights leave, where the cache shares it with everything else
+
 # Each set of kernels has its own form of these, and only passes them back to itself.
 Batch = Any  # a Step, as `compile` hands it to the forward function
 Rows = Any  # activations, [rows, width]
@@ -46,7 +48,7 @@ class Kernels(Protocol):
     name: str
     repeatable: bool  # a row's result is bit-equal whatever else the step holds
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the weights, unless they are quantized, and of the cache
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, table: bool = False) -> Matrix:
         """Copy a host weight [outputs, inputs] into the kernels' own form.
@@ -55,6 +57,9 @@ class Kernels(Protocol):
         """
 
     def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Cache]: ...
+
+    def free_memory(self) -> int:
+        """Bytes that the device can still hold."""
 
     def cache_room(self, rehearse: Callable[[], object]) -> int:
         """Bytes to spare for the cache. `rehearse` runs the largest step, for kernels that need to measure one."""

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.tiny import save, tiny_network
+from tokenloom.config import EngineConfig
+from tokenloom.engine.runtime import Runtime
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a tiny random Llama with a byte tokenizer."""
+    return save(tiny_network(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def load():
+    """Make runtimes that are closed when the test ends."""
+    runtimes = []
+
+    def make(model, **settings):
+        runtimes.append(Runtime(EngineConfig(model=str(model), **{"device": "cpu", "cache_tokens": 4096} | settings)))
+        return runtimes[-1]
+
+    yield make
+    for runtime in runtimes:
+        runtime.close()

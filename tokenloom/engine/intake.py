@@ -1,0 +1,155 @@
+"""From a request to a sequence. Every refusal that needs the model is made here, off the worker."""
+
+import secrets
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from tokenloom.engine.request import Request
+from tokenloom.engine.sequence import Sequence
+from tokenloom.errors import RequestError
+from tokenloom.sampling.sampler import Sampler, best_share
+from tokenloom.sampling.text import TextStream
+from tokenloom.sampling.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenloom.sampling.constraints import Compiler
+
+
+def random_seed() -> int:
+    """Small enough for JavaScript to hold exactly, even after a choice's index is added."""
+    return secrets.randbelow(2**52)
+
+
+class Intake:
+    """Thread-safe."""
+
+    def __init__(self, vocabulary: Vocabulary, context: int, bidirectional: bool) -> None:
+        self.vocabulary = vocabulary
+        self.context = context
+        self.bidirectional = bidirectional
+        self._compiler: Compiler | None = None
+        self._lock = threading.Lock()
+
+    def compiler(self) -> "Compiler":
+        with self._lock:
+            if self._compiler is None:
+                from tokenloom.sampling.constraints import Compiler
+
+                self._compiler = Compiler(self.vocabulary)
+            return self._compiler
+
+    def prepare(self, request: Request, arrived: float | None = None) -> Sequence:
+        arrived = arrived or time.monotonic()
+        vocabulary = self.vocabulary
+        if request.prompt_logprobs and (self.bidirectional or request.token_healing):
+            cause = "this model reads its prompt in both directions" if self.bidirectional else "of token_healing"
+            raise RequestError("echo", f"a prompt's log-probabilities would mean nothing, because {cause}.")
+        tokens = self.tokenize(request.prompt)
+        max_length = self._budget(request, len(tokens))
+        echo = ""
+        if request.echo:
+            echo = request.prompt if isinstance(request.prompt, str) else vocabulary.decode(tokens)
+        sampler, end_tokens = self._sampler(request), self._end_tokens(request)
+        healed = b""
+        # A special token has no text to heal, and the model needs at least one token to go on from.
+        if request.token_healing and max_length and len(tokens) > 1 and vocabulary.pieces[tokens[-1]]:
+            healed = vocabulary.pieces[tokens.pop()]
+        guide = None
+        if request.constraint or healed:
+            guide = self.compiler().compile(
+                request.constraint,
+                budget=max_length,
+                finish_match=request.finish_match,
+                end_tokens=end_tokens,
+                prefix=healed,
+            )
+        return Sequence(
+            tokens=tokens,
+            max_length=max_length,
+            pieces=vocabulary.pieces,
+            sampler=sampler,
+            # A guide decides for itself where a constrained answer ends, even if an end token is also plain text.
+            end_tokens=frozenset() if request.constraint else end_tokens,
+            guide=guide,
+            text=TextStream(request.stop_strings, len(healed)),
+            echo=echo,
+            score_prompt=request.prompt_logprobs,
+            bidirectional=self.bidirectional,
+            salt=request.cache_salt or "",
+            arrived=arrived,
+        )
+
+    def tokenize(self, prompt: object) -> list[int]:
+        vocabulary = self.vocabulary
+        if isinstance(prompt, str):
+            if len(prompt) > self.context * vocabulary.longest:
+                raise RequestError(
+                    "prompt",
+                    f"has {len(prompt):,} characters, more than the context's {self.context:,} tokens can hold.",
+                )
+            tokens = vocabulary.encode(prompt)
+            if not tokens and vocabulary.tokenizer.bos_token_id is None:
+                raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
+            tokens = tokens or [vocabulary.tokenizer.bos_token_id]
+        else:
+            tokens = list(prompt)  # type: ignore[call-overload]
+        if len(tokens) > self.context:
+            raise RequestError("prompt", f"has {len(tokens):,} tokens and the context holds {self.context:,}.")
+        return [self._token("prompt", token) for token in tokens]
+
+    def _token(self, param: str, token: object) -> int:
+        if type(token) is not int or not 0 <= token < self.vocabulary.size:
+            shown = f"{token!r:.40}" if isinstance(token, str) or (type(token) is int and abs(token) < 2**64) else "one"
+            raise RequestError(
+                param, f"token ids run from 0 to {self.vocabulary.size - 1:,}, and {shown} is not such an id."
+            )
+        return token
+
+    def _budget(self, request: Request, prompt_length: int) -> int:
+        room = self.context - prompt_length
+        if request.max_length is None and room:
+            return min(room, request.default_max_length or room)
+        if request.max_length is None or request.max_length > room:
+            raise RequestError(
+                "prompt" if request.max_length is None else "max_length",
+                f"the prompt has {prompt_length:,} tokens and the context holds {self.context:,}, "
+                f"so at most {room:,} can be added" + (f", not {request.max_length:,}." if request.max_length else "."),
+            )
+        return request.max_length
+
+    def _end_tokens(self, request: Request) -> frozenset[int]:
+        if request.end_tokens is None:
+            return self.vocabulary.end_tokens
+        return frozenset(self._token("eos", self._named(e) if isinstance(e, str) else e) for e in request.end_tokens)
+
+    def _named(self, text: str) -> int:
+        """The token with this text. The table comes first, as some tokenizers would put a space before it."""
+        pieces, piece = self.vocabulary.pieces, text.encode(errors="replace")
+        tokens = self.vocabulary.encode(piece.decode(), start=False)
+        if piece and not (len(tokens) == 1 and pieces[tokens[0]] in (piece, b"")) and piece in pieces:
+            return len(pieces) - 1 - pieces[::-1].index(piece)  # the last, since byte tokens come before words
+        if len(tokens) != 1:
+            raise RequestError("eos", f"{text!r:.40} is {len(tokens):,} tokens, not one. For longer text, use stop.")
+        return tokens[0]
+
+    def _sampler(self, request: Request) -> Sampler:
+        cuts = [request.top_k or 0]
+        if request.filter_thres is not None:
+            cuts.append(best_share(request.filter_thres, self.vocabulary.width))
+        bias = {}
+        for key, value in (request.logit_bias or {}).items():
+            is_number = isinstance(key, str) and key.isdecimal() and len(key) < 20
+            bias[self._token("logit_bias", int(key) if is_number else key)] = value
+        return Sampler(
+            seed=random_seed() if request.seed is None else request.seed,
+            temperature=(request.temperature or 1.0) if request.sampled else 0.0,
+            top_k=min((cut for cut in cuts if 0 < cut < self.vocabulary.size), default=0),
+            top_p=1.0 if request.top_p is None else request.top_p,
+            min_p=request.min_p or 0.0,
+            repetition_penalty=request.repetition_penalty or 1.0,
+            presence_penalty=request.presence_penalty or 0.0,
+            frequency_penalty=request.frequency_penalty or 0.0,
+            logit_bias=bias,
+            logprobs=request.top_logprobs if request.logprobs or request.prompt_logprobs else -1,
+        )

@@ -1,0 +1,70 @@
+"""What the worker says about a request, as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tokenloom.errors import TokenloomError
+from tokenloom.kernels.step import Pick
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    queue_ms: float
+    first_token_ms: float
+    total_ms: float
+
+
+@dataclass(frozen=True)
+class Finish:
+    finish_reason: FinishReason
+    seed: int
+    usage: Usage
+    timing: Timing
+    steered: bool
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to one answer. A request's last output, and only that, has `finish` or `error`."""
+
+    id: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Pick] | None = None  # one for each token, if log-probabilities were asked for
+    prompt_scores: list[Pick] | None = None  # for all prompt tokens but the first; comes once, in the first output
+    finish: Finish | None = None
+    error: TokenloomError | None = None
+
+    @property
+    def last(self) -> bool:
+        return self.finish is not None or self.error is not None
+
+    def as_json(self) -> dict[str, Any]:
+        """The shape of /generate's answer and of its events."""
+        fields: dict[str, Any] = {"text": self.text, "token_ids": self.token_ids}
+        if self.scores is not None:
+            fields["logprobs"] = [score.logprob for score in self.scores]
+        if self.finish:
+            fields |= asdict(self.finish)
+            if not self.finish.steered:
+                del fields["steered"]
+        return fields
+
+
+def join(outputs: Sequence[Output]) -> Output:
+    """Consecutive outputs of one request, as one."""
+    first, last = outputs[0], outputs[-1]
+    tokens = [token for output in outputs for token in output.token_ids]
+    scores = None if first.scores is None else [score for output in outputs for score in output.scores or ()]
+    text = "".join(output.text for output in outputs)
+    return Output(first.id, text, tokens, scores, first.prompt_scores, last.finish, last.error)

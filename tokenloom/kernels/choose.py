@@ -1,0 +1,43 @@
+"""Which kernels serve, given the settings and the machine."""
+
+import logging
+
+import torch
+
+from tokenloom.config import EngineConfig
+from tokenloom.errors import StartupError
+from tokenloom.host import usable_cores
+from tokenloom.kernels import cpu
+from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.reference import ReferenceKernels
+
+logger = logging.getLogger(__name__)
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"--device cuda: torch {torch.__version__} finds no GPU.")
+    return torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
+    """The fastest kernels that can honour the settings."""
+    device = choose_device(config)
+    if config.kernels == "reference" or device.type == "cuda":
+        return reference_kernels(config, dtype)
+    available = cpu.instruction_sets()
+    if config.kernels != "auto" and config.kernels not in available:
+        raise StartupError(f"--kernels {config.kernels}: this machine runs {', '.join([*available, 'reference'])}.")
+    if not available:
+        logger.warning("The C kernels are not built, or not for this CPU, so the slower torch reference serves.")
+        return reference_kernels(config, dtype)
+    name = available[0] if config.kernels == "auto" else config.kernels
+    return cpu.CpuKernels(name, dtype, config.threads or usable_cores(), quantize=config.quantize is not None)
+
+
+def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> Kernels:
+    for option, asked in (("--quantize", config.quantize), ("--deterministic", config.deterministic)):
+        if asked:
+            raise StartupError(f"{option} needs tokenloom's own kernels, and this model would run on torch's.")
+    torch.set_num_threads(config.threads or usable_cores())
+    return ReferenceKernels(device or choose_device(config), dtype)

@@ -1,0 +1,87 @@
+"""Any other network, run by its own forward pass, one sequence at a time.
+
+Packing sequences together silently gives wrong logits for some families, and lets neighbours interfere in others.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.step import Chunk
+
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by transformers' version and family
+
+
+class Fallback:
+    """Serves a transformers model with a cache for each sequence, or any module from ids to logits with none."""
+
+    paged = False
+    bidirectional = False
+
+    def __init__(self, network: nn.Module, kernels: Kernels, context: int) -> None:
+        self.network = network
+        self.kernels = kernels
+        self.context = context
+        self._caches: dict[int, tuple[Any, int]] = {}  # each with the count of positions in it
+        config = getattr(network, "config", None)
+        config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
+        self._arguments = set(inspect.signature(network.forward).parameters) if config else set()
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        self._growing = [m for m in network.modules() if _scales_with_length(m)]
+        # Otherwise the network was only ever meant to take a whole prompt, and then one token at a time.
+        self._takes_runs = not (self._growing or getattr(network, "_is_stateful", False))
+        self._takes_runs &= getattr(config, "is_causal", True)
+        self.chunkable = self._takes_runs and self._cache_argument is not None
+        sizes = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
+        self.token_bytes = max(1, 2 * sizes * kernels.dtype.itemsize)
+        with torch.inference_mode():
+            self.width = self._call([0], None, 1)[0].shape[-1]
+
+    def cache_room(self, rows: int, outputs: int) -> int:
+        return self.kernels.cache_room(lambda: None)
+
+    def allocate(self, blocks: int) -> None:
+        """Caches grow with their sequences; the blocks only keep count."""
+
+    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+        return torch.cat([self._extend(chunk) for chunk in chunks])
+
+    def release(self, sequence: int) -> None:
+        self._caches.pop(sequence, None)
+
+    def _extend(self, chunk: Chunk) -> Tensor:
+        cache, start = self._caches.pop(chunk.sequence, (None, 0))
+        if cache is None or start != chunk.start:
+            cache, start = None, 0
+        runs = [chunk.tokens[start : chunk.stop]]
+        if cache is not None and not self._takes_runs:
+            runs = [[token] for token in runs[0]]
+        rows = []
+        for run in runs:
+            logits, cache = self._call(run, cache, max(1, chunk.outputs))
+            rows.append(logits)
+        self._caches[chunk.sequence] = (cache, chunk.stop)
+        logits = torch.cat(rows)
+        return logits[len(logits) - chunk.outputs :]
+
+    def _call(self, tokens: list[int], cache: Any, keep: int) -> tuple[Tensor, Any]:
+        for module in self._growing:
+            # It would keep the frequencies of the longest sequence so far, whoever sent that.
+            module.max_seq_len_cached = module.original_max_seq_len
+            if hasattr(module, "original_inv_freq"):
+                module.inv_freq = module.original_inv_freq.clone()  # type: ignore[operator]
+        options: dict[str, Any] = {self._cache_argument: cache, "use_cache": True} if self._cache_argument else {}
+        if "logits_to_keep" in self._arguments:
+            options["logits_to_keep"] = keep
+        output = self.network(torch.tensor([tokens], device=self.kernels.device), **options)
+        cache = getattr(output, self._cache_argument, None) if self._cache_argument else None
+        return getattr(output, "logits", output)[0, -keep:].float(), cache
+
+
+def _scales_with_length(module: nn.Module) -> bool:
+    kind = str(getattr(module, "rope_type", ""))
+    return hasattr(module, "original_max_seq_len") and ("dynamic" in kind or "longrope" in kind)

@@ -1,0 +1,30 @@
+"""What the engine asks of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.step import Chunk
+
+
+class Model(Protocol):
+    kernels: Kernels
+    width: int  # logits in a row
+    context: int  # most positions in a sequence
+    token_bytes: int  # of cache
+    bidirectional: bool  # the prompt is read in both directions
+    paged: bool  # the cache is the chunks' blocks, so blocks can be shared and drafts taken back
+    chunkable: bool  # a prompt may be split over steps
+
+    def cache_room(self, rows: int, outputs: int) -> int:
+        """Bytes to spare for the cache, beside a step of this size."""
+
+    def allocate(self, blocks: int) -> None: ...
+
+    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+        """One forward pass: float32 logits [output rows, width], valid until the next."""
+
+    def release(self, sequence: int) -> None:
+        """Forget whatever is kept for a sequence outside the blocks."""

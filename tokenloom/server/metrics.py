@@ -1,0 +1,54 @@
+"""Prometheus metrics. After the prefix, the names are vLLM's, so that dashboards carry over."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenloom.engine.engine import Engine
+from tokenloom.engine.output import Finish
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.engine: Engine | None = None
+
+        def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(f"tokenloom_{name}", about, buckets=buckets, registry=self.registry)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"tokenloom_{name}", about, labels, registry=self.registry)
+
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = histogram("inter_token_latency_seconds", "Between one output of a request and its next.")
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue_time = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self.iteration_tokens = histogram("iteration_tokens", "Tokens in a step.", tuple(2**i for i in range(14)))
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that produced output.")
+        self.generation_tokens = counter("generation_tokens", "New tokens.")
+        self.success = counter("request_success", "Answers completed.", "finished_reason")
+        self.failure = counter("request_failure", "Requests refused, failed or abandoned.", "reason")
+        for reason in ("stop", "length"):
+            self.success.labels(reason)
+        self.registry.register(self)
+
+    def finished(self, finish: Finish) -> None:
+        self.success.labels(finish.finish_reason).inc()
+        self.latency.observe(finish.timing.total_ms / 1000)
+        self.queue_time.observe(finish.timing.queue_ms / 1000)
+
+    def collect(self) -> Iterator[Metric]:
+        """What the engine counts anyway is read at a scrape, and costs a step nothing."""
+        if self.engine is None:
+            return
+        scheduler, pool = self.engine.scheduler, self.engine.scheduler.pool
+        yield GaugeMetricFamily("tokenloom_num_requests_running", "Requests in the batch.", len(scheduler.running))
+        yield GaugeMetricFamily("tokenloom_num_requests_waiting", "Requests in the queue.", len(scheduler.waiting))
+        yield GaugeMetricFamily("tokenloom_kv_cache_usage_perc", "Share held by live requests.", pool.held / pool.size)
+        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", self.engine.preemptions)
+        yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", scheduler.cache_queries)
+        yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", scheduler.cache_hits)

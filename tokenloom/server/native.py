@@ -1,0 +1,50 @@
+"""tokenloom's own routes."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tokenloom.errors import UnavailableError
+from tokenloom.server.responses import EventResponse, WholeResponse
+from tokenloom.server.schemas import GenerateAnswer, GenerateBody
+from tokenloom.server.service import TheService
+
+router = APIRouter()
+
+
+@router.post("/generate", responses={200: {"model": GenerateAnswer, "content": {"text/event-stream": {}}}})
+async def generate(body: GenerateBody, service: TheService) -> Response:
+    """Continue a prompt."""
+    request = body.to_request()
+    job = await service.start(1, lambda: [request])
+    if body.stream:
+        return EventResponse(job, (output.as_json() async for _, output in job.outputs()))
+    return WholeResponse(job, lambda answers: answers[0].as_json())
+
+
+@router.get("/health")
+async def health(service: TheService) -> dict[str, str]:
+    """The worker is alive, or has yet to start."""
+    if not service.healthy:
+        raise UnavailableError("The worker has stopped.")
+    return {"status": "ok"}
+
+
+@router.get("/ready")
+async def ready(service: TheService) -> dict[str, str]:
+    """The server takes requests."""
+    service.runtime.worker.admit(0)
+    return {"status": "ready"}
+
+
+@router.get("/info")
+async def info(service: TheService) -> dict[str, Any]:
+    """The model, how it runs, and the limits."""
+    return service.runtime.info() | {"model": service.model_name}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: TheService) -> Response:
+    """Prometheus metrics."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
