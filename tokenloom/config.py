@@ -1,17 +1,25 @@
 """Settings. Each field is also a flag and a TOKENLOOM_* variable, so this module imports nothing heavy."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokenloom.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SECONDS = (0.1, 10**6)
 
 
 def setting(
-    default: Any, help: str, *, choices: tuple[str, ...] = (), within: tuple[float, float] | None = None
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[str, ...] = (),
+    within: tuple[float, float] | None = None,
+    secret: bool = False,
 ) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "within": within})
+    """A default of () makes a setting that takes several values, in a list or between commas."""
+    return field(default=default, repr=not secret, metadata={"help": help, "choices": choices, "within": within})
 
 
 def flag(name: str) -> str:
@@ -27,6 +35,9 @@ class Settings:
             value, choices, within = getattr(self, each.name), each.metadata["choices"], each.metadata["within"]
             if value is None:
                 continue
+            if each.default == () and value not in ((), []):
+                joined = value if isinstance(value, str) else ",".join(value)
+                object.__setattr__(self, each.name, tuple(part.strip() for part in joined.split(",")))
             if choices and value not in choices:
                 raise StartupError(f"{flag(each.name)} must be one of {', '.join(choices)}, not {value!r}.")
             if within and not within[0] <= value <= within[1]:
@@ -77,3 +88,20 @@ class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on")
     port: int = setting(8000, "the port to listen on; 0 picks a free one", within=(0, 65535))
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL)")
+    api_key: tuple[str, ...] = setting((), "a key that clients must send as a bearer token; repeatable", secret=True)
+    api_key_file: str | None = setting(None, "a file of such keys, one a line")
+    cors_origin: tuple[str, ...] = setting((), "an origin whose web pages may call the server, or *; repeatable")
+    max_body_bytes: int = setting(4 * 2**20, "the largest request body", within=(1024, 2**30))
+    request_timeout: float = setting(3600.0, "seconds from a request's arrival to its last token", within=_SECONDS)
+    client_timeout: float = setting(
+        30.0, "seconds that a client may take to send a request, or go without reading", within=_SECONDS
+    )
+    step_timeout: float = setting(300.0, "seconds after which a step counts as hung", within=_SECONDS)
+    shutdown_grace: float = setting(30.0, "seconds for admitted requests to finish after SIGTERM", within=(0, 10**6))
+    log_format: str = setting("text", "how to write the log", choices=("text", "json"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for origin in self.cors_origin:
+            if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/\s*]+/?", origin):
+                raise StartupError(f"--cors-origin must be * or look like https://example.com, not {origin!r}.")

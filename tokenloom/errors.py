@@ -32,6 +32,13 @@ class OverloadedError(TokenloomError):
     code = "overloaded"
 
 
+class DeadlineError(TokenloomError):
+    """The request ran out of time."""
+
+    status = 408
+    code = "timeout"
+
+
 class UnavailableError(TokenloomError):
     """The worker is loading, draining or dead."""
 

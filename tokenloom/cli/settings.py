@@ -29,12 +29,12 @@ def add_settings(parser: argparse.ArgumentParser, settings: type[Settings], posi
             about = f"do not {about}" if setting.default else about
             parser.add_argument(flag(_name(setting)), action="store_true", default=None, help=about)
             continue
-        about += "" if setting.default is None else f" (default: {setting.default})"
+        about += "" if setting.default in (None, ()) else f" (default: {setting.default})"
         options = {"type": _kind(setting), "choices": setting.metadata["choices"] or None, "help": about}
         if setting.name == positional:
             parser.add_argument(setting.name, nargs="?", metavar=setting.name.upper(), **options)
         else:
-            parser.add_argument(flag(setting.name), **options)
+            parser.add_argument(flag(setting.name), action="append" if setting.default == () else "store", **options)
 
 
 def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:

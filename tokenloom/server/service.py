@@ -108,7 +108,7 @@ class Service:
         """Run tokenizing, templating or compiling off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
-    async def start(self, count: int, build: Callable[[], list[Request]]) -> Job:
+    async def start(self, count: int, build: Callable[[], list[Request]], timeout: float | None = None) -> Job:
         """Queue the `count` requests that `build` makes, off the event loop. Every refusal is raised from here."""
         arrived, runtime = time.monotonic(), self.runtime
         self._loop = asyncio.get_running_loop()
