@@ -1,0 +1,39 @@
+"""The bounds on what a constraint may cost."""
+
+import time
+
+MAX_REGEX_LENGTH = 20_000
+MAX_GRAMMAR_LENGTH = 50_000
+MAX_DOCUMENT_LENGTH = 200_000  # a schema or a list of choices, as JSON
+MAX_NESTING = 64
+MAX_COUNT = 100_000  # of a repeat, multiplied by the counts of the repeats around it
+MAX_NODES = 30_000
+MAX_LARK_LENGTH = 1_000_000  # of the grammar that we write
+MAX_SHORTEST_MATCH = 20_000  # bytes
+COMPILE_SECONDS = 0.4
+STEP_SECONDS = 0.01  # a step's share of the worker, on average
+BURST_SECONDS = 0.25  # what an answer may take beyond its steps' shares
+
+
+class ConstraintError(Exception):
+    """Why a constraint cannot be served. It reaches callers as a RequestError or a GenerationError."""
+
+
+class Clock:
+    """An allowance of this thread's processor time, so that a busy machine refuses no more than an idle one."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.thread_time() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.thread_time()
+
+    def check(self) -> None:
+        if self.left < 0:
+            raise ConstraintError("is too complex: it takes longer than a constraint may. Simplify it.")
+
+
+def at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ConstraintError(f"has {count:,} {what}, and at most {limit:,} are allowed.")

@@ -1,0 +1,189 @@
+"""Python's regular expressions as nodes. Python's own parser reads them, so the dialect is exactly `re`'s."""
+
+import re
+from functools import cache
+from importlib import import_module
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from tokenloom.sampling.constraints import nodes
+from tokenloom.sampling.constraints.limits import (
+    MAX_COUNT,
+    MAX_NESTING,
+    MAX_REGEX_LENGTH,
+    Clock,
+    ConstraintError,
+    at_most,
+)
+from tokenloom.sampling.constraints.nodes import ANY, ANYTHING, EMPTY, NOTHING, Node, Span, chain, either, repeat
+
+_parser, _compiler = import_module("re._parser"), import_module("re._compiler")
+
+_Item = tuple[Any, Any]  # an operation of `re._parser`, and its argument
+_NEWLINE = nodes.text("\n")
+_STARTS, _ENDS = ("AT_BEGINNING", "AT_BEGINNING_STRING"), ("AT_END", "AT_END_STRING")
+_REFUSED = {
+    "GROUPREF": "a back-reference",
+    "GROUPREF_EXISTS": "a conditional group",
+    "ATOMIC_GROUP": "an atomic group",
+    "POSSESSIVE_REPEAT": "a possessive repeat",
+    "AT_BOUNDARY": r"a word boundary (\b)",
+    "AT_NON_BOUNDARY": r"a word boundary (\B)",
+    **dict.fromkeys(_STARTS, r"an anchor (^ or \A) away from the start"),
+    **dict.fromkeys(_ENDS, r"an anchor ($ or \Z) away from the end"),
+}
+
+
+def fullmatch(pattern: str, clock: Clock) -> Node:
+    """The texts that `re.fullmatch` accepts."""
+    return _Reader(clock, exact=False).read(pattern, EMPTY)
+
+
+def search(pattern: str, clock: Clock, *, exact: bool = False) -> Node:
+    """The texts that `re.search` accepts.
+
+    Unless `exact`, without those where an anchor leans on a newline, which other dialects reject.
+    """
+    return _Reader(clock, exact).read(pattern, ANYTHING)
+
+
+class _Reader:
+    """`before` and `after` are what may lie between some items and the text's ends, or None if other items do."""
+
+    def __init__(self, clock: Clock, exact: bool) -> None:
+        self._clock, self._exact = clock, exact
+        self._depth, self._count = 0, 1
+
+    def read(self, pattern: str, margin: Node) -> Node:
+        at_most(len(pattern), MAX_REGEX_LENGTH, "characters in a pattern")
+        try:
+            parsed = _parser.parse(pattern)
+        except (re.error, OverflowError, ValueError) as error:
+            raise ConstraintError(f"is not a valid Python pattern: {error}.") from None
+        return self._items(list(parsed), parsed.state.flags, margin, margin)
+
+    def _items(self, items: list[_Item], flags: int, before: Node | None, after: Node | None) -> Node:
+        self._depth += 1
+        at_most(self._depth, MAX_NESTING, "levels of nesting")
+        while before is not None and items and (anchor := _anchor(items[0])) in _STARTS:
+            lines = self._exact and anchor == "AT_BEGINNING" and flags & re.MULTILINE
+            loose = nodes.overlap([before, repeat(chain(ANYTHING, _NEWLINE), 0, 1)])
+            before, items = loose if lines and before is not EMPTY else EMPTY, items[1:]
+        while after is not None and items and (anchor := _anchor(items[-1])) in _ENDS:
+            loose = repeat(chain(_NEWLINE, ANYTHING if flags & re.MULTILINE else EMPTY), 0, 1)
+            lines = self._exact and anchor == "AT_END" and after is not EMPTY
+            after, items = nodes.overlap([after, loose]) if lines else EMPTY, items[:-1]
+
+        look = next((i for i, item in enumerate(items) if item[0].name in ("ASSERT", "ASSERT_NOT")), None)
+        if look is None:
+            node = self._chain(items, flags, before, after)
+        else:
+            head = self._chain(items[:look], flags, before, None)
+            at_start = EMPTY if before is EMPTY and look == 0 else None
+            node = chain(head, self._lookahead(items[look], items[look + 1 :], flags, at_start, after))
+        self._depth -= 1
+        return node
+
+    def _lookahead(self, item: _Item, rest: list[_Item], flags: int, before: Node | None, after: Node | None) -> Node:
+        operation, (direction, body) = item
+        if direction < 0 or after is None:
+            construct = "a lookbehind" if direction < 0 else "a lookahead in a group that repeats or that more follows"
+            raise ConstraintError(f"{construct} is not supported.")
+        exact, self._exact = self._exact, True
+        ahead = self._items(list(body), flags, before, ANYTHING)
+        self._exact = exact
+        tail = self._items(rest, flags, before, after)
+        return nodes.overlap([tail, ahead]) if operation.name == "ASSERT" else nodes.overlap([tail], [ahead])
+
+    def _chain(self, items: list[_Item], flags: int, before: Node | None, after: Node | None) -> Node:
+        if not items:
+            return chain(before or EMPTY, after or EMPTY)
+        last = len(items) - 1
+        parts = [self._item(x, flags, None if i else before, None if i < last else after) for i, x in enumerate(items)]
+        joined: list[Node] = []
+        for literal, run in groupby(parts, key=lambda part: isinstance(part, nodes.Text)):
+            joined += [nodes.text("".join(x.text for x in run if isinstance(x, nodes.Text)))] if literal else run
+        return chain(*joined)
+
+    def _item(self, item: _Item, flags: int, before: Node | None, after: Node | None) -> Node:
+        self._clock.check()
+        operation, argument = item
+        match operation.name:
+            case "SUBPATTERN":
+                _, added, removed, body = argument
+                return self._items(list(body), _compiler._combine_flags(flags, added, removed), before, after)
+            case "BRANCH":
+                branches = [self._items(list(body), flags, before, after) for body in argument[1]]
+                words = nodes.one_of(branch.text for branch in branches if isinstance(branch, nodes.Text))
+                return either([words, *(branch for branch in branches if not isinstance(branch, nodes.Text))])
+            case "MAX_REPEAT" | "MIN_REPEAT" if argument[:2] == (0, 1):
+                return either(self._items(body, flags, before, after) for body in ([], list(argument[2])))
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                node = self._repeat(*argument, flags)
+            case "LITERAL" if not flags & re.IGNORECASE:
+                node = nodes.text(chr(argument)) if not 0xD800 <= argument < 0xE000 else NOTHING
+            case "LITERAL" | "NOT_LITERAL" | "IN":
+                node = _character(item, flags)
+            case "ANY":
+                node = ANY if flags & re.DOTALL else nodes.chars(nodes.invert([(10, 11)]))
+            case "FAILURE":
+                node = NOTHING
+            case name:
+                raise ConstraintError(f"{_REFUSED.get(_anchor(item) or name, name)} is not supported.")
+        return chain(before or EMPTY, node, after or EMPTY)
+
+    def _repeat(self, least: int, most: int, body: Any, flags: int) -> Node:
+        bound = None if most == _parser.MAXREPEAT else most
+        outer, self._count = self._count, self._count * max(1, bound or least)
+        at_most(self._count, MAX_COUNT, "repetitions, counting nested repeats as their product")
+        node = repeat(self._items(list(body), flags, None, None), least, bound)
+        self._count = outer
+        return node
+
+
+def _anchor(item: _Item) -> str | None:
+    return str(item[1].name) if item[0].name == "AT" else None
+
+
+def _character(item: _Item, flags: int) -> Node:
+    members = item[1] if item[0].name == "IN" else [(_parser.LITERAL, item[1])]
+    spans: list[Span] = []
+    for kind, value in members:
+        if kind.name == "CATEGORY":
+            spans += _category(value, flags & re.ASCII)
+        elif kind.name != "NEGATE":
+            spans.append((value, value + 1) if kind.name == "LITERAL" else (value[0], value[1] + 1))
+    if item[0].name == "NOT_LITERAL" or members[0][0].name == "NEGATE":
+        spans = nodes.invert(spans)
+    plain = nodes.chars(spans)
+    if not flags & re.IGNORECASE:
+        return plain
+    # Case folding is full of exceptions (the Kelvin sign is a k), so `re` itself is asked about every cased letter.
+    folded, unfolded = (set(_compile(item, each).findall(_cased())) for each in (flags, flags & ~re.IGNORECASE))
+    gained, lost = ([(ord(c), ord(c) + 1) for c in each] for each in (folded - unfolded, unfolded - folded))
+    return nodes.chars(spans + gained, without=lost)
+
+
+def _compile(item: _Item, flags: int) -> Any:
+    state = _parser.State()
+    state.flags = flags
+    return _compiler.compile(_parser.SubPattern(state, [item]))
+
+
+def _every_character() -> str:
+    return np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@cache
+def _category(category: Any, ascii_flag: int) -> list[Span]:
+    one = _parser.SubPattern(_parser.State(), [(_parser.IN, [(_parser.CATEGORY, category)])])
+    runs = _compile((_parser.MAX_REPEAT, (1, _parser.MAXREPEAT, one)), ascii_flag or re.UNICODE.value)
+    return [run.span() for run in runs.finditer(_every_character())]
+
+
+@cache
+def _cased() -> str:
+    letters = _every_character()[:0x20000]  # the planes above hold ideographs and private use
+    return "".join(c for c in letters if c.lower() != c or c.upper() != c)

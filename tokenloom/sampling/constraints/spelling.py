@@ -1,0 +1,93 @@
+"""Bytes to tokens, for text that no model chose: forced runs, endings and healed prompts."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from tokenloom.sampling.vocabulary import Vocabulary
+
+_MAX_CACHED_TEXT = 1024
+
+
+class Spelling:
+    """A vocabulary as llguidance is given it.
+
+    Ids from `width` on are ours, and never reach the model: an end token, so that masks need not know the model's
+    own, and a token for each byte that the vocabulary lacks, so that any text can be fed to a matcher.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.width = vocabulary.width
+        self.missing = bytes(sorted(set(range(256)) - {piece[0] for piece in vocabulary.pieces if len(piece) == 1}))
+        self.pieces = (
+            vocabulary.pieces + [b""] * (self.width + 1 - vocabulary.size) + [bytes([b]) for b in self.missing]
+        )
+        self._ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
+        self._sorted = sorted(range(vocabulary.size), key=self.pieces.__getitem__)
+        self._longest = max(map(len, self.pieces))
+        self.byte_tokens = [self._ids[bytes([byte])] for byte in range(256)]
+        self._cached = lru_cache(4096)(self._tokenize)
+        # Padding takes fewest tokens in the character with the longest run.
+        runs = {chr(piece[0]): len(piece) for piece in sorted(self._ids, key=len) if not piece.strip(piece[:1])}
+        self.fillers = "".join(sorted(map(chr, range(128)), key=lambda c: (not c.isprintable(), -runs[c])))
+        # To llguidance a leading 0xFF marks a special token. No UTF-8 text holds that byte.
+        table = [b"" if piece.startswith(b"\xff") else piece for piece in self.pieces]
+        table[self.width] = b"\xff<end>"
+        wrapper = TokenizerWrapper(_Callable(self, tokens=table, eos_token_id=self.width, bos_token_id=None))
+        self.tokenizer = LLTokenizer(wrapper)
+
+    def tokenize(self, data: bytes) -> tuple[int, ...]:
+        """Tokens that spell exactly these bytes in mid-text: the tokenizer's own where those do."""
+        return self._cached(data) if len(data) <= _MAX_CACHED_TEXT else self._tokenize(data)
+
+    def _tokenize(self, data: bytes) -> tuple[int, ...]:
+        text = data.decode(errors="replace")
+        # A tokenizer may put a space before a text. After a newline it will not.
+        for lead in ("", "\n"):
+            tokens, size = self._vocabulary.encode(lead + text, start=False), 0
+            if max(tokens, default=0) >= self._vocabulary.size:
+                break
+            start = len(tokens)
+            while start and size < len(data):
+                start -= 1
+                size += len(self.pieces[tokens[start]])
+            pieces = [self.pieces[token] for token in tokens[start:]]
+            if all(pieces) and b"".join(pieces) == data:
+                return tuple(tokens[start:])
+        return tuple(self._greedy(data))
+
+    def _greedy(self, data: bytes) -> Iterator[int]:
+        """For what a tokenizer would alter: part of a character, a special token's name, text that it normalizes."""
+        start = 0
+        while start < len(data):
+            end = min(len(data), start + self._longest)
+            while data[start:end] not in self._ids:
+                end -= 1
+            yield self._ids[data[start:end]]
+            start = end
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        def head(token: int) -> bytes:
+            return self.pieces[token][: len(prefix)]
+
+        first = bisect_left(self._sorted, prefix, key=head)
+        return self._sorted[first : bisect_left(self._sorted, prefix + b"\0", first, key=head)]
+
+    def mask(self, tokens: Iterable[int]) -> NDArray[np.int32]:
+        bits = np.zeros(-(-self.width // 32) * 32, dtype=bool)
+        bits[list(tokens)] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class _Callable(SimpleNamespace):
+    def __init__(self, spelling: Spelling, **fields: object) -> None:
+        super().__init__(spelling=spelling, **fields)
+
+    def __call__(self, data: bytes) -> list[int]:
+        return list(self.spelling.tokenize(data))

@@ -1,0 +1,64 @@
+"""Finding an ending that fits a budget."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from tokenloom.sampling.constraints.automaton import Automaton, State
+from tokenloom.sampling.constraints.limits import Clock
+from tokenloom.sampling.constraints.spelling import Spelling
+
+_TRIED = 16  # the shortest ending in bytes is not always the shortest in tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """How far an answer has come. `owed` is the healed prefix, and `partial` a character that is under way."""
+
+    automaton: Automaton
+    spelling: Spelling
+    state: State
+    owed: bytes = b""
+    partial: bytes = b""
+
+    def after(self, tokens: list[int], clock: Clock) -> "Place":
+        if not tokens:
+            return self
+        data = self.partial + b"".join([self.spelling.pieces[token] for token in tokens])[len(self.owed) :]
+        text, used = codecs.utf_8_decode(data, "strict", False)
+        return Place(self.automaton, self.spelling, self.automaton.read(self.state, text, clock), b"", data[used:])
+
+    def fits(self, budget: int, clock: Clock) -> bool:
+        # An ending never takes more tokens than bytes, so far from the budget there is nothing to tokenize.
+        if not self.partial and len(self.owed) + self.state.distance <= budget:
+            return True
+        return any(len(ending) <= budget for ending in self._endings(clock))
+
+    def ending(self, clock: Clock) -> list[int] | None:
+        """The fewest tokens that we can find from here to a full match."""
+        return min(map(list, self._endings(clock)), key=len, default=None)
+
+    def _endings(self, clock: Clock) -> Iterator[tuple[int, ...]]:
+        starts = [(self.owed, self.state)]
+        if self.partial:
+            letters = self.automaton.letters([self.state], *_code_points(self.partial))
+            starts = [(c.encode()[len(self.partial) :], self.automaton.read(self.state, c, clock)) for c in letters]
+            starts.sort(key=lambda start: start[1].distance)
+        texts = ((head, text.encode()) for head, state in starts for text in self.automaton.endings(state, clock))
+        for head, text in islice(texts, _TRIED):
+            clock.check()
+            for parts in [[head + text], [head, text]] if head else [[text]]:
+                tokens = sum(map(self.spelling.tokenize, parts), ())
+                if max(tokens, default=0) < self.spelling.width:
+                    yield tokens
+
+
+def _code_points(partial: bytes) -> tuple[int, int]:
+    """The span of the characters whose UTF-8 starts with these bytes."""
+    size = 2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4
+    code = partial[0] & 0x7F >> size
+    for byte in partial[1:]:
+        code = code << 6 | byte & 0x3F
+    shift = 6 * (size - len(partial))
+    return max(code << shift, (0x80, 0x800, 0x10000)[size - 2]), min(code + 1 << shift, 0x110000)
