@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from tokenloom.config import EngineConfig
+from tokenloom.engine.chat import Chat
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.scheduler import Policy
@@ -34,6 +35,7 @@ class Runtime:
                 raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
             logger.warning("%s, so that is the limit for a request.", notice)
         self.intake = Intake(self.vocabulary, self.context, model.bidirectional)
+        self.chat = Chat(self.vocabulary, config.chat_template, self.context)
         self.worker = Worker(Engine(model, self.vocabulary.size, self.policy), config.max_waiting)
 
     def info(self) -> dict[str, Any]:

@@ -1,0 +1,120 @@
+"""Answers in OpenAI's shapes. A whole answer is written by the same code as a stream's chunks, so the two agree."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import cache
+from typing import Any
+
+from fastapi import Response
+
+from tokenloom.engine.output import Finish, Output
+from tokenloom.server.job import Job
+from tokenloom.server.openai.bodies import ChatBody, OpenAIBody, StreamOptions
+from tokenloom.server.openai.calls import Reader
+from tokenloom.server.openai.logprobs import ChatScores, TextScores
+from tokenloom.server.responses import EventResponse, WholeResponse
+
+Json = dict[str, Any]
+
+
+class TextChoice:
+    def __init__(self, index: int, echo: str, scores: TextScores | None) -> None:
+        self._index, self._echo, self._scores = index, echo, scores
+
+    def whole(self, output: Output) -> Json:
+        text, self._echo = self._echo + output.text, ""
+        logprobs = self._scores and self._scores.write(output)
+        return {"index": self._index, "text": text, "logprobs": logprobs, **_ending(output.finish)}
+
+    def chunk(self, output: Output) -> Json | None:
+        return self.whole(output) if output.text or output.finish or self._echo or self._scores else None
+
+
+class ChatChoice:
+    def __init__(self, index: int, reader: Reader | None, scores: ChatScores | None) -> None:
+        self._index, self._reader, self._scores = index, reader, scores
+        self._opening: Json = {"role": "assistant"}
+        self._called = False
+
+    def whole(self, output: Output) -> Json:
+        choice = self._write(output)
+        message = choice["message"] = {"content": None, "refusal": None} | choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return choice
+
+    def chunk(self, output: Output) -> Json | None:
+        choice = self._write(output)
+        return choice if choice["delta"] or output.finish or self._scores else None
+
+    def _write(self, output: Output) -> Json:
+        delta, self._opening = self._opening, {}
+        text, calls = self._reader.read(output.text, output.finish is not None) if self._reader else (output.text, [])
+        if calls:
+            delta["tool_calls"], self._called = calls, True
+        if text or (not self._called and (output.finish if self._reader else delta)):
+            delta["content"] = text
+        logprobs = self._scores and self._scores.write(output)
+        return {"index": self._index, "delta": delta, "logprobs": logprobs, **_ending(output.finish, self._called)}
+
+
+def _ending(finish: Finish | None, called: bool = False) -> Json:
+    if finish is None:
+        return {"finish_reason": None}
+    reason = "tool_calls" if called and finish.finish_reason == "stop" else finish.finish_reason
+    return {"finish_reason": reason, "seed": finish.seed} | ({"steered": True} if finish.steered else {})
+
+
+class Tally:
+    """A request's usage so far. A prompt counts once, however many answers it has."""
+
+    def __init__(self, job: Job, n: int) -> None:
+        self._n = n
+        self._prompt, self._new, self._cached = sum(map(len, job.prompts[::n])), 0, 0
+
+    def add(self, index: int, output: Output) -> None:
+        self._new += len(output.token_ids)
+        if output.finish and index % self._n == 0:
+            self._cached += output.finish.usage.cached_tokens
+
+    def as_json(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._new,
+            "total_tokens": self._prompt + self._new,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
+
+
+def respond(job: Job, body: OpenAIBody, model: str, choice: Callable[[int], TextChoice | ChatChoice]) -> Response:
+    """`choice` makes the writer of the job's answer with that index."""
+    prefix, kind = "cmpl", "text_completion"
+    if isinstance(body, ChatBody):
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+    head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+    tally, options, writer = (
+        Tally(job, body.n or 1),
+        body.stream_options or StreamOptions.model_construct(),
+        cache(choice),
+    )
+
+    def whole(answers: list[Output]) -> Json:
+        for index, answer in enumerate(answers):
+            tally.add(index, answer)
+        choices = [writer(index).whole(answer) for index, answer in enumerate(answers)]
+        return {**head, "choices": choices, "usage": tally.as_json()}
+
+    async def chunks() -> AsyncIterator[Json]:
+        each = head | {"usage": None} if options.include_usage else head
+        async for index, output in job.outputs():
+            tally.add(index, output)
+            if written := writer(index).chunk(output):
+                chunk: Json = {**each, "choices": [written]}
+                if options.continuous_usage_stats:
+                    chunk["usage"] = tally.as_json()
+                yield chunk
+        if options.include_usage:
+            yield {**head, "choices": [], "usage": tally.as_json()}
+
+    return EventResponse(job, chunks()) if body.stream else WholeResponse(job, whole)

@@ -1,0 +1,164 @@
+"""The bodies of OpenAI's routes, and what their fields are called in the engine's Request."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from tokenloom.engine.chat import Chat
+from tokenloom.engine.messages import LIMITS
+from tokenloom.engine.request import MAX_TOP_LOGPROBS
+from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.sampling.guide import Constraint
+from tokenloom.server.schemas import Body, SamplingBody
+
+# Fields of OpenAI and vLLM that never change an answer.
+IGNORED = {
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "request_id"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+# Fields that we cannot honour, each with the value at which it asks for nothing.
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(["audio", "function_call", "moderation", "reasoning_effort", "web_search_options"]),
+    **dict.fromkeys(["allowed_token_ids", "chat_template", "documents", "prompt_logprobs", "truncate_prompt_tokens"]),
+    **dict.fromkeys(["echo", "include_stop_str_in_output", "return_token_ids", "use_beam_search"], False),
+    "suffix": "", "functions": [], "modalities": ["text"], "verbosity": "medium", "bad_words": [],
+    "length_penalty": 1, "min_tokens": 0, "priority": 0, "skip_special_tokens": True,
+}
+
+
+class UnknownModelError(TokenloomError):
+    status = 404
+    code = "model_not_found"
+    param = "model"
+
+
+def check_model(asked: str | None, served: str) -> None:
+    if asked and asked != served:
+        raise UnknownModelError(f"model: {asked!r:.200} is not served here; the model's name is {served!r}.")
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = Field(None, description="End with a chunk that has usage and no choices.")
+    continuous_usage_stats: bool | None = Field(None, description="Put the usage so far in every chunk.")
+    include_obfuscation: bool | None = Field(None, description="Has no effect.")
+
+
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] | bool | None = Field(None, alias="schema")
+    strict: bool | None = Field(None, description="The schema is always enforced.")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | str | None = Field(None, description="A schema or a regex, as huggingface_hub sends it.")
+
+    def constraint(self) -> Constraint | None:
+        if self.type == "json_schema":
+            if not self.json_schema or self.json_schema.definition is None or self.value is not None:
+                raise RequestError("response_format", "the type json_schema takes its schema in json_schema.schema.")
+            return Constraint("json_schema", self.json_schema.definition)
+        if self.json_schema or (self.type == "text" and self.value is not None):
+            raise RequestError("response_format", f"the type {self.type} takes no such schema; use json_schema.")
+        if self.type == "regex":
+            if self.value is None:
+                raise RequestError("response_format", "the type regex takes its pattern in value.")
+            return Constraint("regex", self.value)
+        return None if self.type == "text" else Constraint("json_schema", self.value or {"type": "object"})
+
+
+class StructuredOutputs(Body):
+    regex: str | None = None
+    json_schema: dict[str, Any] | str | bool | None = Field(None, alias="json")
+    json_object: bool | None = None
+    choice: list[str] | None = None
+    grammar: str | None = Field(None, description="In Lark.")
+
+    def constraint(self) -> Constraint:
+        given = [Constraint(kind, value) for kind, value in self if kind != "json_object" and value is not None]  # type: ignore[arg-type]
+        given += [Constraint("json_schema", {"type": "object"})] * bool(self.json_object)
+        if len(given) != 1:
+            raise RequestError("structured_outputs", "takes exactly one of regex, json, json_object, choice, grammar.")
+        return given[0]
+
+
+class OpenAIBody(SamplingBody):
+    """What completions and chat completions share."""
+
+    model_config = ConfigDict(extra="allow")  # `check_extras` sorts them
+
+    model: str | None = Field(None, description="The served model's name.")
+    max_tokens: int | None = Field(None, description="Most new tokens.")
+    n: int | None = Field(None, ge=1, le=LIMITS["n"], description="Answers to each prompt. Answer i uses seed + i.")
+    best_of: int | None = Field(None, description="Must equal n.")
+    ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
+    stop_token_ids: list[int] | None = Field(None, description="More end tokens.")
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def check_extras(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in UNSUPPORTED:
+                if value is not None and value != UNSUPPORTED[name]:
+                    raise RequestError(name, "is not supported by this server; leave it out.")
+            elif name not in IGNORED:
+                hint = "; use structured_outputs" if name.startswith("guided_") else ""
+                raise RequestError(name[:100], f"is not a field of this route{hint}.")
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError("best_of", "is not supported unless it equals n; leave it out.")
+
+    def constraints(self) -> dict[str, Constraint]:
+        """Those that the body asks for, by the field that does."""
+        given = {
+            "regex": None if self.regex is None else Constraint("regex", self.regex),
+            "response_format": self.response_format and self.response_format.constraint(),
+            "structured_outputs": self.structured_outputs and self.structured_outputs.constraint(),
+        }
+        return {name: constraint for name, constraint in given.items() if constraint}
+
+
+class CompletionBody(OpenAIBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
+
+    prompt: str | list[int] | list[str | list[int]] = Field(description="Text or token ids, or a list of either.")
+    echo: bool | None = Field(None, description="Put the prompt first, with its log-probabilities if logprobs is set.")
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives to list for each token.")
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+
+class Conversation(Body):
+    """What a chat template is given. The engine checks the messages and tools, for Python's callers too."""
+
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. True if left out.")
+    continue_final_message: bool | None = Field(None, description="Go on with the last message.")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the template.")
+
+    def encode(self, chat: Chat, messages: list[dict[str, Any]]) -> list[int]:
+        return chat.encode(
+            messages,
+            self.tools,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            variables=self.chat_template_kwargs,
+        )
+
+
+class ChatBody(Conversation, OpenAIBody):
+    model_config = ConfigDict(
+        extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = Field(None, description="Most new tokens. Left out: what the context holds.")
+    logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
+    top_logprobs: int | None = Field(None, description="Alternatives to list for each token.")
+    tool_choice: str | dict[str, Any] | None = Field(None, description="none, auto, required, or a tool by name.")
+    parallel_tool_calls: bool | None = Field(None, description="false allows at most one call.")

@@ -1,0 +1,81 @@
+"""The tokenizer's routes, in vLLM's shapes."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from tokenloom.errors import RequestError
+from tokenloom.server.openai.bodies import Conversation, check_model
+from tokenloom.server.schemas import Body
+from tokenloom.server.service import TheService
+
+router = APIRouter()
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = Field(None, description="Give this or messages. It may be longer than the context.")
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: only to a prompt.")
+    return_token_strs: bool | None = Field(None, description="Add each token's name in the vocabulary.")
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[int]
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: TheService) -> Response:
+    """The token ids of a prompt, or of a conversation in its chat template."""
+    check_model(body.model, service.model_name)
+    runtime = service.runtime
+    vocabulary = runtime.vocabulary
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("prompt", "give either prompt or messages.")
+
+    def work() -> Response:
+        if body.prompt is None:
+            tokens, start = body.encode(runtime.chat, body.messages or []), vocabulary.start_tokens
+            tokens = start + tokens if body.add_special_tokens and tokens[: len(start)] != start else tokens
+        else:
+            for name in Conversation.model_fields:
+                if getattr(body, name):
+                    raise RequestError(name, "applies to messages, not to a prompt.")
+            try:
+                body.prompt.encode()
+            except UnicodeEncodeError:
+                raise RequestError("prompt", "holds a lone surrogate, which is not text.") from None
+            tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
+        names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return JSONResponse(
+            {"count": len(tokens), "max_model_len": runtime.context, "tokens": tokens, "token_strs": names}
+        )
+
+    return await service.offload(work)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: TheService) -> dict[str, str]:
+    """The text of token ids, special tokens included."""
+    check_model(body.model, service.model_name)
+    vocabulary = service.runtime.vocabulary
+
+    def work() -> str:
+        if not all(0 <= token < vocabulary.size for token in body.tokens):
+            raise RequestError("tokens", f"token ids run from 0 to {vocabulary.size - 1:,}.")
+        return vocabulary.decode(body.tokens)
+
+    return {"prompt": await service.offload(work)}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: TheService) -> dict[str, Any]:
+    """The tokenizer's named tokens, and the chat template in use."""
+    runtime = service.runtime
+    tokenizer = runtime.vocabulary.tokenizer
+    named = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    about = {"tokenizer_class": type(tokenizer).__name__, "model_max_length": runtime.context}
+    return about | named | {"chat_template": runtime.chat.template}
