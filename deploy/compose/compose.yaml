@@ -1,0 +1,61 @@
+# GRAFANA_PASSWORD=... docker compose up --build
+# Ports are published on this machine's loopback only. Set TOKENLOOM_API_KEY before you publish the server more widely.
+name: tokenloom
+
+services:
+  tokenloom:
+    image: tokenloom:cpu
+    build:
+      context: ../..
+      target: cpu
+    environment:
+      - TOKENLOOM_MODEL
+      - TOKENLOOM_API_KEY
+      - HF_TOKEN
+      - TOKENLOOM_LOG_FORMAT=json
+      - TOKENLOOM_SHUTDOWN_GRACE=30
+    stop_grace_period: 40s
+    ports:
+      - 127.0.0.1:8000:8000
+    volumes:
+      - models:/cache
+    read_only: true
+    tmpfs:
+      - /tmp
+    cap_drop:
+      - ALL
+    security_opt:
+      - no-new-privileges:true
+    restart: unless-stopped
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ../monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.0.2
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?choose a password for the Grafana user admin}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/tokenloom.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./grafana/datasource.yaml:/etc/grafana/provisioning/datasources/tokenloom.yaml:ro
+      - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/tokenloom.yaml:ro
+      - ../monitoring/dashboard.json:/etc/dashboards/tokenloom.json:ro
+      - grafana:/var/lib/grafana
+    depends_on:
+      - prometheus
+    restart: unless-stopped
+
+volumes:
+  models:
+  prometheus:
+  grafana:

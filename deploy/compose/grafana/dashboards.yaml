@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: tokenloom
+    type: file
+    options:
+      path: /etc/dashboards

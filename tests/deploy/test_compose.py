@@ -1,0 +1,62 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.commands import ROOT, run
+from tests.deploy.image import Builder
+from tests.deploy.settings import settings_from
+
+COMMAND = ["docker-compose", "-f", ROOT / "deploy/compose/compose.yaml"]
+GPU = ["-f", ROOT / "deploy/compose/compose.gpu.yaml"]
+
+
+def services(*files, **variables):
+    variables |= {"PATH": os.environ["PATH"], "GRAFANA_PASSWORD": "sesame"}
+    return json.loads(run(*COMMAND, *files, "config", "--format=json", env=variables))["services"]
+
+
+@pytest.mark.parametrize(("files", "target"), [([], "cpu"), (GPU, "cuda")])
+def test_the_server_is_built_from_a_real_target_and_gets_time_to_drain(files, target):
+    server = services(*files, TOKENLOOM_API_KEY="key")["tokenloom"]
+    assert (server["build"]["context"], server["build"]["target"]) == (str(ROOT), target)
+    assert target in Builder(None, {}).steps
+    assert ("deploy" in server) == (target == "cuda")
+    _, config = settings_from({name: value for name, value in server["environment"].items() if value})
+    assert config.api_key == ("key",)
+    assert int(server["stop_grace_period"].removesuffix("s")) > config.shutdown_grace + 5
+
+
+def test_every_port_is_on_loopback_and_every_mounted_file_exists():
+    for service in services().values():
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert all(Path(volume["source"]).is_file() for volume in service["volumes"] if volume["type"] == "bind")
+
+
+def test_the_services_find_each_other_and_their_files():
+    stack = services()
+
+    def address(name):
+        return f"{name}:{stack[name]['ports'][0]['target']}"
+
+    def mounted(name, folder):
+        """The first file that a service sees under a folder."""
+        volume = next(volume for volume in stack[name]["volumes"] if volume["target"].startswith(folder))
+        return yaml.safe_load(Path(volume["source"]).read_text())
+
+    prometheus = mounted("prometheus", "/etc/prometheus/prometheus.yml")
+    assert prometheus["scrape_configs"][0]["static_configs"] == [{"targets": [address("tokenloom")]}]
+    assert mounted("prometheus", f"/etc/prometheus/{prometheus['rule_files'][0]}")["groups"]
+    (source,) = mounted("grafana", "/etc/grafana/provisioning/datasources/")["datasources"]
+    assert source["url"] == f"http://{address('prometheus')}"
+    assert source["jsonData"]["timeInterval"] == prometheus["global"]["scrape_interval"]
+    (provider,) = mounted("grafana", "/etc/grafana/provisioning/dashboards/")["providers"]
+    assert mounted("grafana", provider["options"]["path"])["panels"]
+
+
+def test_grafana_has_no_default_password():
+    result = subprocess.run([*COMMAND, "config"], env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
+    assert result.returncode != 0 and "GRAFANA_PASSWORD" in result.stderr

@@ -1,0 +1,72 @@
+import kubernetes_validate
+import pytest
+import yaml
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
+
+from tests.commands import ROOT, run
+from tests.deploy.settings import settings_from
+from tests.server.serving import serving
+
+
+@pytest.fixture(scope="module", params=["cpu", "gpu"])
+def objects(request):
+    built = run("kustomize", "build", ROOT / "deploy/kubernetes" / request.param)
+    return {each["kind"]: each for each in yaml.safe_load_all(built)}
+
+
+@pytest.fixture
+def pod(objects):
+    return objects["Deployment"]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("version", ["1.32", "1.37"])
+def test_every_object_fits_its_schema_with_no_unknown_field(objects, version):
+    for kind, each in objects.items():
+        if kind == "ScaledObject":
+            ScaledObject.model_validate(each, extra="forbid")
+        else:
+            kubernetes_validate.validate(each, version, strict=True)
+
+
+def test_the_objects_refer_to_each_other(objects, pod):
+    deployment = objects["Deployment"]
+    template, (container,) = deployment["spec"]["template"]["metadata"], pod["containers"]
+    (port,) = container["ports"]
+    assert objects["Service"]["spec"]["selector"] == template["labels"]
+    assert objects["Service"]["spec"]["ports"][0]["targetPort"] == port["name"]
+    assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == template["labels"]
+    assert objects["ScaledObject"]["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    assert container["envFrom"] == [{"configMapRef": {"name": objects["ConfigMap"]["metadata"]["name"]}}]
+    assert template["annotations"]["prometheus.io/port"] == str(port["containerPort"])
+    for trigger in objects["ScaledObject"]["spec"]["triggers"]:
+        assert f'namespace="{deployment["metadata"]["namespace"]}"' in trigger["metadata"]["query"]
+
+
+def test_the_grace_period_covers_draining_and_scaling_starts_before_the_batch_is_full(objects, pod):
+    engine, server = settings_from(objects["ConfigMap"]["data"])
+    pause = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] > pause + server.shutdown_grace + 5
+    running = next(each for each in objects["ScaledObject"]["spec"]["triggers"] if each["name"] == "running")
+    assert engine.max_running / 2 < int(running["metadata"]["threshold"]) < engine.max_running
+
+
+def test_the_pod_is_locked_down_and_needs_its_key(pod):
+    (container,) = pod["containers"]
+    assert pod["securityContext"]["runAsNonRoot"] and pod["securityContext"]["seccompProfile"]
+    assert f"USER {pod['securityContext']['runAsUser']}:" in (ROOT / "Dockerfile").read_text()
+    assert container["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert pod["automountServiceAccountToken"] is False and pod["enableServiceLinks"] is False
+    key = next(variable for variable in container["env"] if variable["name"] == "TOKENLOOM_API_KEY")
+    assert not key["valueFrom"]["secretKeyRef"].get("optional")
+
+
+def test_probes_and_scrapes_pass_without_the_key(pod, tiny_llama):
+    probes = [pod["containers"][0][f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    with serving(tiny_llama, {"api_key": "sesame"}) as server:
+        assert server.client.get("/info").status_code == 401
+        for path in [probe["httpGet"]["path"] for probe in probes] + ["/metrics"]:
+            assert server.client.get(path).status_code == 200
