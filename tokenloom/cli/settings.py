@@ -22,7 +22,7 @@ def _name(setting: Field[Any]) -> str:
     return f"no_{setting.name}" if setting.default is True else setting.name
 
 
-def add_settings(parser: argparse.ArgumentParser, settings: type[Settings], positional: str = "") -> None:
+def add_settings(parser: argparse._ActionsContainer, settings: type[Settings], positional: str = "") -> None:
     for setting in fields(settings):
         about = setting.metadata["help"]
         if _kind(setting) is bool:

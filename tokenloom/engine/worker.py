@@ -2,16 +2,20 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from tokenloom.engine.engine import Engine
 from tokenloom.engine.output import Output
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
+
+if TYPE_CHECKING:
+    from tokenloom.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +23,15 @@ Sink = Callable[[list[Output]], None]  # called on the worker, once a step, with
 
 
 class Worker:
-    def __init__(self, engine: Engine, max_waiting: int) -> None:
+    def __init__(self, engine: "Engine", max_waiting: int) -> None:
         self.engine = engine
         self.capacity = engine.scheduler.policy.max_running + max_waiting
         self.admitted = 0
         self.busy_since: float | None = None  # when the step under way began
         self.on_step: Callable[[int], None] = lambda rows: None
+        self.failure: str | None = None  # why it ended, if nobody asked it to
         self._ended: str | None = None  # why no more work is taken
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close an admission on any thread, at any time
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sinks: dict[int, Sink] = {}
         self._thread = threading.Thread(target=self._main, name="tokenloom-worker", daemon=True)
@@ -35,6 +40,11 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self._ended is None
+
+    @property
+    def waiting(self) -> int:
+        """Sequences that are submitted and not in the batch, those that arrived during this step included."""
+        return max(0, len(self._sinks) - len(self.engine.scheduler.running))
 
     def admit(self, count: int) -> "Admission":
         """Take places for `count` sequences, before any work is spent on them."""
@@ -52,13 +62,39 @@ class Worker:
         """Take no more work, and end every open request with an error. Safe even while a step hangs."""
         with self._lock:
             self._ended = self._ended or reason
-            abandoned = [Output(sequence, error=UnavailableError(self._ended)) for sequence in self._sinks]
+            abandoned = [Output(sequence, error=UnavailableError(self._ended)) for sequence in list(self._sinks)]
             self._deliver(abandoned)
         self._inbox.put(lambda: None)
 
     def close(self) -> None:
         self.end("The model has been closed.")
-        self._thread.join()
+        self.join(0 if self.failure else None)
+
+    def join(self, timeout: float | None) -> bool:
+        """Wait for the thread to stop, and say whether it has."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def watch(self, seconds: float) -> None:
+        """End the worker if a step hangs. A step over the usual size, as an unsplit prompt is, gets more time."""
+
+        def patrol() -> None:
+            # Ticks are counted in place of reading the clock, so that a paused process is not taken for a hung one.
+            tick, ticks, step = min(1.0, seconds / 10), 0, None
+            while not self.join(tick):
+                ticks, step = ticks + 1 if step and step == self.busy_since else 0, self.busy_since
+                allowed = seconds * max(1, self.engine.step_rows / self.engine.scheduler.policy.step_tokens)
+                if ticks * tick >= allowed:
+                    stack = traceback.format_stack(sys._current_frames().get(self._thread.ident or 0))
+                    logger.error("A step has taken over %g s (see --step-timeout), at:\n%s", allowed, "".join(stack))
+                    self._fail("The worker hung.")
+                    return
+
+        threading.Thread(target=patrol, name="tokenloom-watchdog", daemon=True).start()
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        self.end(reason)
 
     def _submit(self, sequences: list[Sequence], sink: Sink) -> None:
         with self._lock:
@@ -89,7 +125,7 @@ class Worker:
                     self._deliver(outputs)
         except BaseException:
             logger.exception("The worker died")
-            self.end("The worker died.")
+            self._fail("The worker died.")
 
     def _deliver(self, outputs: list[Output]) -> None:
         parcels: dict[Sink, list[Output]] = {}
@@ -111,6 +147,10 @@ class Admission:
     def submit(self, sequences: list[Sequence], sink: Sink) -> None:
         self._sequences += [sequence.id for sequence in sequences]
         self._worker._submit(sequences, sink)
+
+    def abort(self) -> None:
+        """Stop the work, and keep the places."""
+        self._worker._leave(0, self._sequences)
 
     def close(self) -> None:
         count, self._count = self._count, 0

@@ -1,22 +1,51 @@
 """The ASGI application."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tokenloom.server import native, openai, playground
-from tokenloom.server.errors import install_error_handlers
+from tokenloom.server.errors import translate
+from tokenloom.server.gate import Gate
 from tokenloom.server.schemas import ErrorAnswer
 from tokenloom.server.service import Service
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The gate checks keys. Declaring them gives /docs its Authorize button."""
+        document = super().openapi()
+        if self.state.service.keys:
+            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}]
+        return document
+
+
 def create_app(service: Service) -> FastAPI:
     errors = {"model": ErrorAnswer}
-    app = FastAPI(
-        title="tokenloom", version=version("tokenloom"), redoc_url=None, responses={"4XX": errors, "5XX": errors}
+    app = _App(
+        title="tokenloom",
+        version=version("tokenloom"),
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        responses={"4XX": errors, "5XX": errors},
+        exception_handlers={RequestValidationError: translate, HTTPException: translate},
     )
     app.state.service = service
-    install_error_handlers(app)
     for routes in (native, openai, playground):
         app.include_router(routes.router)
+    app.add_middleware(Gate, service=service)
+    if origins := service.config.cors_origin:
+        app.add_middleware(  # outside the gate: a preflight has no key, and a page must be able to read its errors
+            CORSMiddleware,
+            allow_origins=[origin.removesuffix("/").lower() for origin in origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
     return app

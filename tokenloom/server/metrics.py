@@ -2,20 +2,37 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenloom.engine.engine import Engine
 from tokenloom.engine.output import Finish
+from tokenloom.engine.worker import Worker
+from tokenloom.errors import GenerationError, TokenloomError
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_REASONS = {
+    400: "invalid_request",
+    401: "unauthorized",
+    404: "not_found",
+    408: "timeout",
+    413: "too_large",
+    429: "overloaded",
+    499: "aborted",
+    500: "internal_error",
+    503: "unavailable",
+}
+
+
+def failure_reason(error: TokenloomError) -> str:
+    """One of a fixed few words, so that no client can add a label."""
+    return error.code if isinstance(error, GenerationError) else _REASONS.get(error.status, _REASONS[400])
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.engine: Engine | None = None
+        self.worker: Worker | None = None
 
         def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             return Histogram(f"tokenloom_{name}", about, buckets=buckets, registry=self.registry)
@@ -34,21 +51,30 @@ class Metrics(Collector):
         self.failure = counter("request_failure", "Requests refused, failed or abandoned.", "reason")
         for reason in ("stop", "length"):
             self.success.labels(reason)
+        for reason in (*_REASONS.values(), GenerationError.code):
+            self.failure.labels(reason)
         self.registry.register(self)
+        ProcessCollector("tokenloom", registry=self.registry)
 
-    def finished(self, finish: Finish) -> None:
-        self.success.labels(finish.finish_reason).inc()
-        self.latency.observe(finish.timing.total_ms / 1000)
-        self.queue_time.observe(finish.timing.queue_ms / 1000)
+    def ended(self, outcome: str, finishes: list[Finish]) -> None:
+        """Count a request once it is over: an answer that never reached its client is no success."""
+        if outcome != "ok":
+            self.failure.labels(outcome).inc()
+            return
+        for finish in finishes:
+            self.success.labels(finish.finish_reason).inc()
+            self.latency.observe(finish.timing.total_ms / 1000)
+            self.queue_time.observe(finish.timing.queue_ms / 1000)
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts anyway is read at a scrape, and costs a step nothing."""
-        if self.engine is None:
+        if self.worker is None:
             return
-        scheduler, pool = self.engine.scheduler, self.engine.scheduler.pool
+        engine = self.worker.engine
+        scheduler, pool = engine.scheduler, engine.scheduler.pool
         yield GaugeMetricFamily("tokenloom_num_requests_running", "Requests in the batch.", len(scheduler.running))
-        yield GaugeMetricFamily("tokenloom_num_requests_waiting", "Requests in the queue.", len(scheduler.waiting))
+        yield GaugeMetricFamily("tokenloom_num_requests_waiting", "Requests in the queue.", self.worker.waiting)
         yield GaugeMetricFamily("tokenloom_kv_cache_usage_perc", "Share held by live requests.", pool.held / pool.size)
-        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", self.engine.preemptions)
+        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", engine.preemptions)
         yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", scheduler.cache_queries)
         yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", scheduler.cache_hits)

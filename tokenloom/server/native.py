@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tokenloom.errors import UnavailableError
@@ -17,13 +17,14 @@ router = APIRouter()
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
     request = body.to_request()
-    job = await service.start(1, lambda: [request])
+    job = await service.start(1, lambda: [request], body.timeout)
     if body.stream:
         return EventResponse(job, (output.as_json() async for _, output in job.outputs()))
     return WholeResponse(job, lambda answers: answers[0].as_json())
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(service: TheService) -> dict[str, str]:
     """The worker is alive, or has yet to start."""
     if not service.healthy:
@@ -32,16 +33,19 @@ async def health(service: TheService) -> dict[str, str]:
 
 
 @router.get("/ready")
+@router.head("/ready", include_in_schema=False)
 async def ready(service: TheService) -> dict[str, str]:
     """The server takes requests."""
-    service.runtime.worker.admit(0)
+    service.check_ready()
     return {"status": "ready"}
 
 
 @router.get("/info")
-async def info(service: TheService) -> dict[str, Any]:
+async def info(request: Request, service: TheService) -> dict[str, Any]:
     """The model, how it runs, and the limits."""
-    return service.runtime.info() | {"model": service.model_name}
+    about, config = service.runtime.info(), service.config
+    about["limits"] |= {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
+    return about | {"model": service.model_name, "version": request.app.version}
 
 
 @router.get("/metrics", response_class=Response)

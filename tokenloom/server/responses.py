@@ -1,79 +1,88 @@
-"""Writing a job's answers, whole or as server-sent events. A client that leaves stops its work."""
+"""Writing a job's answers, whole or as server-sent events. Errors rise to the gate, which writes them."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from pydantic_core import to_json
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.engine.output import Output
-from tokenloom.errors import TokenloomError
-from tokenloom.server.errors import error_body, error_response
-from tokenloom.server.service import Job
+from tokenloom.server.job import Job
 
-_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+KEEP_ALIVE_SECONDS = 5.0
+
+_FEW_SCORES = 256  # spelling out more log-probabilities than this on the event loop would hold up other streams
 # Legal in JSON, but some clients split a stream into lines at these too.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_LINE_BREAKS = {chr(code).encode(): rb"\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+)
 
 
-class JobResponse(Response):
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.job = job
-
-    async def write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raise NotImplementedError
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        writing, watching = asyncio.create_task(self.write(scope, receive, send)), asyncio.create_task(departure())
-        try:
-            await asyncio.wait([writing, watching], return_when=asyncio.FIRST_COMPLETED)
-            if writing.done():
-                writing.result()
-        finally:
-            writing.cancel()
-            watching.cancel()
-            self.job.close()
-
-
-class WholeResponse(JobResponse):
+class WholeResponse(Response):
     """`render` turns the finished answers, in the order of their requests, into the JSON body."""
 
     def __init__(self, job: Job, render: Callable[[list[Output]], Any]) -> None:
-        super().__init__(job)
+        super().__init__()
+        self.job = job
         self.render_answers = render
 
-    async def write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = Response(_encode(self.render_answers(await self.job.answers())), media_type="application/json")
-        except TokenloomError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def write() -> bytes:
+            return _encode(self.render_answers(answers))
+
+        answers = await self.job.answers()
+        scores = sum(len(answer.scores or ()) + len(answer.prompt_scores or ()) for answer in answers)
+        body = await asyncio.to_thread(write) if scores > _FEW_SCORES else write()
+        await Response(body, media_type="application/json")(scope, receive, send)
 
 
-class EventResponse(JobResponse):
+class EventResponse(Response):
     """Sends each of `events`, which are drawn from the job's outputs, as JSON."""
 
     def __init__(self, job: Job, events: AsyncIterator[Any]) -> None:
-        super().__init__(job)
+        super().__init__()
+        self.job = job
         self.events = events
 
-    async def write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def emit(data: str, more: bool = True) -> None:
-            data = data if data.isascii() else data.translate(_LINE_BREAKS)
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def keep_alive() -> None:
+            while True:
+                before = sent
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if sent == before:
+                    await send(_part(b": keep-alive\n\n"))
 
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        sent, keeper = 0, asyncio.create_task(keep_alive())
         try:
             async for event in self.events:
-                await emit(_encode(event))
-        except TokenloomError as error:
-            await emit(_encode(error_body(error)))
-        await emit("[DONE]", more=False)
+                sent += 1
+                await send(_part(_event(event)))
+        finally:
+            keeper.cancel()
+        await end_events(send)
+
+
+async def end_events(send: Send, *last: Any) -> None:
+    await send(_part(b"".join(map(_event, last)) + b"data: [DONE]\n\n", more=False))
+
+
+def _encode(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def _event(value: Any) -> bytes:
+    data = _encode(value)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return b"data: %b\n\n" % data
+
+
+def _part(body: bytes, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": more}

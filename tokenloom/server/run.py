@@ -1,41 +1,89 @@
 """The server's life: listen, load, serve, stop."""
 
+import asyncio
 import gc
+import ipaddress
 import logging
+import os
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from tokenloom.config import ServerConfig
-from tokenloom.engine.runtime import Runtime
-from tokenloom.errors import StartupError
+from tokenloom.errors import StartupError, UnavailableError
 from tokenloom.server.app import create_app
+from tokenloom.server.connection import Connection
 from tokenloom.server.service import Service
 
+if TYPE_CHECKING:
+    from tokenloom.engine.runtime import Runtime
+
 logger = logging.getLogger(__name__)
+
+_SEND_BUFFER = 2**17  # left alone, the kernel takes megabytes for each client that stops reading
+_IDLE_SECONDS = 75  # more than the 60 of common load balancers, which must be the side that closes
+_FLUSH_SECONDS = 3
+
+
+class Server(uvicorn.Server):
+    """uvicorn closes its port on a signal. This keeps answering probes until admitted requests have ended."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            http=type("Connection", (Connection,), {"timeout": service.config.client_timeout}),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_FLUSH_SECONDS,
+        )
+        super().__init__(config)
+        self.service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = self.service.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or not self.service.healthy
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.service.healthy:
+            logger.info("Shutting down once admitted requests have ended. A second signal exits at once.")
+        else:
+            await asyncio.sleep(1)  # for clients to get their errors, and probes to see why
+        await self.service.drain()
+        await super().shutdown(sockets)
 
 
 def listen(config: ServerConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        return socket.create_server((config.host, config.port), family=family, backlog=2048)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except OSError as error:
         raise StartupError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    return listener
 
 
-def build_server(service: Service) -> uvicorn.Server:
-    return uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, log_level="warning", access_log=False))
-
-
-def run_server(config: ServerConfig, load: Callable[[], Runtime]) -> None:
+def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
     """Serve until told to stop. The port opens first, so that probes are answered while the model loads."""
-    listener = listen(config)
     service = Service(config)
-    server = build_server(service)
-    failures: list[BaseException] = []
+    listener, server = listen(config), Server(service)
+    warn_if_exposed(listener.getsockname()[0], service)
+    _allow_many_sockets()
+    loaded: list[Runtime | BaseException] = []
 
     def start() -> None:
         try:
@@ -45,21 +93,46 @@ def run_server(config: ServerConfig, load: Callable[[], Runtime]) -> None:
             sys.setswitchinterval(0.0005)
             gc.freeze()
             service.attach(runtime)
-            _announce(runtime, listener)
+            loaded.append(runtime)
+            _announce(service, listener)
         except BaseException as error:
-            failures.append(error)
+            loaded.append(error)
             server.should_exit = True
 
     threading.Thread(target=start, name="tokenloom-load", daemon=True).start()
     server.run([listener])
-    if failures:
-        raise failures[0]
+    # Python can neither stop a thread that is inside a download or a kernel, nor exit cleanly around it.
+    if not loaded:
+        os._exit(0)
+    if isinstance(runtime := loaded[-1], BaseException):
+        raise runtime
+    if not runtime.worker.join(1):
+        os._exit(1 if runtime.worker.failure else 0)
+    if runtime.worker.failure:
+        raise UnavailableError(runtime.worker.failure)
 
 
-def _announce(runtime: Runtime, listener: socket.socket) -> None:
+def warn_if_exposed(address: str, service: Service) -> None:
+    if not service.keys and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("Listening on %s with no --api-key: anyone who can reach the port can use the model.", address)
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 files is less than the default queue."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS reports no hard limit, and has one
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard < 0 else hard), hard))
+
+
+def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    logger.info("Serving %(model)s in %(dtype)s on %(device)s, with %(kernels)s kernels.", runtime.info())
+    logger.info("Serving %(model)s in %(dtype)s on %(device)s, with %(kernels)s kernels.", service.runtime.info())
     logger.info("Ready at %s", address)
+    key = ' -H "Authorization: Bearer $KEY"' if service.keys else ""
     body = '{"prompt": "The capital of France is", "max_length": 8}'
-    logger.info("Try: curl %s/generate -H 'Content-Type: application/json' -d '%s'", address, body)
+    logger.info("Try: curl %s/generate%s -d '%s'", address, key, body)

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema
 
 from tokenloom.engine.output import Timing, Usage
 from tokenloom.engine.request import Request
@@ -10,6 +11,20 @@ from tokenloom.engine.request import Request
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        """Every list stops at its first bad item. Describing a million of them would stall the event loop."""
+        schema = handler(source)
+        pending: list[Any] = [schema]
+        for node in pending:
+            if isinstance(node, dict):
+                if node.get("type") == "list":
+                    node["fail_fast"] = True
+                pending += (child for key, child in node.items() if key not in ("default", "metadata"))
+            elif isinstance(node, list | tuple):
+                pending += node
+        return schema
 
 
 class SamplingBody(Body):
@@ -29,6 +44,7 @@ class SamplingBody(Body):
     finish_match: bool | None = Field(None, description="Steer a constrained answer to a full match in time.")
     cache_salt: str | None = Field(None, description="Requests share cached prefixes only if their salts are equal.")
     stream: bool | None = Field(None, description="Answer with server-sent events.")
+    timeout: float | None = Field(None, gt=0, description="Seconds from arrival until the request is given up.")
 
 
 class GenerateBody(SamplingBody):
@@ -49,7 +65,8 @@ class GenerateBody(SamplingBody):
     logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
 
     def to_request(self) -> Request:
-        return Request(**{name: value for name, value in self if value is not None and name != "stream"})
+        given = {name: value for name, value in self if value is not None and name not in ("stream", "timeout")}
+        return Request(**given)
 
 
 class GenerateAnswer(BaseModel):

@@ -1,97 +1,55 @@
 """The bridge between the event loop and the worker. Every route that generates goes through `Service.start`."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import fastapi
 
 from tokenloom.config import ServerConfig
-from tokenloom.engine.output import Output, join
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
-from tokenloom.engine.runtime import Runtime
 from tokenloom.engine.sequence import Sequence
-from tokenloom.engine.worker import Admission
-from tokenloom.errors import UnavailableError
+from tokenloom.errors import DeadlineError, UnavailableError
+from tokenloom.server.access import Keys
+from tokenloom.server.job import Job, current_ticket
 from tokenloom.server.metrics import Metrics
 
+if TYPE_CHECKING:
+    from tokenloom.engine.runtime import Runtime
+
+__all__ = ["Job", "Service", "TheService"]
+
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
-
-
-class Job:
-    """The answers of one HTTP request, on their way. Whoever starts one must close it."""
-
-    def __init__(self, service: "Service", admission: Admission, sequences: list[Sequence]) -> None:
-        self.prompts = [sequence.tokens[: sequence.prompt_length] for sequence in sequences]
-        self._service = service
-        self._admission = admission
-        self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
-        self._arrived = sequences[0].arrived
-        self._latest: dict[int, float] = {}  # when each answer last grew
-        self._open = len(sequences)
-        self._queue: asyncio.Queue[Output] = asyncio.Queue()
-
-    async def outputs(self) -> AsyncIterator[tuple[int, Output]]:
-        """Each output with its request's index, as they come. A failed answer raises."""
-        for _ in self._indices:
-            while True:
-                output = await self._queue.get()
-                if output.error:
-                    raise output.error
-                yield self._indices[output.id], output
-                if output.finish:
-                    break
-
-    async def answers(self) -> list[Output]:
-        parts: list[list[Output]] = [[] for _ in self._indices]
-        async for index, output in self.outputs():
-            parts[index].append(output)
-        return [join(outputs) for outputs in parts]
-
-    def close(self) -> None:
-        self._admission.close()
-        for sequence in self._indices:
-            self._service.jobs.pop(sequence, None)
-        if self._open:
-            self._service.metrics.failure.labels("aborted").inc(self._open)
-            self._open = 0
-
-    def receive(self, output: Output, now: float) -> None:
-        metrics = self._service.metrics
-        self._queue.put_nowait(output)
-        self._open -= output.last
-        if output.error:
-            metrics.failure.labels(output.error.code).inc()
-            return
-        if output.id in self._latest:
-            metrics.inter_token.observe(now - self._latest[output.id])
-        else:
-            metrics.first_token.observe(now - self._arrived)
-            metrics.prompt_tokens.inc(len(self.prompts[self._indices[output.id]]))
-        self._latest[output.id] = now
-        metrics.generation_tokens.inc(len(output.token_ids))
-        if output.finish:
-            metrics.finished(output.finish)
 
 
 class Service:
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
+        self.keys = Keys(config)
         self.metrics = Metrics()
+        self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
         self._runtime: Runtime | None = None
         self._pool = ThreadPoolExecutor(4, "tokenloom-intake")
+        self._compilers = ThreadPoolExecutor(2, "tokenloom-compile")
 
-    def attach(self, runtime: Runtime) -> None:
+    def attach(self, runtime: "Runtime") -> None:
         """Begin to serve a model. Until then, the routes that need one answer 503."""
         runtime.worker.on_step = self.metrics.iteration_tokens.observe
-        self.metrics.engine = runtime.worker.engine
+        runtime.worker.watch(self.config.step_timeout)
+        self.metrics.worker = runtime.worker
         self._runtime = runtime
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> "Runtime":
         if self._runtime is None:
             raise UnavailableError("The model is still loading.")
         return self._runtime
@@ -104,27 +62,75 @@ class Service:
     def model_name(self) -> str:
         return self.config.served_model_name or self.runtime.config.model
 
+    def check_ready(self) -> None:
+        self.runtime.worker.admit(0)
+        if self.draining:
+            raise UnavailableError("The server is shutting down.")
+
     async def offload(self, work: Callable[[], T]) -> T:
-        """Run tokenizing, templating or compiling off the event loop."""
+        """Run parsing, tokenizing or templating off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
     async def start(self, count: int, build: Callable[[], list[Request]], timeout: float | None = None) -> Job:
         """Queue the `count` requests that `build` makes, off the event loop. Every refusal is raised from here."""
-        arrived, runtime = time.monotonic(), self.runtime
+        self.check_ready()
         self._loop = asyncio.get_running_loop()
-        admission = runtime.worker.admit(count)
+        ticket, runtime = current_ticket.get(), self.runtime
+        ticket.admission = ticket.held.enter_context(runtime.worker.admit(count))
+        limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
+        late = f"The request passed its deadline of {limit:g} s."
         try:
-            sequences = await self.offload(lambda: [runtime.intake.prepare(request, arrived) for request in build()])
-            job = Job(self, admission, sequences)
-            admission.submit(sequences, self._wake)
-        except BaseException:
-            admission.close()
-            raise
-        self.jobs |= {sequence.id: job for sequence in sequences}
+            async with asyncio.timeout(ticket.arrived + limit - time.monotonic()):
+                sequences = await self._prepare(runtime.intake, build, ticket.arrived)
+        except TimeoutError:
+            raise DeadlineError(late) from None
+        ticket.job = job = Job(sequences, self.metrics)
+        ids = [sequence.id for sequence in sequences]
+
+        def expire() -> None:
+            ticket.abort()
+            job.fail(DeadlineError(late))
+
+        def forget() -> None:
+            timer.cancel()
+            for each in ids:
+                del self.jobs[each]
+
+        timer = self._loop.call_later(ticket.arrived + limit - time.monotonic(), expire)
+        self.jobs |= dict.fromkeys(ids, job)
+        ticket.held.callback(forget)
+        ticket.admission.submit(sequences, self._wake)
         return job
 
+    async def drain(self) -> None:
+        """Refuse new work, and give admitted requests the grace period. Those still open then end with an error."""
+        self.draining = True
+        if self._runtime is None:
+            return
+        worker, limit = self._runtime.worker, time.monotonic() + self.config.shutdown_grace
+        while worker.admitted and worker.alive and time.monotonic() < limit:
+            await asyncio.sleep(0.02)
+        if worker.admitted and worker.alive:
+            logger.warning("The grace period is over, with %d answers unfinished.", worker.admitted)
+        worker.end("The server is shutting down.")
+
+    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], arrived: float) -> list[Sequence]:
+        """Constraints compile on threads of their own, so that plain requests never wait behind them."""
+
+        def prepare_plain() -> list[Request | Sequence]:
+            return [each if each.constraint else intake.prepare(each, arrived) for each in build()]
+
+        # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
+        return [
+            await self._loop.run_in_executor(self._compilers, intake.prepare, each, arrived)
+            if isinstance(each, Request)
+            else each
+            for each in await self.offload(prepare_plain)
+        ]
+
     def _wake(self, outputs: list[Output]) -> None:
-        self._loop.call_soon_threadsafe(self._dispatch, outputs, time.monotonic())
+        with suppress(RuntimeError):  # the loop has closed, and its clients are gone with it
+            self._loop.call_soon_threadsafe(self._dispatch, outputs, time.monotonic())
 
     def _dispatch(self, outputs: list[Output], now: float) -> None:
         for output in outputs:

@@ -1,0 +1,136 @@
+"""What every request goes through: an id, the key, the body, one ending and one log line."""
+
+import asyncio
+import logging
+import re
+import time
+import uuid
+from typing import Any
+from urllib.parse import quote
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.server.access import PROBES
+from tokenloom.server.body import check_json, read_body
+from tokenloom.server.errors import error_body, error_response
+from tokenloom.server.job import Ticket, current_ticket
+from tokenloom.server.metrics import failure_reason
+from tokenloom.server.responses import end_events
+from tokenloom.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_SMALL_BODY = 16_384  # bytes that are quicker to check than to hand to a thread
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self.app = app
+        self.service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await _Exchange(self.app, self.service, scope, receive, send).run()
+        else:
+            await self.app(scope, receive, send)
+
+
+class _Exchange:
+    def __init__(self, app: ASGIApp, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self.app, self.service, self.scope, self._receive, self._send = app, service, scope, receive, send
+        self.headers = Headers(scope=scope)
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        offered = self.headers.get("x-request-id", "")
+        self.id = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
+        self.ticket = Ticket()
+        self.status: int | None = None
+        self.complete = False
+
+    async def run(self) -> None:
+        outcome, token = "aborted", current_ticket.set(self.ticket)
+        try:
+            await self._serve()
+            outcome = "ok"
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if not isinstance(error, TokenloomError):
+                logger.exception("Request %s met a bug", self.id)
+                error = TokenloomError(f"The server failed on this request. Its log has the cause, under {self.id}.")
+            outcome = failure_reason(error)
+            self.ticket.abort()
+            if self.status is None:
+                await error_response(error)(self.scope, self._receive, self.send)
+            elif not self.complete:
+                await end_events(self.send, error_body(error))
+        finally:
+            current_ticket.reset(token)
+            self.ticket.close()
+            self._record(outcome)
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+            if self.service.draining:
+                message["headers"].append((b"connection", b"close"))
+        await self._send(message)
+        self.complete = message["type"] == "http.response.body" and not message.get("more_body")
+
+    async def _serve(self) -> None:
+        self.service.keys.check(self.path, self.headers.get("authorization", ""))
+        if self.scope["method"] != "POST":
+            await self.app(self.scope, self._receive, self.send)
+            return
+        body = await read_body(Request(self.scope, self._receive), self.service.config)
+        # A page on any site may post other types to any address, unasked. For JSON, the browser consults CORS first.
+        if "origin" in self.headers and not self.headers.get("content-type", "").lower().startswith("application/json"):
+            raise RequestError(None, "A web page must send 'Content-Type: application/json'.")
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        try:
+            async with asyncio.timeout(None) as presence:
+                watcher = asyncio.create_task(self._watch(presence))
+                try:
+                    if len(body) > _SMALL_BODY:
+                        await self.service.offload(lambda: check_json(body))
+                    elif body:
+                        check_json(body)
+                    await self.app(self.scope, replay.get, self.send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if presence.expired():
+                raise ClientDisconnect from None
+            raise
+
+    async def _watch(self, presence: asyncio.Timeout) -> None:
+        """A client that leaves stops its work, however far that has come."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if not self.complete:
+            presence.reschedule(0)
+
+    def _record(self, outcome: str) -> None:
+        if self.path in PROBES and self.scope["method"] != "POST":
+            return
+        job, method = self.ticket.job, self.scope["method"]
+        if method == "POST":
+            self.service.metrics.ended(outcome, job.finishes if job else [])
+        fields: dict[str, Any] = {
+            "request_id": self.id,
+            "client": quote((self.scope.get("client") or ["-"])[0], safe=":"),
+            "method": method,
+            "path": quote(self.path[:100], errors="replace"),
+            "status": self.status or 499,
+            "outcome": outcome,
+            "duration_ms": round(1000 * (time.monotonic() - self.ticket.arrived), 1),
+        }
+        if job:
+            fields |= {"prompt_tokens": sum(map(len, job.prompts)), "completion_tokens": job.generated}
+        logger.info("%s %s %s", method, fields["path"], fields["status"], extra={"fields": fields})
