@@ -8,6 +8,8 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.host import usable_cores
 from tokenloom.kernels import cpu
+from tokenloom.kernels.cuda.card import Card, CardKernels
+from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.kernels.ops import Kernels
 from tokenloom.kernels.reference import ReferenceKernels
 
@@ -20,11 +22,17 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def choose_kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
-    """The fastest kernels that can honour the settings."""
+def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> Kernels:
+    """The fastest kernels that can honour the settings, for sequences of up to `context` positions."""
     device = choose_device(config)
-    if config.kernels == "reference" or device.type == "cuda":
+    if config.kernels == "reference":
         return reference_kernels(config, dtype)
+    if device.type == "cuda":
+        if config.quantize:
+            raise StartupError("--quantize is not implemented on a GPU. Leave it out, or give --device cpu.")
+        if config.kernels not in ("auto", "triton"):
+            raise StartupError(f"--kernels {config.kernels} is for a CPU. Leave it out, or give --device cpu.")
+        return CudaKernels(_card(config, device), dtype, config, context)
     available = cpu.instruction_sets()
     if config.kernels != "auto" and config.kernels not in available:
         raise StartupError(f"--kernels {config.kernels}: this machine runs {', '.join([*available, 'reference'])}.")
@@ -39,5 +47,14 @@ def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.de
     for option, asked in (("--quantize", config.quantize), ("--deterministic", config.deterministic)):
         if asked:
             raise StartupError(f"{option} needs tokenloom's own kernels, and this model would run on torch's.")
+    device = device or choose_device(config)
+    if device.type == "cuda":
+        return CardKernels(_card(config, device), dtype)
     torch.set_num_threads(config.threads or usable_cores())
-    return ReferenceKernels(device or choose_device(config), dtype)
+    return ReferenceKernels(device, dtype)
+
+
+def _card(config: EngineConfig, device: torch.device) -> Card:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    return Card(device, config.gpu_memory_fraction)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tokenloom.kernels.ops import Batch, Kernels, Rows
+from tokenloom.kernels.ops import Batch, Cache, Kernels, Rows
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.models.families import Architecture
 from tokenloom.models.weights import Weights
@@ -55,6 +55,7 @@ class Decoder:
 
     def allocate(self, blocks: int) -> None:
         shape = self.architecture
+        self._caches: Sequence[Cache] = ()  # a rehearsal's cache makes way first
         self._caches = self.kernels.allocate(len(self.weights.layers), shape.kv_heads, shape.head_size, blocks)
         self._run = self.kernels.compile(self._forward)
 

@@ -12,7 +12,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
 from tokenloom.kernels.ops import Kernels
-from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import Architecture, UnsupportedError, describe
@@ -43,12 +43,14 @@ def load_model(config: EngineConfig) -> LoadedModel:
         raise StartupError(f"Cannot load {config.model}: {_explain(error, config)}") from error
 
 
-def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig) -> LoadedModel:
+def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limit: int | None = None) -> LoadedModel:
     """Serve a caller's own module where it lies, in the precision it has."""
     weight = next(network.parameters(), torch.empty(0))
     kernels = reference_kernels(config, weight.dtype, weight.device)
     stated = getattr(network, "max_seq_len", None) or _stated_context(getattr(network, "config", None))
-    return LoadedModel(Fallback(network.eval(), kernels, _context(stated, config)), tokenizer, [])
+    context = _context(min(filter(None, (stated, limit)), default=None), config)
+    ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
+    return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, as_token_list(ends))
 
 
 def _explain(error: Exception, config: EngineConfig) -> str:
@@ -74,7 +76,7 @@ def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
 def _decoder(checkpoint: Checkpoint, architecture: Architecture, config: EngineConfig) -> Decoder:
     context = _context(architecture.context, config)
     bidirectional = checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
-    kernels = choose_kernels(config, _dtype(checkpoint, config))
+    kernels = choose_kernels(config, _dtype(checkpoint, config), context)
     _check_room(checkpoint, kernels, config)
     weights = WeightReader(checkpoint, architecture, kernels, context).read(quantized=config.quantize is not None)
     return Decoder(architecture, weights, kernels, context, bidirectional)

@@ -1,0 +1,79 @@
+"""Every call into CUDA itself, so that the rest can run on a CPU in Triton's interpreter."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom.kernels.reference import ReferenceKernels
+
+MARGIN = 512 * 2**20  # left free whatever the fraction: the driver and cuBLAS allocate outside torch
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+    held: int  # by torch, in this process
+    peak: int  # the most held since the last reading
+
+
+class Card:
+    def __init__(self, device: torch.device, fraction: float) -> None:
+        self.device = device
+        self.fraction = fraction
+
+    def memory(self) -> Memory:
+        """Wait for the card, and hand back what torch keeps unused. Raises if the card is lost."""
+        torch.cuda.synchronize(self.device)
+        peak = torch.cuda.max_memory_reserved(self.device)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return Memory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device), peak)
+
+    def room(self, memory: Memory) -> int:
+        return min(memory.free - MARGIN, int(self.fraction * memory.total) - memory.held)
+
+    def capture(self, passes: Iterable[Callable[[], object]]) -> list[Callable[[], object]]:
+        """A graph of each pass. They share their working memory, so the largest should come first."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        replays: list[Callable[[], object]] = []
+        torch.cuda.synchronize()
+        # When a capture fails, torch.cuda.graph leaves its stream current. This puts the old one back.
+        with torch.cuda.stream(stream):
+            for run in passes:
+                run()  # kernels load, and cuBLAS makes its workspace, neither of which may happen in a capture
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                    run()
+                replays.append(graph.replay)
+        torch.cuda.synchronize()
+        return replays
+
+    def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
+        """Send arrays in one transfer that the host does not wait for. Each arrives as flat int32 words."""
+        words = [array.reshape(-1).view(np.int32) for array in arrays]
+        # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+        *starts, size = accumulate((-(-len(each) // 4) * 4 for each in words), initial=0)
+        # torch pools pinned buffers, and lends one again only when its transfer is over.
+        host = torch.empty(size, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        staged = host.numpy()
+        for start, each in zip(starts, words, strict=True):
+            staged[start : start + len(each)] = each
+        sent = torch.empty(size, dtype=torch.int32, device=self.device) if into is None else into[:size]
+        sent.copy_(host, non_blocking=True)
+        return [sent[start : start + len(each)] for start, each in zip(starts, words, strict=True)]
+
+
+class CardKernels(ReferenceKernels):
+    """The reference, kept within its share of a card."""
+
+    def __init__(self, card: Card, dtype: torch.dtype) -> None:
+        super().__init__(card.device, dtype)
+        self.card = card
+
+    def free_memory(self) -> int:
+        return max(0, self.card.room(self.card.memory()))
