@@ -73,7 +73,8 @@ class Compiler:
         automaton = Automaton(root, clock, self._spelling.fillers, self._spelling.missing)
         if automaton.start.distance == math.inf:
             raise ConstraintError("matches no text that we can find and this model can write.")
-        at_most(int(automaton.start.distance), limits.MAX_SHORTEST_MATCH, "bytes in its shortest match")
+        longest = max(length for length in automaton.shortest.values() if length < math.inf)
+        at_most(int(longest), limits.MAX_SHORTEST_MATCH, "bytes in the shortest match of one of its parts")
         return lark.write(root, automaton.shortest), automaton
 
 
@@ -84,9 +85,9 @@ def _source(constraint: Constraint) -> str:
         if not isinstance(value, str):
             raise ConstraintError("must be text.")
     elif constraint.kind == "choice":
-        if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
+        choices, value = value, _as_json(value)
+        if not isinstance(choices, list | tuple) or not choices or not all(isinstance(c, str) for c in choices):
             raise ConstraintError("must be a list of at least one text.")
-        value = _as_json(value)
     elif isinstance(value, Mapping | bool):
         value = _as_json(value)
     else:

@@ -16,7 +16,6 @@ from tokenloom.sampling.constraints.limits import Clock
 from tokenloom.sampling.constraints.nodes import Chain, Chars, Node, Overlap, Repeat, Text, bottom_up
 
 _MAX_CACHED = 20_000
-_MAX_SEARCHED = 3_000
 _ASCII = "".join(map(chr, [*range(32, 127), *range(32), 127]))
 
 
@@ -134,7 +133,7 @@ class Automaton:
         """A* through the parts together. Among equals it goes deepest first, so padding is found in a line."""
         serial, seen = count(), {start}
         frontier = [(0.0, 0.0, next(serial), "", start)]
-        while frontier and len(seen) < _MAX_SEARCHED:
+        while frontier:
             clock.check()
             _, depth, _, text, states = heapq.heappop(frontier)
             if _accepts(node, states):

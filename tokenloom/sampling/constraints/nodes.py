@@ -129,13 +129,13 @@ def lexeme(part: Node) -> Node:
 
 def one_of(texts: Iterable[str], depth: int = 0) -> Node:
     """Any of the texts, as a trie, so that few are in play at a time."""
-    branches = []
+    branches: list[Node] = []
     for _, group in groupby(sorted(set(texts)), key=lambda each: each[:1]):
         alike = list(group)
         if len(alike) < 8 or depth > MAX_NESTING:
             branches += map(text, alike)
         else:
-            head = commonprefix(alike)
+            head = commonprefix(alike)  # noqa: RUF071 (these are not paths)
             branches.append(chain(text(head), one_of((each[len(head) :] for each in alike), depth + 1)))
     return either(branches)
 

@@ -68,7 +68,7 @@ class _Reader:
         self._depth += 1
         at_most(self._depth, MAX_NESTING, "levels of nesting")
         while before is not None and items and (anchor := _anchor(items[0])) in _STARTS:
-            lines = self._exact and anchor == "AT_BEGINNING" and flags & re.MULTILINE
+            lines = self._exact and anchor == "AT_BEGINNING" and bool(flags & re.MULTILINE)
             loose = nodes.overlap([before, repeat(chain(ANYTHING, _NEWLINE), 0, 1)])
             before, items = loose if lines and before is not EMPTY else EMPTY, items[1:]
         while after is not None and items and (anchor := _anchor(items[-1])) in _ENDS:
@@ -104,7 +104,8 @@ class _Reader:
         parts = [self._item(x, flags, None if i else before, None if i < last else after) for i, x in enumerate(items)]
         joined: list[Node] = []
         for literal, run in groupby(parts, key=lambda part: isinstance(part, nodes.Text)):
-            joined += [nodes.text("".join(x.text for x in run if isinstance(x, nodes.Text)))] if literal else run
+            alike: list[Any] = list(run)
+            joined += [nodes.text("".join(part.text for part in alike))] if literal else alike
         return chain(*joined)
 
     def _item(self, item: _Item, flags: int, before: Node | None, after: Node | None) -> Node:
@@ -121,7 +122,7 @@ class _Reader:
             case "MAX_REPEAT" | "MIN_REPEAT" if argument[:2] == (0, 1):
                 return either(self._items(body, flags, before, after) for body in ([], list(argument[2])))
             case "MAX_REPEAT" | "MIN_REPEAT":
-                node = self._repeat(*argument, flags)
+                node = self._repeat(flags, *argument)
             case "LITERAL" if not flags & re.IGNORECASE:
                 node = nodes.text(chr(argument)) if not 0xD800 <= argument < 0xE000 else NOTHING
             case "LITERAL" | "NOT_LITERAL" | "IN":
@@ -134,7 +135,7 @@ class _Reader:
                 raise ConstraintError(f"{_REFUSED.get(_anchor(item) or name, name)} is not supported.")
         return chain(before or EMPTY, node, after or EMPTY)
 
-    def _repeat(self, least: int, most: int, body: Any, flags: int) -> Node:
+    def _repeat(self, flags: int, least: int, most: int, body: Any) -> Node:
         bound = None if most == _parser.MAXREPEAT else most
         outer, self._count = self._count, self._count * max(1, bound or least)
         at_most(self._count, MAX_COUNT, "repetitions, counting nested repeats as their product")

@@ -42,7 +42,7 @@ class Place:
     def _endings(self, clock: Clock) -> Iterator[tuple[int, ...]]:
         starts = [(self.owed, self.state)]
         if self.partial:
-            letters = self.automaton.letters([self.state], *_code_points(self.partial))
+            letters = self.automaton.letters([self.state], *_code_points(self.partial))[: 2 * _TRIED]
             starts = [(c.encode()[len(self.partial) :], self.automaton.read(self.state, c, clock)) for c in letters]
             starts.sort(key=lambda start: start[1].distance)
         texts = ((head, text.encode()) for head, state in starts for text in self.automaton.endings(state, clock))
