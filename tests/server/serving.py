@@ -27,7 +27,7 @@ def serving(model, server=None, **engine):
     try:
         with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
             yield SimpleNamespace(
-                url=url, port=port, client=client, service=service, runtime=runtime, listener=listener
+                url=url, port=port, client=client, service=service, runtime=runtime, listener=listener, web=web
             )
     finally:
         web.should_exit = True
