@@ -2,41 +2,81 @@
 
 import argparse
 import logging
+import os
 import sys
+from importlib.metadata import version
+from typing import TYPE_CHECKING, NoReturn
 
+from tokenloom.cli import bench, generate
 from tokenloom.cli.settings import add_settings, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
 
+if TYPE_CHECKING:
+    from tokenloom.engine.runtime import Runtime
+
 logger = logging.getLogger("tokenloom")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose forty flags would bury the message."""
+        self.exit(2, f"tokenloom: {message.rstrip('.')}. See '{self.prog} --help'.\n")
 
 
 def _serve(arguments: argparse.Namespace) -> None:
     engine, server = read_settings(EngineConfig, arguments), read_settings(ServerConfig, arguments)
-    logger.info("Loading %s", engine.model)
-    from tokenloom.engine.runtime import Runtime
+    from tokenloom.server.logs import configure_logging
     from tokenloom.server.run import run_server
 
-    run_server(server, lambda: Runtime(engine))
+    configure_logging(server.log_format)
+
+    def load() -> "Runtime":
+        """Called once the port is open, so that a busy one is reported before the wait for torch."""
+        logger.info("Loading %s", engine.model)
+        from tokenloom.engine.runtime import Runtime
+
+        return Runtime(engine)
+
+    run_server(server, load)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tokenloom", description="An inference server for language models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, operand: str, about: str) -> argparse.ArgumentParser:
+        # A shortened flag that works today would break when another flag joins it.
+        usage = f"tokenloom {name} [options] {operand}"
+        return commands.add_parser(
+            name, help=about, description=f"{about[0].upper()}{about[1:]}.", usage=usage, allow_abbrev=False
+        )
+
+    serve = command("serve", "[MODEL]", "serve a model over HTTP")
+    serve.epilog = "Each flag is also a variable: --max-running is TOKENLOOM_MAX_RUNNING."
+    add_settings(serve.add_argument_group("the server"), ServerConfig)
+    add_settings(serve.add_argument_group("the model"), EngineConfig, positional="model")
+    serve.set_defaults(run=_serve)
+    generate.configure(command("generate", "[PROMPT]", "stream one answer to the terminal, with no server"))
+    bench.configure(command("bench", "", "load a running OpenAI-compatible server, and print throughput and latency"))
+    return parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="tokenloom", description="An inference server for language models.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = commands.add_parser(
-        "serve", help="serve a model over HTTP", epilog="Each flag is also a TOKENLOOM_* variable."
-    )
-    add_settings(serve, ServerConfig)
-    add_settings(serve, EngineConfig, positional="model")
-    serve.set_defaults(run=_serve)
-    arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
     try:
+        arguments = _parser().parse_args(sys.argv[1:] or ["--help"])
         arguments.run(arguments)
-    except TokenloomError as error:
-        print(f"tokenloom: {error}", file=sys.stderr)
+        sys.stdout.flush()
+    except (TokenloomError, MemoryError) as error:
+        problem = "Out of memory." if isinstance(error, MemoryError) else " ".join(str(error).splitlines())
+        print(f"tokenloom: {problem}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # The reader has all it wants, as `head` does. Python would fail again in flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

@@ -1,0 +1,145 @@
+"""`tokenloom generate`: one answer, with no server."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from tokenloom.cli.settings import add_settings, read_settings
+from tokenloom.config import EngineConfig, flag
+from tokenloom.errors import RequestError
+
+# On a terminal, a model's text must not be able to move the cursor or set the clipboard.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def _read(path: str) -> str:
+    """A file's text, or standard input's for "-", less what editors add: a BOM, CRs and last newlines."""
+    try:
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+            return file.read().rstrip("\n")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path!r}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        name = "standard input" if path == "-" else repr(path)
+        raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8.") from None
+
+
+def _schema(value: str) -> Any:
+    try:
+        schema = json.loads(value if value.lstrip().startswith("{") else _read(value))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}.") from None
+    if not isinstance(schema, dict | bool):
+        raise argparse.ArgumentTypeError("must be a JSON object.")
+    return schema
+
+
+def _bias(value: str) -> tuple[int, float]:
+    try:
+        token, bias = value.split("=")
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be ID=BIAS, as in 198=-5, not {value!r}.") from None
+
+
+def _token(value: str) -> int | str:
+    return int(value) if value.isdecimal() else value
+
+
+def _option(kind: Any, metavar: str, about: str, action: str = "store") -> dict[str, Any]:
+    return {"type": kind, "metavar": metavar, "help": about, "action": action}
+
+
+_FIELDS: dict[str, dict[str, Any]] = {
+    "max_length": _option(int, "N", "most new tokens (default: 100)"),
+    "stop": _option(str, "TEXT", "end before this text; repeat for several", "append"),
+    "eos": _option(_token, "TOKEN", "an end token's id or text, in place of the model's; repeat for several", "append"),
+    "do_sample": {"action": "store_true", "help": "sample; a temperature or a filter implies it (default: greedy)"},
+    "temperature": _option(float, "T", "0 is greedy"),
+    "top_k": _option(int, "K", "keep the best K tokens"),
+    "top_p": _option(float, "P", "keep the best tokens that make up this much probability"),
+    "min_p": _option(float, "P", "keep tokens at least this share as likely as the best"),
+    "filter_thres": _option(float, "SHARE", "drop this share of the vocabulary, worst first"),
+    "repetition_penalty": _option(float, "X", "as in transformers"),
+    "presence_penalty": _option(float, "X", "as in OpenAI's API"),
+    "frequency_penalty": _option(float, "X", "as in OpenAI's API"),
+    "logit_bias": _option(_bias, "ID=BIAS", "add to a token's logit; repeat for several", "append"),
+    "seed": _option(int, "N", "makes a sampled answer repeatable (default: random)"),
+    "regex": _option(str, "PATTERN", "the new text matches this Python regular expression"),
+    "json_schema": _option(_schema, "SCHEMA", "the new text is JSON that fits this schema, inline or in a file"),
+    "choice": _option(str, "TEXT", "the new text is one of these; repeat for each", "append"),
+    "grammar": _option(_read, "FILE", "the new text fits this Lark grammar"),
+    "token_healing": {"action": "store_true", "help": "re-tokenize across the prompt's end"},
+    "echo": {"action": "store_true", "help": "put the prompt before the new text"},
+    "logprobs": {"action": "store_true", "help": "add each new token's log-probability; implies --json"},
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text to go on from (default: standard input)")
+    source.add_argument("--file", type=_read, help="read the prompt from this UTF-8 file")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+    parser.add_argument("--json", action="store_true", help="print the whole answer as /generate gives it")
+    answer = parser.add_argument_group("the answer")
+    for name, options in _FIELDS.items():
+        answer.add_argument(flag(name), default=None, **options)
+    answer.add_argument("--ignore-eos", action="store_true", help="have no end token")
+    about = "cut a constrained answer off at --max-length, and do not steer it to a match"
+    answer.add_argument("--no-finish-match", dest="finish_match", action="store_false", help=about)
+    add_settings(parser.add_argument_group("the model (each flag is also a TOKENLOOM_* variable)"), EngineConfig)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        _generate(arguments)
+    except RequestError as error:
+        raise RequestError(flag(error.param) if error.param in _FIELDS else error.param, error.problem) from None
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    from tokenloom.engine.request import Request
+
+    config, fields = read_settings(EngineConfig, arguments), _fields(arguments)
+    prompt: Any = _prompt(arguments)
+    Request(prompt=prompt, **fields)  # what is wrong with any model is said before the wait for this one
+    if arguments.chat or arguments.system is not None:
+        system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        prompt = [*system, {"role": "user", "content": prompt}]
+
+    from tokenloom.engine.runtime import Runtime
+    from tokenloom.library.model import Model
+
+    with Model(Runtime(config)) as model:
+        if arguments.json or arguments.logprobs:
+            print(json.dumps(model.generate(prompt, **fields)))
+            return
+        for event in model.stream(prompt, **fields):
+            print(event["text"].translate(_CONTROLS if sys.stdout.isatty() else {}), end="", flush=True)
+    print(flush=True)
+    if sys.stderr.isatty():
+        ending = "reached --max-length" if event["finish_reason"] == "length" else "stopped"
+        tokens, seconds = event["usage"]["completion_tokens"], event["timing"]["total_ms"] / 1000
+        print(f"[{tokens:,} tokens in {seconds:.2f} s, {ending}, seed {event['seed']}]", file=sys.stderr)
+
+
+def _fields(arguments: argparse.Namespace) -> dict[str, Any]:
+    fields = {name: value for name in (*_FIELDS, "finish_match") if (value := getattr(arguments, name)) is not None}
+    if "logit_bias" in fields:
+        fields["logit_bias"] = dict(fields["logit_bias"])
+    if arguments.ignore_eos and fields.setdefault("eos", []):
+        raise RequestError("eos", "cannot be combined with --ignore-eos.")
+    return fields
+
+
+def _prompt(arguments: argparse.Namespace) -> str:
+    given: str | None = arguments.prompt if arguments.file is None else arguments.file
+    if given is None and sys.stdin.isatty():
+        raise RequestError("prompt", "give it as an argument, with --file, or on standard input.")
+    try:
+        return _read("-") if given is None or arguments.prompt == "-" else given
+    except argparse.ArgumentTypeError as error:
+        raise RequestError("prompt", str(error)) from None
