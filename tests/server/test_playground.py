@@ -1,0 +1,294 @@
+"""The playground in a real browser, against a real server."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.serving import serving
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
+
+KEY = "sesame"
+ENDED = re.compile("Finished|Reached the token limit")
+MARKUP = "<img src=x onerror=\"document.title='owned'\"><b>&amp;</b>"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama, tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    template.write_text("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}>")
+    settings = {"served_model_name": "<i>tiny</i>", "api_key": (KEY,)}
+    with serving(tiny_llama, settings, chat_template=str(template), threads=1) as running:
+        running.client.headers["Authorization"] = f"Bearer {KEY}"
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser, server):
+    """With the key typed in. Any script error, or any request that leaves the server, fails the test."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.goto(server.url)
+        fill(page, {"API key": KEY, "Max new tokens": 12, "Temperature": 0})
+        yield page
+        assert not faults
+
+
+def fill(page, values):
+    for label, value in values.items():
+        page.get_by_label(re.compile(f"^{label}")).fill(str(value))
+
+
+def constrain(page, kind, pattern):
+    page.get_by_label("Constraint").select_option(label=kind)
+    fill(page, {"Pattern or schema": pattern})
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def run(page):
+    """The body that the page sent, once its answer is over."""
+    with page.expect_request(re.compile("completions$")) as sent:
+        press(page, "Run")
+    expect(page.get_by_role("status")).to_have_text(ENDED)
+    return sent.value.post_data_json
+
+
+def shown(page):
+    return page.locator(".turn").all_text_contents()
+
+
+def shades(page):
+    """Each shaded piece's text, probability and opacity."""
+    read = "e => [e.textContent, +e.style.getPropertyValue('--p'), getComputedStyle(e).backgroundColor]"
+    pieces = page.locator(".token").evaluate_all(f"all => all.map({read})")
+    return [(text, p, float(re.findall(r"[\d.]+", colour)[3])) for text, p, colour in pieces]
+
+
+@pytest.fixture
+def slow(server, monkeypatch):
+    monkeypatch.setattr(server.runtime.worker, "on_step", lambda rows: time.sleep(0.03))
+
+
+def test_a_completion_is_the_servers_answer_with_its_timings(page, server, slow):
+    fill(page, {"Prompt": "Hello", "Temperature": 0.9, "Top k": 20, "Seed": 4, "Repetition penalty": 1.1})
+    run(page)
+    body = {"prompt": "Hello", "max_length": 12, "temperature": 0.9, "top_k": 20, "seed": 4, "repetition_penalty": 1.1}
+    answer = server.client.post("/generate", json=body).json()
+    assert shown(page) == ["Hello" + answer["text"]]
+    expect(page.locator("#count")).to_have_text(str(len(answer["token_ids"])))
+    expect(page.locator("#first")).to_have_text(re.compile(r"^\d+ ms$"))
+    expect(page.locator("#rate")).to_have_text(re.compile(r"^\d+\.\d$"))
+    expect(page.get_by_role("status")).to_contain_text("Seed 4.")
+
+
+@pytest.mark.parametrize("mode", ["Completion", "Chat"])
+def test_each_character_is_shaded_by_the_probability_of_its_tokens(page, server, mode):
+    page.get_by_text(mode, exact=True).click()
+    page.locator("#prompt").fill("Hi")
+    constrain(page, "Regex", "[a-z]{3}🦩[a-z]")
+    run(page)
+    body = {"prompt": "Hi" if mode == "Completion" else "[user]Hi>", "regex": "[a-z]{3}🦩[a-z]", "logprobs": True}
+    answer = server.client.post("/generate", json=body).json()
+    scores = answer["logprobs"]
+    texts, chances, _ = zip(*shades(page), strict=True)
+    assert list(texts) == list(answer["text"])
+    assert [math.log(p) for p in chances] == pytest.approx([*scores[:3], sum(scores[3:7]), scores[7]], abs=0.01)
+
+
+def test_shading_follows_text_that_lags_its_tokens_and_is_darker_where_less_likely(page):
+    def chunk(text, tokens, chances, reason=None):
+        logprobs = {"tokens": tokens, "token_logprobs": [math.log(p) for p in chances]}
+        return {"choices": [{"text": text, "logprobs": logprobs, "finish_reason": reason}]}
+
+    chunks = [
+        chunk("one tw", ["one", "<|pad|>", " two"], [0.9, 0.3, 0.5]),
+        chunk("o!", ["!", " end"], [0.1, 1], "stop"),
+    ]
+    stream = "".join(f"data: {json.dumps(each)}\n\n: keep-alive\n\n" for each in chunks) + "data: [DONE]\n\n"
+    page.route("**/v1/completions", lambda route: route.fulfill(body=stream))
+    run(page)
+    texts, chances, opacities = zip(*shades(page), strict=True)
+    assert texts == ("one", " tw", "o", "!")
+    assert chances == pytest.approx((0.9, 0.5, 0.5, 0.1))
+    assert opacities[0] < opacities[1] < opacities[3]
+
+
+def test_a_stop_string_ends_the_answer(page, server):
+    fill(page, {"Prompt": "Hello", "Max new tokens": 200, "Temperature": 1, "Seed": 1})
+    whole = server.client.post("/generate", json={"prompt": "Hello", "max_length": 200, "temperature": 1, "seed": 1})
+    letter = re.findall("[a-z]", whole.json()["text"])[0]
+    fill(page, {"Stop strings": f"{letter}\n\\n\\n\n"})
+    assert run(page)["stop"] == [letter, "\n\n"]
+    assert shown(page) == ["Hello" + whole.json()["text"].split(letter)[0]]
+
+
+def test_a_chat_sends_its_history_which_survives_a_change_of_mode_until_it_is_cleared(page):
+    page.get_by_text("Chat", exact=True).click()
+    constrain(page, "Regex", "ok")
+    fill(page, {"System message": "Be brief.", "Message": "one"})
+    run(page)
+    page.get_by_text("Completion", exact=True).click()
+    assert shown(page) == []
+    page.get_by_text("Chat", exact=True).click()
+    fill(page, {"Message": "two"})
+    turns = [(message["role"], message["content"]) for message in run(page)["messages"]]
+    assert turns == [("system", "Be brief."), ("user", "one"), ("assistant", "ok"), ("user", "two")]
+    assert shown(page) == ["one", "ok", "two", "ok"]
+    press(page, "Clear")
+    fill(page, {"Message": "three"})
+    assert [message["content"] for message in run(page)["messages"]] == ["Be brief.", "three"]
+
+
+def test_a_schema_gives_json_that_fits_within_the_limit(page):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    fill(page, {"Prompt": "", "Max new tokens": 20})
+    constrain(page, "JSON schema", json.dumps(schema | {"additionalProperties": False}, indent=2) + "\n")
+    run(page)
+    assert isinstance(json.loads(shown(page)[0])["a"], str)
+
+
+@pytest.mark.parametrize("mode", ["Completion", "Chat"])
+def test_markup_from_the_model_the_user_or_the_server_stays_text(page, mode):
+    page.get_by_text(mode, exact=True).click()
+    page.locator("#prompt").fill(MARKUP)
+    fill(page, {"Max new tokens": 100})
+    constrain(page, "Regex", re.escape(MARKUP))
+    run(page)
+    assert "".join(shown(page)) == MARKUP * 2
+    expect(page.locator("#model")).to_have_text("<i>tiny</i>")
+    assert page.locator("img, b, i").count() == 0
+
+
+def test_tokens_show_as_they_come_and_stop_ends_the_servers_work(page, server, slow):
+    def aborted():
+        return server.service.metrics.registry.get_sample_value(
+            "tokenloom_request_failure_total", {"reason": "aborted"}
+        )
+
+    fill(page, {"Max new tokens": 900})
+    constrain(page, "Regex", "[a-z]{900}")
+    for stop in (lambda: press(page, "Stop"), lambda: page.keyboard.press("Escape")):
+        before, deadline = aborted() or 0, time.monotonic() + 20
+        press(page, "Clear")
+        press(page, "Run")
+        expect(page.locator(".token").nth(2)).to_be_visible()
+        stop()
+        expect(page.get_by_role("status")).to_have_text("Stopped.")
+        while aborted() != before + 1 or not server.runtime.worker.engine.idle:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert 3 <= page.locator(".token").count() < 900
+
+
+def test_errors_are_shown_and_cost_no_message(page):
+    page.get_by_text("Chat", exact=True).click()
+    fill(page, {"Message": "keep me"})
+    for change, said in [
+        (lambda: fill(page, {"API key": "wrong"}), "key"),
+        (lambda: fill(page, {"API key": KEY, "Max new tokens": 5000}), "1,024"),
+        (lambda: (fill(page, {"Max new tokens": 5}), constrain(page, "Regex", "(")), "regex: "),
+        (lambda: constrain(page, "JSON schema", "{oops"), "JSON schema: "),
+        (lambda: constrain(page, "Regex", ""), "the box is empty"),
+    ]:
+        change()
+        press(page, "Run")
+        expect(page.get_by_role("alert")).to_contain_text(said)
+    constrain(page, "Regex", "ok")
+    assert run(page)["messages"] == [{"role": "user", "content": "keep me"}]
+    expect(page.get_by_role("alert")).to_be_empty()
+
+
+@pytest.mark.parametrize(
+    ("stream", "said"), [('data: {"error": {"message": "Broke."}}\n\n', "Broke."), (": cut\n\n", "connection closed")]
+)
+def test_a_stream_that_breaks_says_so(page, stream, said):
+    page.route("**/v1/completions", lambda route: route.fulfill(body=stream))
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text(said)
+
+
+@pytest.mark.skipif(shutil.which("curl") is None, reason="no curl on PATH")
+def test_the_copied_command_gets_the_same_answer_in_a_shell_and_holds_no_key(page, tmp_path):
+    prompt = 'it\'s "$(touch owned)" `touch owned` \\ !!\né'
+    fill(page, {"Prompt": prompt, "Temperature": 1, "Seed": 2})
+    run(page)
+    press(page, "Copy as curl")
+    expect(page.get_by_role("status")).to_have_text("Copied.")
+    command = page.evaluate("navigator.clipboard.readText()")
+    environment = {"PATH": os.environ["PATH"], "TOKENLOOM_API_KEY": KEY}
+    printed = subprocess.run(["sh", "-c", command], env=environment, cwd=tmp_path, capture_output=True, timeout=60)
+    assert shown(page) == [prompt + json.loads(printed.stdout)["choices"][0]["text"]]
+    assert KEY not in command
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_chat_can_be_held_by_keyboard_alone(page):
+    def tab_to(name):
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.name || document.activeElement.id") == name:
+                return
+        pytest.fail(f"Tab never reaches {name}")
+
+    page.reload()
+    tab_to("mode")
+    page.keyboard.press("ArrowRight")
+    for name, typed in {"prompt": "Hi", "kind": "R", "pattern": "yes", "key": KEY}.items():
+        tab_to(name)
+        page.keyboard.type(typed)
+    page.keyboard.press("Control+Enter")
+    expect(page.get_by_role("status")).to_have_text(ENDED)
+    assert shown(page) == ["Hi", "yes"]
+    tab_to("clear")
+    page.keyboard.press("Enter")
+    assert shown(page) == []
+
+
+def test_nothing_overflows_a_phones_width(page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    fill(page, {"Prompt": "x" * 300})
+    run(page)
+    press(page, "Copy as curl")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert page.locator("#output").evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_least_likely_text_is_readable_in_either_scheme(page, scheme):
+    def colour(selector, name):
+        value = page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{name}")
+        return [float(number) for number in re.findall(r"[\d.]+", value)]
+
+    def luminance(rgb):  # as WCAG defines it
+        linear = [c / 255 / 12.92 if c <= 10 else ((c / 255 + 0.055) / 1.055) ** 2.4 for c in rgb]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    page.emulate_media(color_scheme=scheme)
+    constrain(page, "Regex", "🦩")
+    run(page)
+    *shade, alpha = colour(".token", "backgroundColor")
+    behind = [alpha * a + (1 - alpha) * b for a, b in zip(shade, colour("#output", "backgroundColor"), strict=True)]
+    ink, paper = luminance(colour(".token", "color")), luminance(behind)
+    assert (ink > paper) == (scheme == "dark")
+    assert (max(ink, paper) + 0.05) / (min(ink, paper) + 0.05) >= 4.5
