@@ -21,6 +21,10 @@ _BUFFER = re.compile(r"\.(masked_bias|inv_freq)$")
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
+def as_token_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.name = name
@@ -38,7 +42,7 @@ class Checkpoint:
         ends = json.loads(path.read_bytes()).get("eos_token_id") if path else None
         if ends is None:
             ends = getattr(self.config.get_text_config(), "eos_token_id", None)
-        return [] if ends is None else ends if isinstance(ends, list) else [ends]
+        return as_token_list(ends)
 
     def _file(self, name: str) -> Path | None:
         if Path(self.name).is_dir():

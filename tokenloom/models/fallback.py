@@ -32,14 +32,24 @@ class Fallback:
         self._arguments = set(inspect.signature(network.forward).parameters) if config else set()
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         self._growing = [m for m in network.modules() if _scales_with_length(m)]
-        # Otherwise the network was only ever meant to take a whole prompt, and then one token at a time.
-        self._takes_runs = not (self._growing or getattr(network, "_is_stateful", False))
-        self._takes_runs &= getattr(config, "is_causal", True)
-        self.chunkable = self._takes_runs and self._cache_argument is not None
         sizes = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         self.token_bytes = max(1, 2 * sizes * kernels.dtype.itemsize)
         with torch.inference_mode():
             self.width = self._call([0], None, 1)[0].shape[-1]
+            self.chunkable = not self._growing and self._cache_takes_runs()
+
+    def _cache_takes_runs(self) -> bool:
+        """Some networks, such as Mamba, are right only for a whole prompt and then one token at a time."""
+        head, run = [1, 2, 3], [4, 5, 6]
+        if self.context < 6 or self.width < 7 or (cache := self._call(head, None, 1)[1]) is None:
+            return False
+        singly = torch.cat([self._call([token], cache, 1)[0] for token in run])
+        try:
+            together = self._call(run, self._call(head, None, 1)[1], len(run))[0]
+        except Exception:
+            return False
+        tolerance = max(1e-4, 4 * torch.finfo(self.kernels.dtype).eps)
+        return bool((together - singly).norm() <= tolerance * singly.norm())
 
     def cache_room(self, rows: int, outputs: int) -> int:
         return self.kernels.cache_room(lambda: None)
@@ -58,7 +68,7 @@ class Fallback:
         if cache is None or start != chunk.start:
             cache, start = None, 0
         runs = [chunk.tokens[start : chunk.stop]]
-        if cache is not None and not self._takes_runs:
+        if cache is not None and not self.chunkable:
             runs = [[token] for token in runs[0]]
         rows = []
         for run in runs:

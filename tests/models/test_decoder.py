@@ -1,0 +1,216 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.tiny import GPT2, PYTHIA, SMOLLM2, WIDTH, generate, save, tiny_network
+from tokenloom.config import EngineConfig
+from tokenloom.errors import RequestError, StartupError
+from tokenloom.kernels.cpu import instruction_sets
+from tokenloom.kernels.step import Chunk
+from tokenloom.models.loading import load_model
+
+PREFIX_LM = Path(__file__).parents[1] / "data/prefix-lm"
+KERNELS = ["reference", *instruction_sets()]
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **options}}
+
+
+FAMILIES = [
+    ("gpt2", {}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
+    ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "reorder_and_upcast_attn": True}),
+    ("gptj", {"rotary_dim": 8}),
+    ("gpt_neox", {"rotary_pct": 0.5}),
+    ("gpt_neox", {"rotary_pct": 1.0, "use_parallel_residual": False, "attention_bias": False}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20, **rope("linear")}),
+    ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)),
+    ("mistral", {"sliding_window": 9}),
+    ("qwen2", SLIDING),
+    ("qwen3", {"head_dim": 24, **SLIDING, **rope("yarn", original_max_position_embeddings=256)}),
+]
+FALLBACKS = [
+    ("bloom", {}),
+    ("opt", {"ffn_dim": 50, "word_embed_proj_dim": 72}),
+    ("gemma2", {"head_dim": 12, "sliding_window": 9, "attn_logit_softcapping": None}),
+    ("mamba", {"state_size": 4}),
+    ("llama", {"hidden_act": "relu2"}),
+    ("llama", rope("dynamic")),
+]
+
+
+def model_of(folder, **settings):
+    model = load_model(EngineConfig(model=str(folder), device="cpu", **settings)).model
+    model.allocate(64)
+    return model
+
+
+@torch.inference_mode()
+def logits_in_steps(model, tokens, stops):
+    chunks = [Chunk(0, tokens, a, b, range(64), outputs=b - a) for a, b in zip([0, *stops], stops, strict=False)]
+    return torch.cat([model.extend([chunk]).clone() for chunk in chunks])
+
+
+@torch.inference_mode()
+def expected_logits(network, tokens):
+    return network(torch.tensor([tokens])).logits[0].float()
+
+
+def random_tokens(count):
+    return random.Random(0).choices(range(WIDTH), k=count)
+
+
+@pytest.mark.parametrize(("family", "options"), FAMILIES + FALLBACKS)
+def test_any_split_into_steps_gives_transformers_logits(family, options, tmp_path, caplog):
+    network, tokens = tiny_network(family, **options), random_tokens(70)
+    save(network, tmp_path)
+    falls_back = (family, options) in FALLBACKS
+    for kernels in ["auto"] if falls_back else KERNELS:
+        model = model_of(tmp_path, kernels=kernels)
+        assert model.paged != falls_back
+        assert ("fallback serves" in caplog.text) == falls_back
+        for stops in ([70], [1, 2, 19, 32, 33, 69, 70]):
+            actual = logits_in_steps(model, tokens, stops)
+            torch.testing.assert_close(actual, expected_logits(network, tokens), atol=3e-4, rtol=0)
+
+
+def test_a_long_neighbour_does_not_change_a_dynamic_rotary_model(tmp_path):
+    model = model_of(save(tiny_network(max_position_embeddings=16, **rope("dynamic")), tmp_path))
+    alone = logits_in_steps(model, random_tokens(20), [20])
+    logits_in_steps(model, random_tokens(60), [60])
+    assert logits_in_steps(model, random_tokens(20), [20]).equal(alone)
+
+
+def test_sharded_and_pickled_checkpoints_load_alike(tmp_path):
+    network, tokens = tiny_network(), random_tokens(9)
+    save(network, tmp_path / "sharded", max_shard_size="100KB")
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
+    save(network, tmp_path / "pickled")
+    (tmp_path / "pickled/model.safetensors").unlink()
+    torch.save(network.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    for form in ("sharded", "pickled"):
+        actual = logits_in_steps(model_of(tmp_path / form), tokens, [9])
+        torch.testing.assert_close(actual, expected_logits(network, tokens), atol=3e-4, rtol=0)
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_auto_dtype_follows_the_stored_weights_and_not_the_config(tmp_path):
+    save(tiny_network().half(), tmp_path)
+    edit_config(tmp_path, dtype="bfloat16")
+    assert model_of(tmp_path).kernels.dtype == torch.float16
+    edit_weights(tmp_path, lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].bfloat16()}))
+    assert model_of(tmp_path).kernels.dtype == torch.float32
+
+
+def test_a_missing_or_misshapen_weight_is_refused_by_name(tmp_path):
+    save(tiny_network(), tmp_path)
+    edit_config(tmp_path, intermediate_size=101)
+    with pytest.raises(StartupError, match=r"gate_proj.weight has shape \(100, 72\)"):
+        model_of(tmp_path)
+    edit_weights(tmp_path, lambda weights: weights.pop("lm_head.weight"))
+    for activation in ("silu", "relu2"):  # the decoder, then the fallback
+        edit_config(tmp_path, intermediate_size=100, hidden_act=activation)
+        with pytest.raises(StartupError, match=r"lacks the weight lm_head\.weight"):
+            model_of(tmp_path)
+
+
+def test_remote_code_is_not_run_unasked(tmp_path):
+    save(tiny_network(), tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(tmp_path, model_type="own", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    with pytest.raises(StartupError, match="--trust-remote-code"):
+        model_of(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("setting", [{"quantize": "int8"}, {"attention": "prefix"}, {"deterministic": True}])
+def test_the_fallback_refuses_what_it_cannot_do(setting, tmp_path):
+    with pytest.raises(StartupError, match=f"--{next(iter(setting))}"):
+        model_of(save(tiny_network("bloom"), tmp_path), **setting)
+
+
+def test_without_the_extension_the_reference_serves_and_says_so(tiny_llama, load, monkeypatch, caplog):
+    monkeypatch.setattr("tokenloom.kernels.cpu.native.library", lambda: None)
+    info = load(tiny_llama).info()
+    assert (info["kernels"], info["repeatable"]) == ("reference", False)
+    assert "torch reference serves" in caplog.text
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(("attention", "answer"), [("auto", "bidirectional"), ("causal", "causal")])
+def test_gpt_jt_reads_its_prompt_as_its_checkpoint_says(load, kernels, attention, answer):
+    cases = [json.loads(line) for line in (PREFIX_LM / "answers.jsonl").read_text().splitlines()]
+    # Steps are shorter than the prompts, the cache forces preemption, and one prompt starts with another.
+    runtime = load(PREFIX_LM / "tiny-gpt-jt", kernels=kernels, attention=attention, step_tokens=8, cache_tokens=64)
+    requests = [{"prompt": case["prompt"], "max_length": 12, "logprobs": True, "eos": []} for case in cases]
+    for case, output in zip(cases * 3, generate(runtime, requests * 3), strict=True):
+        assert output.token_ids == case[answer]["token_ids"]
+        assert [score.logprob for score in output.scores] == pytest.approx(case[answer]["logprobs"], abs=1e-4)
+    assert runtime.worker.engine.preemptions
+
+
+def test_a_bidirectional_prompt_is_not_scored(load):
+    with pytest.raises(RequestError, match="both directions"):
+        generate(load(PREFIX_LM / "tiny-gpt-jt"), [{"prompt": "abc", "prompt_logprobs": True}])
+
+
+def test_a_stored_mask_of_another_form_is_refused(tmp_path):
+    save(tiny_network("gptj", rotary_dim=8), tmp_path)
+    edit_weights(tmp_path, lambda weights: weights.update({"transformer.h.0.attn.bias": torch.eye(8)[None, None]}))
+    with pytest.raises(StartupError, match="--attention"):
+        model_of(tmp_path)
+
+
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOLLM2])
+def test_greedy_text_matches_a_plain_cached_loop(name, load):
+    runtime = load(name, dtype="float32")
+    assert runtime.info()["attention"] == "causal"
+    network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, prompt = runtime.vocabulary.tokenizer, "The lighthouse keeper opened the door, and"
+    ids, cache, tokens = torch.tensor([tokenizer.encode(prompt)]), None, []
+    with torch.inference_mode():
+        for _ in range(24):
+            output = network(ids, cache=cache, use_cache=True)
+            ids, cache = output.logits[:, -1:].argmax(-1), output.cache
+            tokens.append(ids.item())
+    (answer,) = generate(runtime, [{"prompt": prompt, "max_length": 24, "eos": []}])
+    assert (answer.token_ids, answer.text) == (tokens, tokenizer.decode(tokens))
+
+
+def test_narrow_weights_stay_close_to_float32():
+    loaded = load_model(EngineConfig(model=SMOLLM2, device="cpu", quantize="int8"))
+    loaded.model.allocate(64)
+    tokens = loaded.tokenizer.encode(
+        "The harbour froze in late November, and the ferries stayed at their moorings until spring. Each morning the "
+        "baker walked across the ice with a sledge of bread for the island, where forty families waited for news."
+    )
+
+    def by_transformers(dtype):
+        return expected_logits(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), tokens)
+
+    exact = by_transformers(torch.float32).log_softmax(-1)
+
+    def divergence(logits):
+        return (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()
+
+    theirs = divergence(by_transformers(torch.bfloat16))
+    for kernels in KERNELS:
+        assert divergence(logits_in_steps(model_of(SMOLLM2, kernels=kernels), tokens, [len(tokens)])) <= theirs
+    assert divergence(logits_in_steps(loaded.model, tokens, [len(tokens)])) < 0.01

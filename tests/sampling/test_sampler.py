@@ -1,0 +1,74 @@
+"""Sampled frequencies, against the distribution that transformers' own processors give."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy import stats
+
+from tests.tiny import byte_tokenizer
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.request import Request
+from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.sampling.sampler import uniform
+from tokenloom.sampling.vocabulary import Vocabulary
+
+WIDTH, PROMPT, ANSWER, DRAWS = 30, [0, 1], [2, 2, 3], 3000
+
+
+def openai_penalties(presence, frequency):
+    counts = torch.bincount(torch.tensor(ANSWER), minlength=WIDTH)
+    return lambda ids, scores: scores - presence * (counts > 0) - frequency * counts
+
+
+CASES = [
+    ({"do_sample": True}, []),
+    ({"temperature": 0.6}, [transformers.TemperatureLogitsWarper(0.6)]),
+    ({"top_k": 5}, [transformers.TopKLogitsWarper(5)]),
+    ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
+    ({"min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+    ({"filter_thres": 0.75}, [transformers.TopKLogitsWarper(7)]),
+    ({"do_sample": True, "repetition_penalty": 1.8}, [transformers.RepetitionPenaltyLogitsProcessor(1.8)]),
+    ({"do_sample": True, "presence_penalty": -0.5, "frequency_penalty": 0.9}, [openai_penalties(-0.5, 0.9)]),
+    (
+        {"logit_bias": {1: 2.5}, "repetition_penalty": 1.5, "temperature": 2, "top_k": 12, "top_p": 0.8, "min_p": 0.4},
+        [
+            transformers.SequenceBiasLogitsProcessor([[[1], 2.5]]),
+            transformers.RepetitionPenaltyLogitsProcessor(1.5),
+            transformers.TemperatureLogitsWarper(2.0),
+            transformers.TopKLogitsWarper(12),
+            transformers.TopPLogitsWarper(0.8),
+            transformers.MinPLogitsWarper(0.4),
+        ],
+    ),
+]
+
+
+@pytest.mark.parametrize("name", ["reference", *instruction_sets()])
+@pytest.mark.parametrize(("fields", "processors"), CASES, ids=["+".join(fields) for fields, _ in CASES])
+def test_sampled_frequencies_fit_the_expected_distribution(name, fields, processors):
+    cpu = torch.device("cpu")
+    kernels = ReferenceKernels(cpu, torch.float32) if name == "reference" else CpuKernels(name, torch.float32, 2)
+    torch.manual_seed(0)
+    scores = logits = torch.cat([torch.tensor([2, -1, 1.5, 1]), torch.randn(WIDTH - 4)])[None]
+    for processor in processors:
+        scores = processor(torch.tensor([PROMPT + ANSWER]), scores)
+    expected = scores[0].double().softmax(-1).numpy() * DRAWS
+
+    intake = Intake(Vocabulary(byte_tokenizer(), WIDTH), 99, bidirectional=False)
+    samplers = [intake.prepare(Request(prompt=PROMPT, seed=seed, **fields)).sampler for seed in range(DRAWS)]
+    draws = [sampler.draw(PROMPT + ANSWER, len(PROMPT), len(PROMPT + ANSWER)) for sampler in samplers]
+    counts = np.bincount(
+        [pick.token for pick in kernels.sample(logits.repeat(DRAWS, 1), WIDTH, draws)], minlength=WIDTH
+    )
+    assert not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
+
+
+def test_random_numbers_are_uniform_and_unrelated_across_neighbouring_seeds_and_positions():
+    numbers = np.array([[uniform(seed, index) for index in range(100)] for seed in range(100)])
+    assert len(np.unique(numbers)) == numbers.size
+    assert stats.kstest(numbers.ravel(), "uniform").pvalue > 0.001
+    for lines in (numbers, numbers.T):
+        assert stats.pearsonr(lines[1:].ravel(), lines[:-1].ravel()).pvalue > 0.001

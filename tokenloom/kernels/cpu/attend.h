@@ -1,0 +1,260 @@
+// Rotation, cache write and paged attention.
+//
+// The query heads that share a key head are a tile's rows. Positions are taken in spans at fixed places; each span gives
+// a softmax of its own, and those are merged in order. Positions that a query cannot see add exact zeros.
+
+enum { SPAN = 512, TASK_QUERIES = 48, WRITE_ROWS = 16 };
+
+// A softmax so far: the largest score, the sum of the weights relative to it, and the weighted values.
+typedef struct {
+    _Alignas(64) float top;
+    float total;
+    _Alignas(64) float mixed[];
+} Partial;
+
+// Some queries of one chunk and key head, over some spans. Query i is head i % group of the chunk's row i / group.
+typedef struct {
+    const Chunk *chunk;
+    int kv_head, first, count, span, spans;
+    int parts;  // in the first of several works that share these queries, their number; in the others 0
+} Work;
+
+typedef struct {
+    const Context *context;
+    const Attention *a;
+    float *qkv, *target;
+    int size, group;  // the padded head size; query heads to a key head
+    size_t qkv_stride, target_stride, query_bytes, block_bytes, partial_bytes;
+    char *queries;  // [key heads][rows][group], scaled and in the form of A
+    Work *works;
+    char *partials;  // [works][TASK_QUERIES], if works are split by spans
+} Attending;
+
+INLINE size_t block_offset(const Attending *j, int kv_head, int block) {
+    return ((size_t)kv_head * j->a->blocks + block) * j->block_bytes;
+}
+
+INLINE void read_head(const Attending *j, const float *from, const Norm *norm, const float *angles, float *to) {
+    int head_size = j->a->head_size, half = angles ? j->a->rotated / 2 : 0;
+    Moments m = moments(from, head_size, norm);
+    for (int i = 0; i < j->size; i += LANES) WRITE(to + i, normalized(from, i, head_size, norm, m));
+    for (int i = 0; i < half; i++) {
+        float x = to[i], y = to[half + i], cos = angles[i], sin = angles[half + i];
+        to[i] = x * cos - y * sin;
+        to[half + i] = y * cos + x * sin;
+    }
+}
+
+INLINE void write_head(char *block, size_t slot, const float *key, const float *value, char *values, int size, const int format) {
+    const int depth = depth_of(format), bytes = b_size(format);
+    char keys_narrow[size * 4], values_narrow[size * 4];
+    for (int i = 0; i < size; i += LANES) {
+        vf k = load(key + i), v = load(value + i);
+        if (format == F32) WRITE(keys_narrow + 4 * i, k), WRITE(values_narrow + 4 * i, v);
+        else if (format == F16) WRITE(keys_narrow + 2 * i, to_f16(k)), WRITE(values_narrow + 2 * i, to_f16(v));
+        else WRITE(keys_narrow + 2 * i, to_bf16(k)), WRITE(values_narrow + 2 * i, to_bf16(v));
+    }
+    for (int i = 0; i < size; i += depth)
+        memcpy(block + (i * BLOCK + slot * depth) * bytes, keys_narrow + i * bytes, depth * bytes);
+    values += (slot / depth * size * depth + slot % depth) * bytes;
+    for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, values_narrow + i * bytes, bytes);
+}
+
+static void write_rows(void *job, int index, int thread) {
+    const Attending *j = job;
+    const Attention *a = j->a;
+    const Step *step = j->context->step;
+    float query[j->size], key[j->size], value[j->size];
+    for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
+        int position = row_position(j->context, row);
+        int block = step->blocks[j->context->row_chunks[row]->blocks + position / BLOCK];
+        const float *angles = a->rotary ? a->rotary + (size_t)position * a->rotated : NULL;
+        const float *qkv = j->qkv + row * j->qkv_stride;
+        for (int h = 0; h < a->kv_heads; h++) {
+            for (int g = 0; g < j->group; g++) {
+                read_head(j, qkv + (h * j->group + g) * a->head_size, &a->query_norm, angles, query);
+                char *to = j->queries + (((size_t)h * step->rows + row) * j->group + g) * j->query_bytes;
+                for (int i = 0; i < j->size; i += LANES) write_a(to, i, load(query + i) * (a->scale * LOG2_E), a->format);
+            }
+            read_head(j, qkv + (a->heads + h) * a->head_size, &a->key_norm, angles, key);
+            read_head(j, qkv + (a->heads + a->kv_heads + h) * a->head_size, &(Norm){0}, NULL, value);
+            // Unseen values are multiplied by zero, so the cache must never hold one that is not finite.
+            // The key carries the fault instead, to the queries that do see it.
+            vf faults = {0}, limit = splat(a->format == F16 ? 65520 : 3.39e38f);
+            for (int i = 0; i < j->size; i += LANES) faults += choose(magnitude(load(value + i)) < limit, splat(0), splat(1));
+            if (lane_sum(faults)) key[0] = NAN, memset(value, 0, sizeof value);
+            size_t at = block_offset(j, h, block), slot = position % BLOCK;
+            if (a->format == F32) write_head(a->keys + at, slot, key, value, a->values + at, j->size, F32);
+            else if (a->format == F16) write_head(a->keys + at, slot, key, value, a->values + at, j->size, F16);
+            else write_head(a->keys + at, slot, key, value, a->values + at, j->size, BF16);
+        }
+    }
+}
+
+// A query sees the positions from `low` up to `high`. Neither falls as the query's number rises.
+INLINE int visible_low(const Attending *j, const Chunk *chunk, int query) {
+    return j->a->window ? MAX(0, chunk->start + query / j->group + 1 - j->a->window) : 0;
+}
+INLINE int visible_high(const Attending *j, const Chunk *chunk, int query) {
+    return MAX(chunk->start + query / j->group + 1, MIN(chunk->prefix, chunk->start + chunk->count));
+}
+
+INLINE void merge(Partial *into, float top, float total, const float *mixed, int size) {
+    if (into->total == 0) {
+        into->top = top, into->total = total;
+        memcpy(into->mixed, mixed, size * sizeof(float));
+        return;
+    }
+    float both = MAX(into->top, top);
+    vf old = power_of_two(splat(into->top - both), 6), new = power_of_two(splat(top - both), 6);
+    into->top = both, into->total = into->total * old[0] + total * new[0];
+    for (int i = 0; i < size; i += LANES) WRITE(into->mixed + i, fused(load(into->mixed + i), old, load(mixed + i) * new));
+}
+
+// Turn scores into weights, in the form of A.
+INLINE void weigh(const float *scores, int count, char *weights, float *top, float *total, const int format) {
+    vf tops[2] = {splat(-INFINITY), splat(-INFINITY)}, sum = {0};
+    int i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        tops[0] = at_least(load(scores + i), tops[0]), tops[1] = at_least(load(scores + i + LANES), tops[1]);
+    if (i < count) tops[0] = at_least(load(scores + i), tops[0]);
+    float most = *top = lane_max(at_least(tops[0], tops[1]));
+    for (i = 0; i < count; i += LANES) {
+        vf weight = power_of_two(load(scores + i) - most, depth_of(format) == 2 ? 4 : 6);
+        write_a(weights, i, weight, format);
+        sum += weight;
+    }
+    *total = lane_sum(sum);
+}
+
+static void attend_span(const Attending *j, const Work *w, int first, int rows, int span, char *partials) {
+    const Attention *a = j->a;
+    const Step *step = j->context->step;
+    const Chunk *chunk = w->chunk;
+    int low = MAX(span * SPAN, visible_low(j, chunk, first)) / BLOCK * BLOCK;
+    int high = ROUND_UP(MIN((span + 1) * SPAN, visible_high(j, chunk, first + rows - 1)), BLOCK), count = high - low;
+    if (count <= 0) return;
+    const int *blocks = step->blocks + chunk->blocks + low / BLOCK;
+    const char *keys = a->keys + block_offset(j, w->kv_head, 0), *values = a->values + block_offset(j, w->kv_head, 0);
+    int format = a->format, depth = depth_of(format), lane_bytes = depth * b_size(format);
+
+    _Alignas(64) float scores[ROWS][SPAN + BLOCK], weights[ROWS][SPAN + BLOCK];
+    Tile t = {.a_stride = j->query_bytes, .b_step = BLOCK * lane_bytes, .steps = j->size / depth, .blocks = ONE_SEGMENT,
+              .segments = 1, .c_stride = SPAN + BLOCK};
+    t.a = j->queries + (((size_t)w->kv_head * step->rows + chunk->row) * j->group + first) * j->query_bytes;
+    // The first tile is the one that waits for memory: it fetches values while it scores, and later keys while it mixes.
+    t.ahead_step = first == w->first ? COLUMNS * lane_bytes : 0;
+    for (int column = 0; column < count; column += COLUMNS) {
+        for (int v = 0; v < VECTORS; v++) {
+            int at = MIN(column + v * LANES, count - LANES);
+            t.b[v] = keys + blocks[at / BLOCK] * j->block_bytes + at % BLOCK * lane_bytes;
+        }
+        t.ahead = values + blocks[column / BLOCK] * j->block_bytes;
+        t.c = &scores[0][column];
+        multiply(&t, rows, format);
+    }
+
+    float tops[ROWS], totals[ROWS];
+    for (int r = 0; r < rows; r++) {
+        int from = MAX(0, visible_low(j, chunk, first + r) - low), to = MIN(count, visible_high(j, chunk, first + r) - low);
+        if (from >= to) {
+            totals[r] = 0;
+            memset(weights[r], 0, sizeof weights[r]);
+            continue;
+        }
+        for (int i = 0; i < from; i++) scores[r][i] = -INFINITY;
+        for (int i = to; i < count; i++) scores[r][i] = -INFINITY;
+        if (depth == 2) weigh(scores[r], count, (char *)weights[r], &tops[r], &totals[r], BF16);
+        else weigh(scores[r], count, (char *)weights[r], &tops[r], &totals[r], F32);
+    }
+
+    int padded = ROUND_UP(j->size, COLUMNS);
+    _Alignas(64) float mixed[ROWS][padded];
+    t = (Tile){.a = (char *)weights, .a_stride = sizeof weights[0], .b_step = j->size * lane_bytes, .steps = BLOCK / depth,
+               .blocks = blocks, .segments = count / BLOCK, .block_bytes = j->block_bytes, .c_stride = padded,
+               .ahead_step = t.ahead_step};
+    for (int column = 0; column < j->size; column += COLUMNS) {
+        for (int v = 0; v < VECTORS; v++) t.b[v] = values + MIN(column + v * LANES, j->size - LANES) * lane_bytes;
+        t.ahead = keys + (blocks[t.segments - 1] + 1) * j->block_bytes + column * count * b_size(format);
+        t.c = &mixed[0][column];
+        multiply(&t, rows, format);
+    }
+    for (int r = 0; r < rows; r++)
+        if (totals[r] != 0) merge((Partial *)(partials + r * j->partial_bytes), tops[r], totals[r], mixed[r], j->size);
+}
+
+static void write_results(const Attending *j, const Work *w, char *partials) {
+    for (int i = 0; i < w->count; i++) {
+        const Partial *partial = (Partial *)(partials + i * j->partial_bytes);
+        int row = w->chunk->row + (w->first + i) / j->group, head = w->kv_head * j->group + (w->first + i) % j->group;
+        float *to = j->target + row * j->target_stride + head * j->a->head_size, inverse = 1 / partial->total;
+        for (int d = 0; d < j->a->head_size; d++) to[d] = partial->mixed[d] * inverse;
+    }
+}
+
+static void attend_work(void *job, int index, int thread) {
+    const Attending *j = job;
+    const Work *w = &j->works[index];
+    _Alignas(64) char own[TASK_QUERIES * j->partial_bytes];
+    char *partials = w->parts == 1 ? own : j->partials + index * sizeof own;
+    for (int i = 0; i < w->count; i++) ((Partial *)(partials + i * j->partial_bytes))->total = 0;
+    int tiles = CEIL_DIV(w->count, ROWS);
+    for (int span = w->span; span < w->span + w->spans; span++)
+        for (int i = 0; i < tiles; i++) {
+            int from = i * w->count / tiles, to = (i + 1) * w->count / tiles;
+            attend_span(j, w, w->first + from, to - from, span, partials + from * j->partial_bytes);
+        }
+    if (w->parts == 1) write_results(j, w, partials);
+}
+
+static void merge_parts(const Attending *j, int index) {
+    const Work *w = &j->works[index];
+    size_t stride = TASK_QUERIES * j->partial_bytes;
+    char *partials = j->partials + index * stride;
+    for (int part = 1; part < w->parts; part++)
+        for (int i = 0; i < w->count; i++) {
+            const Partial *p = (Partial *)(partials + part * stride + i * j->partial_bytes);
+            if (p->total != 0) merge((Partial *)(partials + i * j->partial_bytes), p->top, p->total, p->mixed, j->size);
+        }
+    write_results(j, w, partials);
+}
+
+// Count the works, and list them if there is somewhere to. If `split`, each takes one span.
+static int plan(const Attending *j, bool split, Work *works) {
+    const Step *step = j->context->step;
+    int total = 0;
+    for (int h = 0; h < j->a->kv_heads; h++)
+        for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
+            for (int first = 0; first < chunk->count * j->group; first += TASK_QUERIES) {
+                int count = MIN(TASK_QUERIES, chunk->count * j->group - first), span = visible_low(j, chunk, first) / SPAN;
+                int spans = CEIL_DIV(visible_high(j, chunk, first + count - 1), SPAN) - span, parts = split ? spans : 1;
+                for (int i = 0; works && i < parts; i++)
+                    works[total + i] = (Work){chunk, h, first, count, span + i, spans / parts, i ? 0 : parts};
+                total += parts;
+            }
+    return total;
+}
+
+static bool attend(Context *context, const Op *op) {
+    const Step *step = context->step;
+    const Attention *a = &op->attention;
+    Attending j = {context, a, step->slots[op->source], step->slots[op->target], ROUND_UP(a->head_size, 16), a->heads / a->kv_heads};
+    j.qkv_stride = ROUND_UP((a->heads + 2 * a->kv_heads) * a->head_size, GROUP);
+    j.target_stride = ROUND_UP(op->width, GROUP);
+    j.query_bytes = j.size * a_size(a->format);
+    j.block_bytes = BLOCK * j.size * b_size(a->format);
+    j.partial_bytes = sizeof(Partial) + j.size * sizeof(float);
+    // One user's few heads would leave threads idle over a long cache.
+    bool split = context->threads > 1 && plan(&j, false, NULL) < 4 * context->threads;
+    int count = plan(&j, split, NULL);
+    j.queries = scratch(context, STAGED, (size_t)step->rows * a->heads * j.query_bytes);
+    j.works = scratch(context, WORK, count * sizeof(Work));
+    j.partials = scratch(context, PARTIALS, split * count * TASK_QUERIES * j.partial_bytes);
+    if (!j.queries || !j.works || !j.partials) return false;
+    plan(&j, split, j.works);
+    parallel(context->pool, CEIL_DIV(step->rows, WRITE_ROWS), write_rows, &j);
+    parallel(context->pool, count, attend_work, &j);
+    for (int i = 0; i < count; i++)
+        if (j.works[i].parts > 1) merge_parts(&j, i);
+    return true;
+}

@@ -1,0 +1,34 @@
+// AVX2 with FMA: any x86-64 server since 2013.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET "avx2,f16c,fma"
+#define ISA avx2
+#define ISA_NAME "avx2"
+#define LANES 8
+#define VECTORS 2
+#include "vector.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf at_least(vf x, vf low) { return _mm256_max_ps(low, x); }
+INLINE float lane_sum(vf x) {
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    return (half[0] + half[2]) + (half[1] + half[3]);
+}
+INLINE float lane_max(vf x) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    return MAX(MAX(half[0], half[2]), MAX(half[1], half[3]));
+}
+INLINE bool any_at_least(vf x, vf low) { return _mm256_movemask_ps((vf)(x >= low)); }
+INLINE vf from_f16(vh x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE vf from_bf16(vh x) { return (vf)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)x), 16); }
+INLINE vh to_f16(vf x) { return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
+// Moving the signs to one side makes the other unsigned, and small enough that pairs cannot saturate.
+INLINE vi dot_int8(vi sum, vi a, vi weights) {
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)a), _mm256_sign_epi8((__m256i)weights, (__m256i)a));
+    return sum + (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+#include "operations.h"
+#endif

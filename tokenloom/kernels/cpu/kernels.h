@@ -1,0 +1,122 @@
+// What the C files share. native.py mirrors the structures that cross into Python.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+enum {
+    BLOCK = 16,  // positions in a cache block
+    GROUP = 64,  // rows and matrices are padded to a multiple of this; it is also how many int8 values share a scale
+    MAX_TOP = 20,
+};
+enum Format { F32, F16, BF16, INT8 };
+enum Activation { NONE, SILU, GELU, GELU_TANH, RELU };
+enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS };
+
+// Panels of `Isa.columns` output columns, each laid out [inputs / depth][columns][depth] so that it streams.
+// In a gated matrix, each GROUP of columns is half gate and half up. In INT8, the columns' scales follow each GROUP of inputs.
+typedef struct {
+    const char *data;
+    const float *bias;
+    int inputs, columns, format, gated;
+} Matrix;
+
+typedef struct {
+    const float *weight, *bias;  // no weight, no norm
+    float eps;
+    int centered;
+} Norm;
+
+typedef struct {
+    // [key heads][blocks] of keys [size / depth][BLOCK][depth], and of values [BLOCK / depth][size][depth]
+    char *keys, *values;
+    const float *rotary;
+    Norm query_norm, key_norm;
+    int blocks, format, heads, kv_heads, head_size, rotated, window;
+    float scale;
+} Attention;
+
+// One traced operation, from the rows in slot `source` to those in slot `target`.
+typedef struct {
+    int kind, source, target, width;  // width is the target's
+    int outputs_only, activation, residual;
+    Matrix matrix, positions;
+    Norm norm;
+    Attention attention;
+} Op;
+
+typedef struct {
+    int row, count, start, prefix, blocks;
+} Chunk;
+
+typedef struct {
+    const int *tokens, *outputs, *blocks;
+    const Chunk *chunks;
+    float **slots;
+    int rows, output_count, chunk_count;
+} Step;
+
+typedef struct {
+    const int *edit_ids;
+    const float *edits;
+    const uint32_t *mask;
+    double uniform, top_p;
+    float temperature, min_p;
+    int token, edit_count, top_k, logprobs;
+} Draw;
+
+typedef struct {
+    int token;
+    float logprob;
+    int top_ids[MAX_TOP];
+    float top_logprobs[MAX_TOP];
+} Pick;
+
+// pool.c
+
+typedef struct Pool Pool;
+typedef void Task(void *job, int index, int thread);
+
+Pool *pool_start(int threads);
+void pool_stop(Pool *pool);
+void pool_hold(Pool *pool, bool held);  // while held, the helper threads never sleep
+void parallel(Pool *pool, int count, Task *task, void *job);
+
+// program.c
+
+typedef struct Isa Isa;
+enum Scratch { STAGED, WORK, PARTIALS, ROW_CHUNKS, SCRATCH_COUNT };
+
+typedef struct {
+    const Isa *isa;
+    Pool *pool;
+    int threads;
+    void *scratch[SCRATCH_COUNT];
+    size_t scratch_size[SCRATCH_COUNT];
+    const Step *step;
+    const Chunk **row_chunks;
+} Context;
+
+void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if there is no memory
+
+// Each instruction set compiles the same operations. They return false if there is no memory.
+struct Isa {
+    const char *name;
+    int columns, bf16_depth, int8_offset;
+    bool (*embed)(Context *, const Op *);
+    bool (*project)(Context *, const Op *);
+    bool (*attend)(Context *, const Op *);
+    bool (*sample)(Context *, const float *logits, size_t stride, int width, int size, const Draw *, Pick *, int rows);
+};
+
+static inline int row_position(const Context *context, int row) {
+    return context->row_chunks[row]->start + row - context->row_chunks[row]->row;
+}

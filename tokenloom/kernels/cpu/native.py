@@ -1,0 +1,80 @@
+"""The C library, and the structures of kernels.h as ctypes sees them."""
+
+import ctypes
+import itertools
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from tokenloom.errors import StartupError
+
+GROUP = 64
+MAX_TOP = 20
+F32, F16, BF16, INT8 = range(4)
+EMBED, PROJECT, ATTEND, OUTPUTS = range(4)
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
+
+
+def _structure(name: str, *runs: tuple[Any, str]) -> Any:
+    fields = [(field, kind) for kind, names in runs for field in names.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+Isa = _structure("Isa", (c_char_p, "name"), (c_int, "columns bf16_depth int8_offset"))
+Matrix = _structure("Matrix", (c_void_p, "data bias"), (c_int, "inputs columns format gated"))
+Norm = _structure("Norm", (c_void_p, "weight bias"), (c_float, "eps"), (c_int, "centered"))
+Attention = _structure(
+    "Attention",
+    (c_void_p, "keys values rotary"),
+    (Norm, "query_norm key_norm"),
+    (c_int, "blocks format heads kv_heads head_size rotated window"),
+    (c_float, "scale"),
+)
+Op = _structure(
+    "Op",
+    (c_int, "kind source target width outputs_only activation residual"),
+    (Matrix, "matrix positions"),
+    (Norm, "norm"),
+    (Attention, "attention"),
+)
+Step = _structure("Step", (c_void_p, "tokens outputs blocks chunks slots"), (c_int, "rows output_count chunk_count"))
+Draw = _structure(
+    "Draw",
+    (c_void_p, "edit_ids edits mask"),
+    (c_double, "uniform top_p"),
+    (c_float, "temperature min_p"),
+    (c_int, "token edit_count top_k logprobs"),
+)
+Pick = _structure(
+    "Pick", (c_int, "token"), (c_float, "logprob"), (c_int * MAX_TOP, "top_ids"), (c_float * MAX_TOP, "top_logprobs")
+)
+
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "tl_isa": (POINTER(Isa), [c_int]),
+    "tl_layout": (c_size_t, []),
+    "tl_open": (c_void_p, [POINTER(Isa), c_int]),
+    "tl_close": (None, [c_void_p]),
+    "tl_run": (c_bool, [c_void_p, c_void_p, c_int, POINTER(Step)]),
+    "tl_sample": (c_bool, [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p, c_int]),
+}
+
+
+@cache
+def library() -> Any:
+    """None if it was not built. Calls into it release the interpreter lock."""
+    spec = find_spec(f"{__package__}._kernels")
+    if spec is None:
+        return None
+    loaded = ctypes.CDLL(spec.origin)
+    for name, (result, arguments) in _SIGNATURES.items():
+        getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
+    if loaded.tl_layout() != sum(map(ctypes.sizeof, (Op, Step, Draw, Pick))):
+        raise StartupError("The C kernels were built from other sources than these. Install tokenloom again.")
+    return loaded
+
+
+def instruction_sets() -> dict[str, Any]:
+    """Those that this CPU runs, by name, fastest first."""
+    pointers = itertools.takewhile(bool, map(library().tl_isa, itertools.count())) if library() else ()
+    return {pointer.contents.name.decode(): pointer.contents for pointer in pointers}

@@ -1,0 +1,16 @@
+// The operations, written once for every instruction set.
+//
+// The rule that they all keep: an output element is summed in one order, whatever the number of rows, the chunking or
+// the threads. So threads split outputs and never a sum, and the build forbids the compiler to fuse or reorder arithmetic.
+#include "numerics.h"
+#include "tile.h"
+
+#include "attend.h"
+#include "project.h"
+#include "sample.h"
+
+const Isa ISA = {ISA_NAME, COLUMNS, BF16_DEPTH, INT8_OFFSET, embed, project, attend, sample};
+
+#if defined(TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

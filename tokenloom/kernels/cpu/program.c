@@ -1,0 +1,88 @@
+// What Python calls: choose an instruction set, run a traced forward pass, sample.
+#include <stdlib.h>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+
+extern const Isa avx512, avx2, neon_dot, neon;
+
+// The instruction sets that this CPU runs, fastest first; NULL after the last.
+EXPORT const Isa *tl_isa(int index) {
+    const Isa *found[3] = {0}, **next = found;
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) *next++ = &avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *next++ = &avx2;
+#elif defined(__aarch64__) && defined(__linux__)
+    *next++ = getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &neon_dot : &neon;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    *next++ = &neon_dot;
+#endif
+    return index < next - found ? found[index] : NULL;
+}
+
+EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Step) + sizeof(Draw) + sizeof(Pick); }
+
+EXPORT Context *tl_open(const Isa *isa, int threads) {
+    Context *context = malloc(sizeof(Context));
+    if (context) *context = (Context){.isa = isa, .pool = pool_start(threads), .threads = threads};
+    if (context && context->pool) return context;
+    free(context);
+    return NULL;
+}
+
+EXPORT void tl_close(Context *context) {
+    pool_stop(context->pool);
+    for (int i = 0; i < SCRATCH_COUNT; i++) free(context->scratch[i]);
+    free(context);
+}
+
+void *scratch(Context *context, enum Scratch which, size_t size) {
+    if (size >= context->scratch_size[which]) {
+        size = ROUND_UP(size + size / 4 + 1, 64);
+        free(context->scratch[which]);
+        context->scratch[which] = aligned_alloc(64, size);
+        context->scratch_size[which] = context->scratch[which] ? size : 0;
+    }
+    return context->scratch[which];
+}
+
+static bool keep_outputs(Context *context, const Op *op) {
+    const Step *step = context->step;
+    size_t stride = ROUND_UP(op->width, GROUP);
+    for (int i = 0; i < step->output_count; i++)
+        memcpy(step->slots[op->target] + i * stride, step->slots[op->source] + step->outputs[i] * stride, 4 * stride);
+    return true;
+}
+
+EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step) {
+    context->step = step;
+    context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * sizeof(Chunk *));
+    if (!context->row_chunks) return false;
+    for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
+        for (int i = 0; i < chunk->count; i++) context->row_chunks[chunk->row + i] = chunk;
+
+    const Isa *isa = context->isa;
+    bool (*const operations[])(Context *, const Op *) = {isa->embed, isa->project, isa->attend, keep_outputs};
+    bool ok = true;
+    pool_hold(context->pool, true);
+    for (const Op *op = ops; ok && op < ops + count; op++) ok = operations[op->kind](context, op);
+    pool_hold(context->pool, false);
+    return ok;
+}
+
+EXPORT bool tl_sample(Context *context, const float *logits, size_t stride, int width, int size, const Draw *draws,
+                      Pick *picks, int rows) {
+    pool_hold(context->pool, rows > 1);
+    bool ok = context->isa->sample(context, logits, stride, width, size, draws, picks, rows);
+    pool_hold(context->pool, false);
+    return ok;
+}

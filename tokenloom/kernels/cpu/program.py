@@ -1,0 +1,74 @@
+"""A forward pass traced into a list of operations, which C then runs in one call."""
+
+import ctypes
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.cpu import native
+from tokenloom.kernels.cpu.packing import pages, round_up
+from tokenloom.kernels.step import Step
+
+Shape = tuple[int, bool]  # the width, and whether only the output rows are there
+
+
+class Slot:
+    """Stands for activations while tracing. Once the forward function drops it, its memory is free for the next."""
+
+    def __init__(self, program: "Program", width: int, outputs_only: bool) -> None:
+        self.program = program
+        self.width = width
+        self.outputs_only = outputs_only
+        self._spare = program.spare[width, outputs_only]
+        if not self._spare:
+            self._spare.append(len(program.shapes))
+            program.shapes.append((width, outputs_only))
+        self.index = self._spare.pop()
+
+    def __del__(self) -> None:
+        self._spare.append(self.index)
+
+
+class Program:
+    def __init__(self, context: int, owner: object) -> None:
+        self.shapes: list[Shape] = []
+        self.spare: dict[Shape, list[int]] = defaultdict(list)
+        self._context = context
+        self._ops: list[Any] = []
+        self._owners: list[object] = [owner]  # of the memory that the operations point into
+
+    def record(self, kind: int, source: Slot | None, target: Slot, *owners: object, **fields: Any) -> Slot:
+        source_index = source.index if source else 0
+        self._ops.append(native.Op(kind, source_index, target.index, target.width, target.outputs_only, **fields))
+        self._owners += owners
+        return target
+
+    def finish(self, result: Slot) -> None:
+        self._result = result.index
+        self._code = (native.Op * len(self._ops))(*self._ops)
+        self._addresses = (ctypes.c_void_p * len(self.shapes))()
+        self._buffers = [torch.empty(0, 0)] * len(self.shapes)
+        self._room = (-1, -1)
+
+    def _reserve(self, rows: int, outputs: int) -> None:
+        room = (max(self._room[0], round_up(rows + 1)), max(self._room[1], round_up(outputs + 1)))
+        for index, (width, outputs_only) in enumerate(self.shapes):
+            count, stride = room[outputs_only], round_up(width)
+            if count > len(self._buffers[index]):
+                self._buffers[index] = (
+                    pages(4 * count * stride, huge=False).view(torch.float32).view(count, stride)[:, :width]
+                )
+                self._addresses[index] = self._buffers[index].data_ptr()
+        self._room = room
+
+    def __call__(self, step: Step) -> Tensor:
+        rows, outputs = len(step.tokens), len(step.outputs)
+        if rows > self._room[0] or outputs > self._room[1]:
+            self._reserve(rows, outputs)
+        arrays = [each.buffer_info()[0] for each in (step.tokens, step.outputs, step.blocks, step.layout)]
+        packed = native.Step(*arrays, ctypes.addressof(self._addresses), rows, outputs, len(step.chunks))
+        if not native.library().tl_run(self._context, self._code, len(self._code), packed):
+            raise MemoryError("The kernels could not allocate their scratch space.")
+        return self._buffers[self._result][: outputs if self.shapes[self._result][1] else rows]

@@ -1,0 +1,120 @@
+// The one inner loop: up to ROWS rows of A times COLUMNS columns of B, with all sums in registers.
+// Projections, attention scores and the mixing of values differ only in where it finds B.
+
+enum { ROWS = 6, COLUMNS = VECTORS * LANES };
+
+// How a format of B is stored, and the form that A takes beside it.
+INLINE int depth_of(int format) { return format == INT8 ? 4 : format == BF16 ? BF16_DEPTH : 1; }
+INLINE int b_size(int format) { return format == F32 ? 4 : format == INT8 ? 1 : 2; }
+INLINE int a_size(int format) { return 4 / depth_of(format); }
+
+INLINE void write_a(char *row, int i, vf x, int format) {
+    if (depth_of(format) == 2) WRITE(row + 2 * i, to_bf16(x));
+    else WRITE(row + 4 * i, x);
+}
+
+// A group of int8 inputs in A.
+typedef struct {
+    int8_t values[GROUP];
+    float scale;
+    int32_t correction;  // cancels INT8_OFFSET
+} Quantized;
+
+typedef struct {
+    const char *a, *b[VECTORS];
+    size_t a_stride, b_step;
+    int steps;  // each takes depth_of(format) inputs
+    // B comes in `segments` pieces of that many steps, the i-th at an offset of blocks[i] * block_bytes.
+    const int *blocks;
+    int segments;
+    size_t block_bytes;
+    // Memory to ask for meanwhile, and how fast to move through it.
+    const char *ahead;
+    size_t ahead_step;
+    float *c;
+    size_t c_stride;
+    bool resume;  // go on from the sums in C
+} Tile;
+
+static const int ONE_SEGMENT[] = {0};
+
+INLINE void prefetch(const char *ahead, const int format) {
+    UNROLLED for (int line = 0; line < COLUMNS * depth_of(format) * b_size(format); line += 64)
+        __builtin_prefetch(ahead + line, 0, 2);
+}
+
+INLINE void float_tile(const Tile *t, const int rows, const int format) {
+    vf sums[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = t->resume ? load(t->c + r * t->c_stride + v * LANES) : splat(0);
+    const char *a = t->a, *ahead = t->ahead;
+    for (int segment = 0; segment < t->segments; segment++) {
+        size_t at = t->blocks[segment] * t->block_bytes;
+        for (const char *end = a + 4 * t->steps; a < end; a += 4, at += t->b_step, ahead += t->ahead_step) {
+            prefetch(ahead, format);
+            vf b[VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                if (depth_of(format) * b_size(format) == 4) b[v] = READ(vf, t->b[v] + at);
+                else b[v] = format == F16 ? from_f16(READ(vh, t->b[v] + at)) : from_bf16(READ(vh, t->b[v] + at));
+            }
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vf x = (vf)(READ(int32_t, a + r * t->a_stride) + (vi){0});
+                UNROLLED for (int v = 0; v < VECTORS; v++) {
+#if BF16_DEPTH == 2
+                    if (format == BF16) sums[r][v] = dot_bf16(sums[r][v], x, b[v]);
+                    else
+#endif
+                        sums[r][v] = fused(x, b[v], sums[r][v]);
+                }
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(t->c + r * t->c_stride + v * LANES, sums[r][v]);
+}
+
+// Exact integer sums within each group of inputs, scaled and added up in C.
+INLINE void int8_tile(const Tile *t, const int rows) {
+    for (int r = 0; r < rows && !t->resume; r++) memset(t->c + r * t->c_stride, 0, COLUMNS * sizeof(float));
+    const char *b = t->b[0], *ahead = t->ahead;
+    for (int group = 0; group < t->steps / (GROUP / 4 + 1); group++) {
+        const Quantized *a[ROWS];
+        vi sums[ROWS][VECTORS];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            a[r] = (const Quantized *)(t->a + r * t->a_stride) + group;
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = a[r]->correction + (vi){0};
+        }
+        PRAGMA(GCC unroll 1) for (int i = 0; i < GROUP; i += 4, b += 4 * COLUMNS, ahead += t->ahead_step) {
+            prefetch(ahead, INT8);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vi x = READ(int32_t, a[r]->values + i) + (vi){0};
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] = dot_int8(sums[r][v], x, READ(vi, b + v * sizeof(vi)));
+            }
+        }
+        prefetch(ahead, INT8);
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                float *c = t->c + r * t->c_stride + v * LANES;
+                vf scale = READ(vf, b + v * sizeof(vf)) * a[r]->scale;
+                WRITE(c, fused(__builtin_convertvector(sums[r][v], vf), scale, load(c)));
+            }
+        b += 4 * COLUMNS, ahead += t->ahead_step;
+    }
+}
+
+// Each count of rows and each format gets its own loop, with both as constants.
+#define WITH_ROWS(n)                                                \
+    static __attribute__((noinline)) void tile_##n(const Tile *t, int format) { \
+        if (format == F32) float_tile(t, n, F32);                   \
+        else if (format == F16) float_tile(t, n, F16);              \
+        else if (format == BF16) float_tile(t, n, BF16);            \
+        else int8_tile(t, n);                                       \
+    }
+WITH_ROWS(1) WITH_ROWS(2) WITH_ROWS(3) WITH_ROWS(4) WITH_ROWS(5) WITH_ROWS(6)
+
+INLINE void multiply(const Tile *t, int rows, int format) {
+    static void (*const tiles[])(const Tile *, int) = {tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
+    tiles[rows - 1](t, format);
+}
