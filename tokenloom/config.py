@@ -1,13 +1,15 @@
 """Settings. Each field is also a flag and a TOKENLOOM_* variable, so this module imports nothing heavy."""
 
+import os
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Self, get_args
 
 from tokenloom.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SECONDS = (0.1, 10**6)
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def setting(
@@ -26,9 +28,32 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def value_type(setting: Field[Any]) -> Any:
+    return (get_args(setting.type) or (setting.type,))[0]
+
+
+def public_name(setting: Field[Any]) -> str:
+    """A switch that is on by default is named for turning it off."""
+    return f"no_{setting.name}" if setting.default is True else setting.name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A group of `setting` fields, checked against their choices and bounds."""
+
+    @classmethod
+    def from_environment(cls, **given: Any) -> Self:
+        """What is not given, or given as None, comes from its variable. An empty variable counts as unset."""
+        values = {name: value for name, value in given.items() if value is not None}
+        for each in fields(cls):
+            variable, kind = f"TOKENLOOM_{public_name(each).upper()}", value_type(each)
+            if each.name not in values and (text := os.environ.get(variable, "").strip()):
+                try:
+                    values[each.name] = _TRUTH[text.lower()] != each.default if kind is bool else kind(text)
+                except (KeyError, ValueError):
+                    wanted = {bool: "true or false", int: "an integer"}.get(kind, "a number")
+                    raise StartupError(f"{variable} must be {wanted}, not {text!r}.") from None
+        return cls(**values)
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -144,6 +144,17 @@ def test_a_flag_wins_over_its_variable_and_lists_come_repeated_or_with_commas(mo
     assert settings("--api-key", "c", "--api-key", "d").api_key == ("c", "d")
 
 
+def test_a_switch_reads_as_true_or_false_from_its_variable(monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_NO_PREFIX_CACHE", "1")
+    monkeypatch.setenv("TOKENLOOM_NO_SPECULATION", "false")
+    monkeypatch.setenv("TOKENLOOM_DETERMINISTIC", "Yes")
+    config = EngineConfig.from_environment()
+    assert (config.prefix_cache, config.speculation, config.deterministic) == (False, True, True)
+    monkeypatch.setenv("TOKENLOOM_THREADS", "1.5")
+    with pytest.raises(StartupError, match="TOKENLOOM_THREADS must be an integer"):
+        EngineConfig.from_environment()
+
+
 @pytest.mark.parametrize("flags", ["--port 70000", "--step-timeout nan", "--cors-origin example.com"])
 def test_a_bad_flag_is_refused_by_name(flags):
     with pytest.raises(StartupError, match=flags.split()[0]):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 
 
@@ -29,5 +30,7 @@ def configure_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler], force=True)
+    if log_format == "json":
+        os.environ.setdefault("TQDM_DISABLE", "1")  # a progress bar is not a JSON line
     logging.captureWarnings(True)
     logging.getLogger("tokenloom").setLevel(logging.INFO)

@@ -88,10 +88,7 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
     def start() -> None:
         try:
             runtime = load()
-            runtime.intake.compiler()  # so that the first constraint does not pay for its tables
-            # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
-            sys.setswitchinterval(0.0005)
-            gc.freeze()
+            warm_up(runtime)
             service.attach(runtime)
             loaded.append(runtime)
             _announce(service, listener)
@@ -110,6 +107,14 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
         os._exit(1 if runtime.worker.failure else 0)
     if runtime.worker.failure:
         raise UnavailableError(runtime.worker.failure)
+
+
+def warm_up(runtime: "Runtime") -> None:
+    """Tune a process whose one job is to serve this runtime."""
+    runtime.intake.compiler()  # so that the first constraint does not pay for its tables
+    # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
 
 
 def warn_if_exposed(address: str, service: Service) -> None:

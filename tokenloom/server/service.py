@@ -23,8 +23,6 @@ from tokenloom.server.metrics import Metrics
 if TYPE_CHECKING:
     from tokenloom.engine.runtime import Runtime
 
-__all__ = ["Job", "Service", "TheService"]
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
