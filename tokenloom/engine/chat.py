@@ -152,7 +152,7 @@ class Chat:
         return [ids.get(token, token) for token in tokens]
 
     @cached_property
-    def _aliased(self) -> tuple[Any, str, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, str, dict[Any, int]]:
         """A tokenizer that knows special tokens only behind a secret prefix; the prefix; and a map to real ids."""
         if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
             raise RequestError("messages", "holds a special token's text, which this tokenizer cannot keep as text.")

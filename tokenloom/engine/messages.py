@@ -7,8 +7,15 @@ from typing import Any
 
 from tokenloom.errors import RequestError
 
-# The most of each thing that one request may hold. Its answers are its prompts times n.
-LIMITS = {"messages": 4096, "tools": 128, "n": 128, "answers": 1024}
+# The most of each thing that one request may hold.
+LIMITS = {
+    "messages": 4096,
+    "tools": 128,
+    "n": 128,
+    "answers": 1024,  # prompts times n
+    "characters": 2_000_000,  # to tokenize, where the context does not bound them
+    "tokens": 500_000,  # to detokenize
+}
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

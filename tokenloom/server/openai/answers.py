@@ -2,8 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from functools import cache
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from fastapi import Response
@@ -34,26 +33,30 @@ class TextChoice:
 class ChatChoice:
     def __init__(self, index: int, reader: Reader | None, scores: ChatScores | None) -> None:
         self._index, self._reader, self._scores = index, reader, scores
-        self._opening: Json = {"role": "assistant"}
         self._called = False
 
     def whole(self, output: Output) -> Json:
         choice = self._write(output)
-        message = choice["message"] = {"content": None, "refusal": None} | choice.pop("delta")
+        message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | choice.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
         return choice
+
+    def opening(self) -> Json:
+        """A chunk of its own, since OpenAI's SDK counts the log-probabilities of a first chunk twice."""
+        delta = {"role": "assistant", "content": None if self._reader else ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def chunk(self, output: Output) -> Json | None:
         choice = self._write(output)
         return choice if choice["delta"] or output.finish or self._scores else None
 
     def _write(self, output: Output) -> Json:
-        delta, self._opening = self._opening, {}
+        delta: Json = {}
         text, calls = self._reader.read(output.text, output.finish is not None) if self._reader else (output.text, [])
         if calls:
             delta["tool_calls"], self._called = calls, True
-        if text or (not self._called and (output.finish if self._reader else delta)):
+        if text or (output.finish and not self._called):
             delta["content"] = text
         logprobs = self._scores and self._scores.write(output)
         return {"index": self._index, "delta": delta, "logprobs": logprobs, **_ending(output.finish, self._called)}
@@ -87,33 +90,35 @@ class Tally:
         }
 
 
-def respond(job: Job, body: OpenAIBody, model: str, choice: Callable[[int], TextChoice | ChatChoice]) -> Response:
-    """`choice` makes the writer of the job's answer with that index."""
+def respond(job: Job, body: OpenAIBody, model: str, choices: Sequence[TextChoice | ChatChoice]) -> Response:
+    """`choices` write the job's answers, one each."""
     prefix, kind = "cmpl", "text_completion"
     if isinstance(body, ChatBody):
         prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
     head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
-    tally, options, writer = (
-        Tally(job, body.n or 1),
-        body.stream_options or StreamOptions.model_construct(),
-        cache(choice),
-    )
+    tally, options = Tally(job, body.n or 1), body.stream_options or StreamOptions.model_construct()
 
     def whole(answers: list[Output]) -> Json:
         for index, answer in enumerate(answers):
             tally.add(index, answer)
-        choices = [writer(index).whole(answer) for index, answer in enumerate(answers)]
-        return {**head, "choices": choices, "usage": tally.as_json()}
+        written = [choice.whole(answer) for choice, answer in zip(choices, answers, strict=True)]
+        return {**head, "choices": written, "usage": tally.as_json()}
+
+    def chunk(choice: Json) -> Json:
+        written: Json = {**head, "choices": [choice]}
+        if options.include_usage or options.continuous_usage_stats:
+            written["usage"] = tally.as_json() if options.continuous_usage_stats else None
+        return written
 
     async def chunks() -> AsyncIterator[Json]:
-        each = head | {"usage": None} if options.include_usage else head
+        # These wait for the first output, because some clients time the first token by the first chunk.
+        openings = [choice.opening() for choice in reversed(choices) if isinstance(choice, ChatChoice)]
         async for index, output in job.outputs():
+            while openings:
+                yield chunk(openings.pop())
             tally.add(index, output)
-            if written := writer(index).chunk(output):
-                chunk: Json = {**each, "choices": [written]}
-                if options.continuous_usage_stats:
-                    chunk["usage"] = tally.as_json()
-                yield chunk
+            if written := choices[index].chunk(output):
+                yield chunk(written)
         if options.include_usage:
             yield {**head, "choices": [], "usage": tally.as_json()}
 

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's routes, and what their fields are called in the engine's Request."""
+"""The bodies of OpenAI's routes."""
 
 from typing import Any, Literal
 
@@ -21,9 +21,17 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["audio", "function_call", "moderation", "reasoning_effort", "web_search_options"]),
     **dict.fromkeys(["allowed_token_ids", "chat_template", "documents", "prompt_logprobs", "truncate_prompt_tokens"]),
     **dict.fromkeys(["echo", "include_stop_str_in_output", "return_token_ids", "use_beam_search"], False),
-    "suffix": "", "functions": [], "modalities": ["text"], "verbosity": "medium", "bad_words": [],
-    "length_penalty": 1, "min_tokens": 0, "priority": 0, "skip_special_tokens": True,
+    "suffix": "",
+    "functions": [],
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "bad_words": [],
+    "length_penalty": 1,
+    "min_tokens": 0,
+    "priority": 0,
+    "skip_special_tokens": True,
 }
+_OLDER = "vLLM's older spelling of a field of structured_outputs."
 
 
 class UnknownModelError(TokenloomError):
@@ -33,7 +41,8 @@ class UnknownModelError(TokenloomError):
 
 
 def check_model(asked: str | None, served: str) -> None:
-    if asked and asked != served:
+    """huggingface_hub, given only a URL, asks for "dummy"."""
+    if asked not in (served, None, "", "dummy"):
         raise UnknownModelError(f"model: {asked!r:.200} is not served here; the model's name is {served!r}.")
 
 
@@ -77,8 +86,14 @@ class StructuredOutputs(Body):
     grammar: str | None = Field(None, description="In Lark.")
 
     def constraint(self) -> Constraint:
-        given = [Constraint(kind, value) for kind, value in self if kind != "json_object" and value is not None]  # type: ignore[arg-type]
-        given += [Constraint("json_schema", {"type": "object"})] * bool(self.json_object)
+        options = [
+            Constraint("regex", self.regex),
+            Constraint("json_schema", self.json_schema),
+            Constraint("json_schema", {"type": "object"} if self.json_object else None),
+            Constraint("choice", self.choice),
+            Constraint("grammar", self.grammar),
+        ]
+        given = [each for each in options if each.value is not None]
         if len(given) != 1:
             raise RequestError("structured_outputs", "takes exactly one of regex, json, json_object, choice, grammar.")
         return given[0]
@@ -98,6 +113,10 @@ class OpenAIBody(SamplingBody):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = Field(None, description=_OLDER)
+    guided_regex: str | None = Field(None, description=_OLDER)
+    guided_choice: list[str] | None = Field(None, description=_OLDER)
+    guided_grammar: str | None = Field(None, description=_OLDER)
 
     def check_extras(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -105,19 +124,22 @@ class OpenAIBody(SamplingBody):
                 if value is not None and value != UNSUPPORTED[name]:
                     raise RequestError(name, "is not supported by this server; leave it out.")
             elif name not in IGNORED:
-                hint = "; use structured_outputs" if name.startswith("guided_") else ""
-                raise RequestError(name[:100], f"is not a field of this route{hint}.")
+                raise RequestError(name[:80], "is not a field of this route.")
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of", "is not supported unless it equals n; leave it out.")
 
     def constraints(self) -> dict[str, Constraint]:
         """Those that the body asks for, by the field that does."""
         given = {
-            "regex": None if self.regex is None else Constraint("regex", self.regex),
+            "regex": Constraint("regex", self.regex),
+            "guided_json": Constraint("json_schema", self.guided_json),
+            "guided_regex": Constraint("regex", self.guided_regex),
+            "guided_choice": Constraint("choice", self.guided_choice),
+            "guided_grammar": Constraint("grammar", self.guided_grammar),
             "response_format": self.response_format and self.response_format.constraint(),
             "structured_outputs": self.structured_outputs and self.structured_outputs.constraint(),
         }
-        return {name: constraint for name, constraint in given.items() if constraint}
+        return {name: each for name, each in given.items() if each and each.value is not None}
 
 
 class CompletionBody(OpenAIBody):

@@ -10,6 +10,8 @@ from typing import Any
 from tokenloom.engine.chat import CALL_END, CALL_START
 
 _HEAD = re.compile(r'[\[,]\{"name":"([^"]*)","arguments":')
+# Up to the first closing tag that is not inside a string.
+_INSIDE = re.compile(rf'(?>"(?:[^"\\\n]|\\.)*+"?|[^"])*?(?={CALL_END})')
 
 
 class Reader:
@@ -104,9 +106,11 @@ class TagReader(Reader):
     def _take(self, text: str, last: bool) -> str:
         content, held = "", self._held + text
         while (start := held.find(CALL_START)) >= 0:
-            inside, closed, rest = held[start + len(CALL_START) :].partition(CALL_END)
+            opened = held[start + len(CALL_START) :]
+            closed = CALL_END in opened and _INSIDE.match(opened)
             if not (closed or last):
                 break
+            inside, rest = (closed[0], opened[closed.end() + len(CALL_END) :]) if closed else (opened, "")
             if self._call(inside):
                 content += self._content(held[:start].rstrip())
                 self._after_call = True

@@ -48,7 +48,9 @@ class TextScores:
 
     def write(self, output: Output) -> dict[str, list[Any]]:
         vocabulary, picks = self._vocabulary, output.scores or []
-        tokens, logprobs, tops, offsets = [], [], [], []  # type: list[Any], list[Any], list[Any], list[int]
+        tokens, offsets = [], []
+        logprobs: list[float | None] = []
+        tops: list[dict[str, float] | None] = []
         if output.prompt_scores is not None:
             tokens, logprobs, tops = [_label(_spelled(vocabulary, self._prompt[0]))], [None], [None]
             offsets = [self._advance(_spelled(vocabulary, token)) for token in self._prompt]

@@ -30,13 +30,14 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
     translation.constrain(body.constraints())
     prompts, n = body.prompts, translation.n
     job = await translation.start(len(prompts), lambda: prompts)
-
-    def choice(index: int) -> TextChoice:
-        prompt = prompts[index // n] if body.echo else ""
-        echo = prompt if isinstance(prompt, str) else vocabulary.decode(prompt)
-        return TextChoice(index, echo, TextScores(vocabulary, job.prompts[index], echo) if scored else None)
-
-    return respond(job, body, service.model_name, choice)
+    echoes = [""] * len(prompts)
+    if body.echo:
+        echoes = await service.offload(lambda: [p if isinstance(p, str) else vocabulary.decode(p) for p in prompts])
+    choices = [
+        TextChoice(index, echoes[index // n], TextScores(vocabulary, tokens, echoes[index // n]) if scored else None)
+        for index, tokens in enumerate(job.prompts)
+    ]
+    return respond(job, body, service.model_name, choices)
 
 
 @router.post("/chat/completions", responses=_ANSWER)
@@ -63,7 +64,8 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
 
     job = await translation.start(1, prompts)
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None
-    return respond(job, body, service.model_name, lambda index: ChatChoice(index, tools.reader(), scores))
+    choices = [ChatChoice(index, tools.reader(), scores) for index in range(translation.n)]
+    return respond(job, body, service.model_name, choices)
 
 
 @router.get("/models")

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from tokenloom.engine.messages import LIMITS
 from tokenloom.errors import RequestError
 from tokenloom.server.openai.bodies import Conversation, check_model
 from tokenloom.server.schemas import Body
@@ -16,15 +17,15 @@ router = APIRouter()
 
 class TokenizeBody(Conversation):
     model: str | None = None
-    prompt: str | None = Field(None, description="Give this or messages. It may be longer than the context.")
-    messages: list[dict[str, Any]] | None = None
+    prompt: str | None = Field(None, max_length=LIMITS["characters"], description="May be longer than the context.")
+    messages: list[dict[str, Any]] | None = Field(None, description="In place of prompt.")
     add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: only to a prompt.")
     return_token_strs: bool | None = Field(None, description="Add each token's name in the vocabulary.")
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[int]
+    tokens: list[int] = Field(max_length=LIMITS["tokens"])
 
 
 @router.post("/tokenize")
@@ -44,10 +45,6 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
             for name in Conversation.model_fields:
                 if getattr(body, name):
                     raise RequestError(name, "applies to messages, not to a prompt.")
-            try:
-                body.prompt.encode()
-            except UnicodeEncodeError:
-                raise RequestError("prompt", "holds a lone surrogate, which is not text.") from None
             tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
         names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return JSONResponse(

@@ -53,10 +53,7 @@ class ToolUse:
             return on_content
         if self.mode != "auto":
             on_content.pop("response_format", None)  # it describes content, and a forced call has none
-            try:
-                return {"tools": Constraint("json_schema", self._schema())} | on_content
-            except RecursionError:
-                raise RequestError("tools", "is nested too deeply.") from None
+            return {"tools": Constraint("json_schema", self._schema())} | on_content
         if reason := chat.why_calls_are_unreadable():
             raise RequestError(
                 "tool_choice",

@@ -1,0 +1,195 @@
+"""Awkward and wrong input on OpenAI's routes."""
+
+import re
+import typing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+
+from tests.server.sdk import HI, events, post, refusal, serving_sdk
+from tests.tiny import END
+from tokenloom.server.openai.bodies import ChatBody, CompletionBody
+
+BODIES = [{"prompt": "Hi"}, {"messages": HI}]
+both_routes = pytest.mark.parametrize("body", BODIES, ids=["completions", "chat"])
+
+
+@pytest.fixture(scope="module")
+def served(tiny_llama):
+    with serving_sdk(tiny_llama) as served:
+        yield served
+
+
+def text(served, body):
+    response = post(served, body)
+    assert response.status_code == 200, response.text
+    [choice] = response.json()["choices"]
+    return choice["message"]["content"] if "messages" in body else choice["text"]
+
+
+def pieces(served, body):
+    choices = [chunk["choices"][0] for chunk in events(served, body)]
+    return [choice["delta"].get("content", "") if "messages" in body else choice["text"] for choice in choices]
+
+
+@both_routes
+def test_no_chunk_holds_part_of_a_character(served, body):
+    parts = pieces(served, body | {"regex": "[🦩🦚]{3} [鬱蒼]{2}", "max_tokens": 30})
+    assert len(parts) > 1 and re.fullmatch("[🦩🦚]{3} [鬱蒼]{2}", "".join(parts))
+
+
+@both_routes
+def test_no_chunk_shows_part_of_a_stop_string_that_spans_tokens(served, body):
+    body = body | {"seed": 1, "max_tokens": 40, "logit_bias": {str(token): 100 for token in range(64, 90)}}
+    whole = text(served, body)
+    stop = whole[20:25]
+    assert "".join(pieces(served, body | {"stop": [stop]})) == text(served, body | {"stop": stop}) == whole[:20]
+
+
+@both_routes
+def test_a_stream_has_the_plain_answer_s_text(served, body):
+    for seed in range(5):
+        seeded = body | {"seed": seed, "max_tokens": 30}
+        assert "".join(pieces(served, seeded)) == text(served, seeded)
+
+
+@both_routes
+def test_a_seed_gives_the_same_answer_alone_and_among_fifteen_others(served, body):
+    def answer(seed):
+        scored = {"logprobs": True if "messages" in body else 0}
+        return post(served, body | scored | {"seed": seed, "max_tokens": 24}).json()["choices"]
+
+    if not served.runtime.info()["repeatable"]:
+        pytest.skip("These kernels do not promise bit-equal answers.")
+    alone = answer(7)
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(answer, range(16)))[7] == alone
+
+
+@both_routes
+def test_a_tiny_temperature_is_greedy(served, body):
+    body = body | {"max_tokens": 12}
+    assert text(served, body | {"temperature": 1e-30}) == text(served, body | {"temperature": 0, "top_p": 0.9})
+
+
+def test_empty_text_starts_from_the_start_token(served):
+    assert text(served, {"prompt": "", "seed": 0}) == text(served, {"prompt": [END], "seed": 0})
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_a_budget_past_the_context_is_refused_with_both_numbers(served, name):
+    body = {"messages": [{"role": "user", "content": "a" * 1002}], "ignore_eos": True}
+    param, message = refusal(served, body | {name: 50})
+    assert param == name and "1,020" in message and "1,024" in message
+    assert post(served, body | {name: 4}).json()["usage"]["total_tokens"] == 1024
+
+
+@pytest.mark.parametrize(
+    ("body", "ours", "theirs"),
+    [(BODIES[0], CompletionBody, completion_create_params), (BODIES[1], ChatBody, chat_create_params)],
+)
+def test_null_in_every_field_of_ours_and_of_the_sdk_is_as_if_left_out(served, body, ours, theirs):
+    nulls = dict.fromkeys([*ours.model_fields, *typing.get_type_hints(theirs.CompletionCreateParamsBase)])
+    body = body | {"seed": 4, "max_tokens": 8}
+    assert text(served, nulls | body) == text(served, body)
+
+
+@both_routes
+def test_fields_that_ask_for_nothing_change_nothing(served, body):
+    idle = {"user": "ada", "metadata": {"a": "b"}, "store": True, "service_tier": "auto", "best_of": 1, "suffix": ""}
+    idle |= {"modalities": ["text"], "stop": [], "logit_bias": {}, "top_k": -1, "stream_options": {}, "min_tokens": 0}
+    body = body | {"seed": 4, "max_tokens": 8}
+    assert text(served, body | idle) == text(served, body)
+
+
+def test_content_as_parts_is_the_plain_string(served):
+    parts, fields = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], {"seed": 4, "max_tokens": 8}
+    assert text(served, fields | {"messages": parts}) == text(served, fields | {"messages": HI})
+
+
+def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message(served):
+    def length(body):
+        return post(served, body | {"max_tokens": 0}).json()["usage"]["prompt_tokens"]
+
+    assert length({"prompt": "<|end|>"}) == 1
+    assert length({"messages": [{"role": "user", "content": "Hi<|end|>"}]}) == length({"messages": HI}) + 7
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"logit_bias": {"9999999": 5}}, "9999999"),
+        ({"logit_bias": {"-1": 5}}, "-1"),
+        ({"regex": r"(a+)b\1"}, "back-?reference"),
+        ({"response_format": {"type": "regex", "value": "("}}, ""),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "not"),
+        ({"response_format": {"type": "yaml"}}, "json_schema"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "combined with regex"),
+        ({"structured_outputs": {}}, "exactly one"),
+        ({"structured_outputs": {"json": "null"}}, "JSON object"),
+        ({"stop": "a", "response_format": {"type": "json_object"}}, "combined with response_format"),
+        ({"stop_token_ids": [999]}, "999"),
+        ({"max_tokens": -1}, "from 0"),
+        ({"n": 0}, "1"),
+        ({"n": 129}, "128"),
+        ({"best_of": 2}, "equals n"),
+        ({"suffix": "end"}, "not supported"),
+        ({"modalities": ["audio"]}, "not supported"),
+        ({"reasoning_effort": "high"}, "not supported"),
+        ({"min_tokens": 3}, "not supported"),
+        ({"max_length": 3}, "not a field"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_the_caller_s_name_for_it(served, body, fields, problem):
+    param, message = refusal(served, body | fields | {"stream": True})
+    assert param == next(iter(fields)) and re.search(problem, message)
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ({"prompt": []}, "at least one"),
+        ({"prompt": [[1], []]}, "at least one"),
+        ({"prompt": [[1], [END + 1]]}, "257"),
+        ({"prompt": ["a"] * 513, "n": 2}, "at most 1,024"),
+        ({"logprobs": 21, "prompt": "a"}, "20"),
+        ({"messages": [{"role": "user", "content": "a" * 1100}]}, "1,024"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"top_logprobs": 2, "messages": HI}, "logprobs: true"),
+        ({"top_logprobs": 21, "logprobs": True, "messages": HI}, "20"),
+        ({"max_tokens": 2, "max_completion_tokens": 3, "messages": HI}, "differs"),
+        ({"functions": [{"name": "f"}], "messages": HI}, "not supported"),
+    ],
+)
+def test_a_route_s_own_fields_are_refused_by_name(served, body, problem):
+    param, message = refusal(served, body)
+    assert param == next(iter(body)) and problem in message
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a", "messages": HI}, "prompt"),
+        ("/tokenize", {"prompt": "a" * 2_000_001}, "prompt"),
+        ("/tokenize", {"prompt": "a", "tools": [{}]}, "tools"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+        ("/detokenize", {"tokens": [2**70]}, "tokens"),
+        ("/detokenize", {"tokens": [1] * 500_001}, "tokens"),
+    ],
+)
+def test_the_tokenizer_routes_refuse_by_name(served, path, body, param):
+    response = served.client.post(path, json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_small_server_without_a_template_refuses_what_it_could_never_serve(tiny_llama):
+    with serving_sdk(tiny_llama, chat_template=None, max_running=2, max_waiting=2) as served:
+        assert "--chat-template" in refusal(served, {"messages": HI})[1]
+        assert refusal(served, {"prompt": ["a"] * 5})[0] == "prompt"
+        assert refusal(served, {"prompt": "a", "n": 5})[0] == "n"
+        assert len(post(served, {"prompt": ["a", "b"], "n": 2}).json()["choices"]) == 4
