@@ -69,7 +69,7 @@ class Driver:
         """Try to answer with `text`, always by the longest token that is allowed."""
         guide, goal = self.guide(kind, value, budget, **options), text.encode()
         tokens, steps = list(guide.begin()), 0
-        while not guide.finished and goal.startswith(done := self.spell(tokens)):
+        while not guide.finished and len(tokens) < budget and goal.startswith(done := self.spell(tokens)):
             rest, mask = goal[len(done) :], guide.mask()
             wishes = [self.ids.get(rest[:size]) for size in range(min(len(rest), 32), 0, -1)]
             wishes = [token for token in wishes if token is not None] if rest else self.vocabulary.end_tokens

@@ -1,17 +1,16 @@
 """Constraints and token healing. This is the only package that loads llguidance.
 
 A regex, a schema or a choice becomes a graph of `nodes`. From that one graph come the Lark that llguidance makes
-masks from, and the `automaton` that finds endings. A caller's own Lark goes straight to llguidance.
+masks from, and the `automaton` that finds endings. A caller's own Lark `grammar` has masks only.
 """
 
 import json
-import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import lark, limits, nodes, regex, schema
+from tokenloom.sampling.constraints import grammar, lark, limits, nodes, regex, schema
 from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.guides import ConstraintGuide, HealingGuide
 from tokenloom.sampling.constraints.limits import Clock, ConstraintError, at_most
@@ -45,11 +44,11 @@ class Compiler:
         if constraint is None:
             return HealingGuide(spelling, prefix)
         try:
-            grammar, automaton = self._translated(constraint.kind, _source(constraint))
+            written, automaton = self._translated(constraint.kind, _source(constraint))
             return ConstraintGuide(
                 constraint.kind,
                 spelling,
-                Matcher(spelling, grammar),
+                Matcher(spelling, written),
                 Place(automaton, spelling, automaton.start, prefix) if automaton and finish_match else None,
                 Clock(limits.BURST_SECONDS),
                 budget=budget,
@@ -65,17 +64,13 @@ class Compiler:
     def _translate(self, kind: str, source: str) -> tuple[str, Automaton | None]:
         clock = Clock(limits.COMPILE_SECONDS)
         if kind == "grammar":
-            return lark.check(source), None
+            return grammar.translate(source, clock), None
         if kind == "json_schema":
             root = schema.translate(json.loads(source), clock)
         else:
             root = nodes.lexeme(regex.fullmatch(source, clock) if kind == "regex" else nodes.one_of(json.loads(source)))
         automaton = Automaton(root, clock, self._spelling.fillers, self._spelling.missing)
-        if automaton.start.distance == math.inf:
-            raise ConstraintError("matches no text that we can find and this model can write.")
-        longest = max(length for length in automaton.shortest.values() if length < math.inf)
-        at_most(int(longest), limits.MAX_SHORTEST_MATCH, "bytes in the shortest match of one of its parts")
-        return lark.write(root, automaton.shortest), automaton
+        return lark.write(root, automaton), automaton
 
 
 def _source(constraint: Constraint) -> str:

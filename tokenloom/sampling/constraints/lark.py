@@ -1,23 +1,27 @@
-"""Lark, as llguidance reads it: writing our grammars, and checking a caller's."""
+"""Writes nodes as Lark, which is how llguidance takes a grammar."""
 
 import json
 import math
-import re
-from collections.abc import Mapping
+from itertools import pairwise
 
-from tokenloom.sampling.constraints.limits import MAX_GRAMMAR_LENGTH, MAX_LARK_LENGTH, ConstraintError, at_most
+from tokenloom.sampling.constraints.automaton import Automaton
+from tokenloom.sampling.constraints.limits import (
+    MAX_LARK_LENGTH,
+    MAX_OPTIONALS,
+    MAX_SHORTEST_MATCH,
+    ConstraintError,
+    at_most,
+)
 from tokenloom.sampling.constraints.nodes import Chain, Chars, Lexeme, Node, Overlap, Repeat, Text
 
-_OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?:#|//)[^\n]*|/(?:\\.|[^/\\])*+/?')  # strings, comments and regexes
-_EXTENSIONS = {
-    r"%(?!import\b|ignore\b)\w*": "a directive other than %import and %ignore",
-    r"<[^\s>]{0,40}>?": "a special token",
-    r"\b(?:max_tokens|temperature|stop)\s*=": "this rule option",
-}
 
-
-def write(root: Node, shortest: Mapping[Node, float]) -> str:
+def write(root: Node, automaton: Automaton, label: str = "start") -> str:
     """One definition a node. Nodes that match nothing are left out, or llguidance would walk into them."""
+    shortest = automaton.shortest
+    if shortest[root] == math.inf:
+        raise ConstraintError("matches no text that this model can write.")
+    longest = max(length for length in shortest.values() if length < math.inf)
+    at_most(int(longest), MAX_SHORTEST_MATCH, "bytes in the shortest match of one of its parts")
     names: dict[tuple[Node, bool], str] = {}
     todo: list[tuple[Node, bool]] = []
 
@@ -28,12 +32,12 @@ def write(root: Node, shortest: Mapping[Node, float]) -> str:
         if isinstance(key[0], Text):
             return name(*key)
         if key not in names:
-            names[key] = f"{'T' if key[1] else 'r'}{len(names)}"
+            names[key] = f"{f'{label.upper()}_' if key[1] else 'r'}{len(names)}"
             todo.append(key)
         return names[key]
 
-    lines = [f"start: {name(root, False)}"]
-    size = 0
+    lines = [f"{label}: {name(root, False)}"]
+    size = optionals = 0
     for node, terminal in todo:
         parts = [name(part, terminal) for part in node.parts if shortest[part] < math.inf]
         if isinstance(node, Chars):
@@ -45,16 +49,8 @@ def write(root: Node, shortest: Mapping[Node, float]) -> str:
         else:
             body = (" " if isinstance(node, Chain) else " | ").join(parts) or '""'
         lines.append(f"{names[node, terminal]}: {body}")
-        size += len(lines[-1])
-        at_most(size, MAX_LARK_LENGTH, "or more characters once written as a grammar")
+        at_most(size := size + len(lines[-1]), MAX_LARK_LENGTH, "or more characters once written as a grammar")
+        if terminal and isinstance(node, Chain):
+            optionals += sum(not shortest[a] and not shortest[b] for a, b in pairwise(node.parts))
+            at_most(optionals, MAX_OPTIONALS, "or more optional parts side by side")
     return "\n".join(lines)
-
-
-def check(grammar: str) -> str:
-    """Refuse llguidance's extensions that would write special tokens, bypass our checks or be ignored."""
-    at_most(len(grammar), MAX_GRAMMAR_LENGTH, "characters")
-    bare = _OPAQUE.sub(" ", grammar)
-    for pattern, what in _EXTENSIONS.items():
-        if found := re.search(pattern, bare):
-            raise ConstraintError(f"{what} ({found[0]:.40}) is not supported.")
-    return grammar

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import groupby
 from os.path import commonprefix
 
-from tokenloom.sampling.constraints.limits import MAX_NESTING, MAX_NODES, ConstraintError
+from tokenloom.sampling.constraints.limits import MAX_DEPTH, MAX_NESTING, MAX_NODES, ConstraintError
 
 Span = tuple[int, int]  # code points from the first up to, and without, the second
 UNICODE: list[Span] = [(0, 0xD800), (0xE000, 0x110000)]  # UTF-8 has no surrogates
@@ -147,8 +147,8 @@ def bottom_up(root: Node) -> Iterator[Node]:
         part = next((part for part in path[-1][1] if part not in seen), None)
         if part is None:
             yield path.pop()[0]
-        elif len(seen) == MAX_NODES:
-            raise ConstraintError(f"is too large: its grammar has over {MAX_NODES:,} parts.")
+        elif len(seen) == MAX_NODES or len(path) == MAX_DEPTH:
+            raise ConstraintError(f"is too large: its grammar may have {MAX_NODES:,} parts, {MAX_DEPTH:,} deep.")
         else:
             seen.add(part)
             path.append((part, iter(part.parts)))

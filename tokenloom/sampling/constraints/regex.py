@@ -36,9 +36,9 @@ _REFUSED = {
 }
 
 
-def fullmatch(pattern: str, clock: Clock) -> Node:
-    """The texts that `re.fullmatch` accepts."""
-    return _Reader(clock, exact=False).read(pattern, EMPTY)
+def fullmatch(pattern: str, clock: Clock, *, lookahead: bool = True) -> Node:
+    """The texts that `re.fullmatch` accepts. Where other text follows the match, a `lookahead` could not see it."""
+    return _Reader(clock, exact=False, lookahead=lookahead).read(pattern, EMPTY)
 
 
 def search(pattern: str, clock: Clock, *, exact: bool = False) -> Node:
@@ -52,8 +52,8 @@ def search(pattern: str, clock: Clock, *, exact: bool = False) -> Node:
 class _Reader:
     """`before` and `after` are what may lie between some items and the text's ends, or None if other items do."""
 
-    def __init__(self, clock: Clock, exact: bool) -> None:
-        self._clock, self._exact = clock, exact
+    def __init__(self, clock: Clock, exact: bool, lookahead: bool = True) -> None:
+        self._clock, self._exact, self._may_look = clock, exact, lookahead
         self._depth, self._count = 0, 1
 
     def read(self, pattern: str, margin: Node) -> Node:
@@ -88,7 +88,7 @@ class _Reader:
 
     def _lookahead(self, item: _Item, rest: list[_Item], flags: int, before: Node | None, after: Node | None) -> Node:
         operation, (direction, body) = item
-        if direction < 0 or after is None:
+        if direction < 0 or after is None or not self._may_look:
             construct = "a lookbehind" if direction < 0 else "a lookahead in a group that repeats or that more follows"
             raise ConstraintError(f"{construct} is not supported.")
         exact, self._exact = self._exact, True
