@@ -57,8 +57,8 @@ def _attend_tiles(
     together = max(16 // tiles.height, min(triton.next_power_of_2(group), most // tiles.height, 4))
     stride = max(16, min(64, 16384 // head_bytes))
     grid = (len(tiles.bounds) - 1, attention.kv_heads * triton.cdiv(group, together))
-    useful = MOST_LANES if batch.longest is None else triton.cdiv(batch.longest, SPLIT)
-    lanes = FIXED_LANES if fixed else min(MOST_LANES, useful, triton.cdiv(PROGRAMS, grid[0] * grid[1]))
+    lanes = FIXED_LANES if fixed else min(MOST_LANES, triton.cdiv(PROGRAMS, grid[0] * grid[1]))
+    lanes = min(lanes, triton.cdiv(batch.longest, SPLIT))  # a lane without a split would add exactly 0
     pairs = len(tiles.rows) * heads if lanes > 1 else 1
     parts = out.new_empty((pairs, lanes, size), dtype=torch.float32)
     sums = out.new_empty((pairs, lanes, 2), dtype=torch.float32)

@@ -32,7 +32,7 @@ class Batch:
     outputs: Tensor
     blocks: Tensor
     tiles: list[Tiles]
-    longest: int | None  # the largest of `ends`, unless the batch is a graph's and so stands for many steps
+    longest: int  # no row sees more positions; in a graph, no row of any step
 
 
 def ragged(step: Step, card: Card, heights: tuple[int, int]) -> Batch:
@@ -49,7 +49,7 @@ def ragged(step: Step, card: Card, heights: tuple[int, int]) -> Batch:
     return Batch(tokens, positions, slots, ends, tables, outputs, blocks, tiles, int(columns[3].max()))
 
 
-def padded(step: Step, card: Card, height: int, size: int, buffer: Tensor) -> Batch:
+def padded(step: Step, card: Card, height: int, size: int, context: int, buffer: Tensor) -> Batch:
     """A batch of `size` rows, a tile each. Where its parts lie in `buffer` depends on `size` alone."""
     columns = np.zeros((6, size), np.int32)
     columns[2] = -1
@@ -58,7 +58,8 @@ def padded(step: Step, card: Card, height: int, size: int, buffer: Tensor) -> Ba
     count = np.arange(size + 1)
     arrays = _words([*columns, count, step.blocks])
     tokens, positions, slots, ends, tables, outputs, bounds, blocks = card.upload(arrays, buffer)
-    return Batch(tokens, positions, slots, ends, tables, outputs, blocks, [Tiles(height, bounds[:-1], bounds)], None)
+    tiles = [Tiles(height, bounds[:-1], bounds)]
+    return Batch(tokens, positions, slots, ends, tables, outputs, blocks, tiles, context)
 
 
 def _columns(step: Step) -> tuple[NDArray[Any], NDArray[Any], list[NDArray[Any]]]:

@@ -1,5 +1,6 @@
 """Every call into CUDA itself, so that the rest can run on a CPU in Triton's interpreter."""
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Card:
         """A graph of each pass. They share their working memory, so the largest should come first."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         replays: list[Callable[[], object]] = []
+        gc.collect()  # a capture fails if a dead model's graphs are collected in the middle of it
         torch.cuda.synchronize()
         # When a capture fails, torch.cuda.graph leaves its stream current. This puts the old one back.
         with torch.cuda.stream(stream):

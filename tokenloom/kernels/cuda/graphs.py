@@ -19,11 +19,11 @@ EXTRA_ROWS = 64  # beyond one a sequence. Each row of a graph reads the cache fo
 class Graphs:
     """A graph for each bucket that a step of up to `rows` rows can fall in. Capturing writes to block 0."""
 
-    def __init__(self, forward: Callable[[Batch], Tensor], card: Card, height: int, rows: int) -> None:
+    def __init__(self, forward: Callable[[Batch], Tensor], card: Card, height: int, rows: int, context: int) -> None:
         self.sizes = BUCKETS[: bisect_left(BUCKETS, rows) + 1]
         self._forward = forward
         buffer = torch.zeros(TABLE_WORDS + 32 * self.sizes[-1], dtype=torch.int32, device=card.device)
-        self._load = partial(padded, card=card, height=height, buffer=buffer)
+        self._load = partial(padded, card=card, height=height, context=context, buffer=buffer)
         blank = Step([Chunk(0, [0], 0, 1, [0])])
         width = forward(self._load(blank, size=1)).shape[1]
         self._logits = torch.empty(self.sizes[-1], width, dtype=torch.float32, device=card.device)

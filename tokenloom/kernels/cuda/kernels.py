@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cuda.card import Card, CardKernels
-from tokenloom.kernels.ops import Attention, Batch, Rows
+from tokenloom.kernels.ops import HOST_CACHE_SHARE, Attention, Batch, Rows
 from tokenloom.kernels.reference import Dense
 from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
 
@@ -68,7 +68,7 @@ class CudaKernels:
         memory = self._card.memory()
         room = self._card.room(memory) - (memory.peak - memory.held) + self._cache_bytes
         # The reference's attention needs more memory as sequences grow, which no rehearsal shows.
-        return max(0, room // 2 if self._ops is self._reference else room)
+        return max(0, int(room * HOST_CACHE_SHARE) if self.name == "reference" else room)
 
     def compile(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], Tensor]:
         def run(step: Step) -> Tensor:
@@ -76,7 +76,7 @@ class CudaKernels:
             logits: Tensor = self._graphs.replay(step, size) if size else forward(self._ops.batch(step)).float()
             return logits
 
-        if self._ops is not self._reference:
+        if self.name == "triton":
             advice = "Lower --cache-tokens, --max-running or --gpu-memory-fraction."
             with self._or_reference(), self._fitting("The CUDA graphs do not fit", advice):
                 self._capture_and_check(forward, run)
@@ -95,7 +95,7 @@ class CudaKernels:
             width = forward(self._ops.batch(step)).shape[1]
         self._ops = tuned
         check.check_sampler(tuned, self._reference, width)
-        self._graphs = Graphs(forward, self._card, tuned.heights[0], self._rows)
+        self._graphs = Graphs(forward, self._card, tuned.heights[0], self._rows, self._context)
         check.check_graphs(self._graphs, tokens)
         if self.repeatable:
             check.check_repeatable(run, tokens)

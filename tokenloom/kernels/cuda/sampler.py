@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Every draw of a step in one launch, with one transfer each way. A row has a program to itself, and is never sorted."""
+"""Every draw of a step in one launch, with one transfer each way. Each row has its own program, and no sort."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,23 @@
+"""The card that the tests use: the real one, or a stand-in on the CPU."""
+
+import torch
+
+from tokenloom.kernels.cuda.card import Card, Memory
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+class StandIn(Card):
+    """Like a graph, its replay knows nothing of a step but what is in the buffers that it was captured with."""
+
+    def memory(self):
+        return Memory(free=2**33, total=2**34, held=0, peak=0)
+
+    def capture(self, passes):
+        return list(passes)
+
+
+def make_card(fraction=0.9):
+    return (Card if ON_GPU else StandIn)(DEVICE, fraction)

@@ -1,0 +1,44 @@
+"""Bring Triton's interpreter closer to a card, and make it quicker."""
+
+import dataclasses
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+
+def _widened(handle):
+    if handle.dtype.scalar == tl.bfloat16:  # which is held as its bits
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data.astype(np.float32)
+
+
+def _dot(a, b, total, *_):
+    # The interpreter's own reads bfloat16 as integers, and its BLAS sums a row in an order that depends on its place.
+    return TensorHandle(np.einsum("ik,kj->ij", _widened(a), _widened(b)) + total.data, tl.float32)
+
+
+def adjust():
+    builder = interpreter.interpreter_builder
+    cast, patch = builder.cast_impl, interpreter._patch_lang
+
+    def cast_to_nearest(source, kind):
+        if (source.dtype.scalar, kind.scalar) == (tl.bfloat16, tl.float32):
+            return TensorHandle(_widened(source), tl.float32)
+        if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
+            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+        return cast(source, kind)
+
+    @functools.cache
+    def patch_once(function):
+        patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    builder.create_dot, builder.cast_impl = _dot, cast_to_nearest
+    # Most of its time went on overflow checks that it never reports, and on patching the language for each call.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._patch_lang = patch_once

@@ -1,0 +1,42 @@
+"""The interpreter accepts code that the compiler does not, and knows nothing of shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from tokenloom.kernels.cuda import attention, dense, sampler
+
+# The most that one program may ask for. sm_86 and sm_89 are compiled as sm_80 is, and allow less.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    options = {"env": environment, "cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
+    jobs = {sm: subprocess.Popen([sys.executable, "-m", "tests.gpu.ahead", str(sm)], **options) for sm in SHARED_MEMORY}
+    lines = {sm: job.communicate()[0].splitlines() for sm, job in jobs.items()}
+    assert [job.returncode for job in jobs.values()] == [0, 0]
+    return {sm: [json.loads(line) for line in lines[sm]] for sm in jobs}
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
+    sources = {module: Path(module.__file__).read_text() for module in (attention, dense, sampler)}
+    launched = {
+        name
+        for module, source in sources.items()
+        for name, value in vars(module).items()
+        if isinstance(value, triton.KernelInterface) and f"{name}[" in source
+    }
+    assert {kernel["kernel"] for kernel in compiled[sm]} == launched
+    assert [kernel for kernel in compiled[sm] if not kernel["cubin"] or kernel["shared"] > SHARED_MEMORY[sm]] == []
+
+
+def test_a_step_of_a_new_size_never_waits_for_the_compiler(compiled):
+    assert [kernel for kernels in compiled.values() for kernel in kernels if kernel.get("again")] == []
