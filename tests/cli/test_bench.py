@@ -135,7 +135,7 @@ def test_the_report_counts_the_tokens_that_the_server_counts(command, server, mo
     def counted():
         return server.service.metrics.registry.get_sample_value("tokenloom_generation_tokens_total")
 
-    monkeypatch.setenv("TOKENLOOM_API_KEY", "sesame")
+    monkeypatch.setenv("TOKENLOOM_API_KEY", "sesame, other")
     before = counted()
     result = command("bench", "--url", server.url, "--json", *SMALL, *route)
     report, warm_up = json.loads(result.out), 2

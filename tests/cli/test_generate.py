@@ -89,6 +89,7 @@ def test_a_terminal_gets_no_escape_codes_from_the_model_and_is_told_why_the_answ
         (["--file", "missing.txt"], "No such file"),
         (["--file", "latin.txt"], "not UTF-8"),
         (["--file", "wide.txt"], "not UTF-8"),
+        (["--file", "empty.txt"], "is empty"),
         (["a", "--file", "null.json"], "not allowed with"),
         (["a", "--json-schema", "{oops"], "not JSON"),
         (["a", "--json-schema", "null.json"], "must be a JSON object"),
@@ -105,6 +106,7 @@ def test_what_cannot_be_done_is_one_line(generate, tmp_path, monkeypatch, flags,
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**10}))
     (tmp_path / "latin.txt").write_bytes("café au lait".encode("latin-1"))
     (tmp_path / "wide.txt").write_bytes("cafe".encode("utf-16"))
+    (tmp_path / "empty.txt").write_text("\n")
     (tmp_path / "null.json").write_text("null")
     result = generate(*flags)
     [line] = result.err.splitlines()
@@ -113,5 +115,5 @@ def test_what_cannot_be_done_is_one_line(generate, tmp_path, monkeypatch, flags,
 
 
 def test_a_terminal_with_no_prompt_is_not_waited_on(generate, monkeypatch):
-    monkeypatch.setattr(type(sys.stdin), "isatty", lambda self: True)
-    assert "standard input" in generate().err
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
+    assert "give it as an argument" in generate().err

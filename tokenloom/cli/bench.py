@@ -59,7 +59,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    key = (arguments.api_key or os.environ.get("TOKENLOOM_API_KEY", "")).strip()
+    # The variable is the server's too, and may list several keys.
+    key = (arguments.api_key or os.environ.get("TOKENLOOM_API_KEY", "").split(",")[0]).strip()
     model = arguments.model or first_model(arguments.url, key)
     generator = random.Random(arguments.seed)
 

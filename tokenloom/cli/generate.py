@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from typing import Any
 
@@ -80,7 +81,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text to go on from (default: standard input)")
-    source.add_argument("--file", type=_read, help="read the prompt from this UTF-8 file")
+    source.add_argument("--file", help="read the prompt from this UTF-8 file")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--json", action="store_true", help="print the whole answer as /generate gives it")
@@ -113,6 +114,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     from tokenloom.engine.runtime import Runtime
     from tokenloom.library.model import Model
 
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with Model(Runtime(config)) as model:
         if arguments.json or arguments.logprobs:
             print(json.dumps(model.generate(prompt, **fields)))
@@ -136,10 +138,14 @@ def _fields(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _prompt(arguments: argparse.Namespace) -> str:
-    given: str | None = arguments.prompt if arguments.file is None else arguments.file
-    if given is None and sys.stdin.isatty():
+    if arguments.prompt not in (None, "-"):
+        return str(arguments.prompt)
+    if arguments.prompt is None and arguments.file is None and os.isatty(0):
         raise RequestError("prompt", "give it as an argument, with --file, or on standard input.")
     try:
-        return _read("-") if given is None or arguments.prompt == "-" else given
+        text = _read(arguments.file or "-")
     except argparse.ArgumentTypeError as error:
         raise RequestError("prompt", str(error)) from None
+    if not text:  # more likely a step before this one failed than that this was meant
+        raise RequestError("prompt", "the input is empty. To start from nothing, give '' as the argument.")
+    return text

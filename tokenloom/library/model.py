@@ -90,7 +90,7 @@ class Model:
     def _request(self, prompt: Any, fields: dict[str, Any]) -> Request:
         if not isinstance(prompt, str | list):
             raise RequestError("prompt", f"must be text, token ids or chat messages, not {type(prompt).__name__}.")
-        if prompt and isinstance(prompt[0], Mapping):
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
             prompt = self._runtime.chat.encode(prompt)
         return Request(prompt=prompt, **fields)
 

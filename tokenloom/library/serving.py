@@ -36,7 +36,8 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
         raise StartupError(f"{idle[0]} does not apply to a network that is already loaded, which is served as it is.")
     limit = None
     if isinstance(net, AutoregressiveWrapper):
-        net, limit = net.net, net.max_seq_len
+        limit = net.max_seq_len
+        net = net.net
     of_server = settings.keys() & {each.name for each in fields(ServerConfig)}
     server = ServerConfig(**{name: settings.pop(name) for name in of_server})
     engine = EngineConfig(model=type(net).__name__, **settings)

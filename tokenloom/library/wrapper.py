@@ -79,7 +79,7 @@ class AutoregressiveWrapper(nn.Module):
                 # They are fed their end token again, since `pad_value` need not be a token.
                 window = torch.cat([window, window.new_tensor([row[-1:] for row in rows])], 1)
         longest = max(map(len, rows))
-        new = window.new_tensor([row + [self.pad_value] * (longest - len(row)) for row in rows])
+        new: Tensor = window.new_tensor([row + [self.pad_value] * (longest - len(row)) for row in rows])
         return new if start.ndim == 2 else new[0]
 
     def _logits(self, tokens: Tensor, kwargs: dict[str, Any]) -> Tensor:
