@@ -68,6 +68,12 @@ def test_the_ending_is_the_fewest_tokens_rather_than_the_fewest_bytes():
     assert driver().sample("choice", ["x y z", "information"], 1).text == "information"
 
 
+def test_a_pattern_with_a_least_length_is_padded_to_it():
+    schema = {"type": "string", "pattern": "^[a-z ]+!$", "minLength": 400}
+    value = json.loads(driver().sample("json_schema", schema, 120).text)
+    assert len(value) >= 400 and re.search(schema["pattern"], value)
+
+
 def test_a_character_that_the_model_cannot_write_is_never_needed():
     assert driver().sample("regex", "a\x04|bcd", 9).text == "bcd"
     with pytest.raises(RequestError, match="this model can write"):
@@ -139,6 +145,7 @@ HOSTILE = {
     "doubling terminals": ("grammar", chained(40, "A{0}: A{1} A{1}"), "pieces"),
     "optional terminals": ("grammar", "start: A\nA: " + '"a"? ' * 4000, "optional"),
     "counts in a terminal": ("grammar", "start: /((a{999}){999}){999}/", "repetitions"),
+    "counted groups": ("grammar", 'start: A\nA: (("a"{999}){999}){999}', "pieces"),
     "long rule": ("grammar", 'start: "a"{99999999}', "complex"),
 }
 

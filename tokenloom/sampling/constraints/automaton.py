@@ -37,6 +37,9 @@ class State:
     distance: float  # in bytes, to the nearest match
 
 
+_States = tuple[State, ...]  # one for each part of an overlap
+
+
 class Automaton:
     """`fillers` are the ASCII characters to prefer in an ending; `missing` are bytes that it cannot hold."""
 
@@ -108,7 +111,9 @@ class Automaton:
             cyclic |= node in self.shortest or not all(part in self.shortest for part in node.parts)
             if isinstance(node, Repeat):
                 length = node.least and node.least * parts[0]
-            elif isinstance(node, Text | Chars | Overlap):
+            elif isinstance(node, Overlap):
+                length = self._distance(node, self._starts(node, clock), clock)
+            elif isinstance(node, Text | Chars):
                 length = self._size(self._leaf(node, None, clock))
             else:
                 length = sum(parts) if isinstance(node, Chain) else min(parts, default=math.inf)
@@ -122,30 +127,48 @@ class Automaton:
             return node.text[at:]
         if isinstance(node, Chars):
             return next((char for char in self._letters(frozenset([node])) if ord(char) in node), None)
-        key = "search", node, at or self._starts(node, clock)
-        return (self._cache.get(key) or self._keep(key, [self._search(node, key[2], clock)]))[0]  # type: ignore[no-any-return]
+        states, text = at or self._starts(node, clock), ""
+        while left := self._distance(node, states, clock):
+            char, states = next(
+                (char, moved)
+                for char, moved, least in self._moves(node, states, clock)
+                if least <= (rest := left - self._size(char)) and self._distance(node, moved, clock) == rest
+            )
+            text += char
+        return text
 
-    def _starts(self, node: Overlap, clock: Clock) -> tuple[State, ...]:
+    def _starts(self, node: Overlap, clock: Clock) -> _States:
         starts = (self._state([self._push(part, None, None, clock)], clock) for part in node.parts)
         return self._cache.get(node) or self._keep(node, tuple(starts))  # type: ignore[no-any-return]
 
-    def _search(self, node: Overlap, start: tuple[State, ...], clock: Clock) -> str | None:
-        """A* through the parts together. Among equals it goes deepest first, so padding is found in a line."""
-        serial, seen = count(), {start}
-        frontier = [(0.0, 0.0, next(serial), "", start)]
+    def _moves(self, node: Overlap, states: _States, clock: Clock) -> Iterator[tuple[str, _States, float]]:
+        """Each kind of character, where it leads, and a lower bound on the distance from there."""
+        clock.check()
+        for char in self.letters(states):
+            moved = tuple(self.read(state, char, clock) for state in states)
+            yield char, moved, max(state.distance for state in moved[: node.wanted])
+
+    def _distance(self, node: Overlap, start: _States, clock: Clock) -> float:
+        """A* through the parts together, up to states whose distance is known. Among equals, deepest first."""
+        if (known := self._cache.get(("distance", node, start))) is not None:
+            return float(known)
+        serial, reached = count(1), {}
+        frontier: list[tuple[float, float, int, _States, Any]] = [(0, 0, 0, start, None)]
         while frontier:
-            clock.check()
-            _, depth, _, text, states = heapq.heappop(frontier)
-            if _accepts(node, states):
-                return text
-            for char in self.letters(states):
-                moved = tuple(self.read(state, char, clock) for state in states)
-                rest = max(state.distance for state in moved[: node.wanted])
-                if rest < math.inf and moved not in seen:
-                    seen.add(moved)
-                    size = len(char.encode()) - depth
-                    heapq.heappush(frontier, (size + rest, -size, next(serial), text + char, moved))
-        return None
+            total, height, _, states, parent = heapq.heappop(frontier)
+            if states in reached or total == math.inf:
+                continue
+            reached[states] = height, parent
+            rest = 0 if _accepts(node, states) else self._cache.get(("distance", node, states))
+            if rest == total + height:
+                while states:
+                    self._keep(("distance", node, states), total + reached[states][0])
+                    states = reached[states][1]
+                return total
+            for char, moved, least in self._moves(node, states, clock):
+                rest, spent = self._cache.get(("distance", node, moved), least), self._size(char) - height
+                heapq.heappush(frontier, (spent + rest, -spent, next(serial), moved, states))
+        return float(self._keep(("distance", node, start), math.inf))
 
     def _push(self, node: Node, at: Any, below: _Stack | None, clock: Clock) -> _Stack:
         """`at` is None at the node's start."""
@@ -157,8 +180,10 @@ class Automaton:
                 place = min(at, node.least if each else 0)
                 length = each * (node.least - at) if at < node.least else 0
                 at = place if node.most is None else at
-            elif isinstance(node, Text | Overlap):
-                length = self._size(self._leaf(node, at, clock)) if at else length
+            elif isinstance(node, Overlap):
+                length = self._distance(node, at, clock)
+            elif isinstance(node, Text):
+                length = self._size(node.text[at:])
             elif at:
                 length = sum(map(self.shortest.__getitem__, node.parts[at:]))
             shape = hash((node, place, below and below.shape))

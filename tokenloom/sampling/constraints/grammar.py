@@ -33,33 +33,48 @@ def translate(grammar: str, clock: Clock) -> str:
         if found := re.search(pattern, bare):
             raise ConstraintError(f"{what} ({found[0]:.40}) is not supported.")
     at_most(sum(map(bare.count, ":([")), limits.MAX_DEPTH, "definitions and brackets")
-    terminals = {label: _terminal(pattern, label, clock) for pattern, label in labels.items()}
-    _check_terminals(bare, terminals)
-    grammar = "\n".join([grammar, *terminals.values()])
+    regexes = {label: _terminal(pattern, label, clock) for pattern, label in labels.items()}
+    _check_terminals(bare, regexes)
+    grammar = "\n".join([grammar, *(lines for lines, _ in regexes.values())])
     at_most(len(grammar), limits.MAX_LARK_LENGTH, "characters once its regexes are written out")
     return grammar
 
 
-def _terminal(pattern: str, label: str, clock: Clock) -> str:
+def _terminal(pattern: str, label: str, clock: Clock) -> tuple[str, int]:
+    """The definitions of a regex, and its size."""
     try:
         root = nodes.lexeme(regex.fullmatch(pattern, clock, lookahead=False))
-        return lark.write(root, Automaton(root, clock), label)
+        automaton = Automaton(root, clock)
+        return lark.write(root, automaton, label), max(len(automaton.shortest), int(automaton.shortest[root]))
     except ConstraintError as error:
         raise ConstraintError(f"/{pattern:.60}/: {error}") from None
 
 
-def _check_terminals(bare: str, regexes: dict[str, str]) -> None:
+def _check_terminals(bare: str, regexes: dict[str, tuple[str, int]]) -> None:
     """llguidance writes terminals out in full, so a few that each name the next twice would exhaust it."""
     bodies = dict(_TERMINAL.findall(bare))
     pieces = {name: Counter(re.findall(r"[\w-]+", body)) for name, body in bodies.items()}
-    sizes = {label: lines.count("\n") + 1 for label, lines in regexes.items()}
-    optionals = Counter({label: lines.count("{0,") + lines.count('""') for label, lines in regexes.items()})
+    sizes = {label: size for label, (_, size) in regexes.items()}
+    optionals = Counter({label: lines.count("{0,") + lines.count('""') for label, (lines, _) in regexes.items()})
     try:
         for name in filter(bodies.__contains__, TopologicalSorter(pieces).static_order()):
-            sizes[name] = sum(sizes.get(piece, 1) * times for piece, times in pieces[name].items())
+            sizes[name] = _size(bodies[name], sizes)
             optionals[name] = sum(optionals[piece] * times for piece, times in pieces[name].items())
             optionals[name] += len(re.findall(r"[?*[{~]|(?:^|[(|])\s*(?=[|)]|$)", bodies[name]))
             at_most(sizes[name], limits.MAX_TERMINAL, f"pieces in the terminal {name:.40}")
             at_most(optionals[name], limits.MAX_OPTIONALS, f"optional parts in the terminal {name:.40}")
     except CycleError as error:
         raise ConstraintError(f"the terminal {error.args[1][0]:.40} contains itself; only rules may.") from None
+
+
+def _size(body: str, sizes: dict[str, int]) -> int:
+    groups = [[0]]
+    for count, piece in re.findall(r"[{~]\s*(\d{1,18})[\d\s,.]*|([\w-]+|[][()])", body):
+        if count:
+            groups[-1][-1] = min(groups[-1][-1] * max(1, int(count)), 2**63)
+        elif piece in ("(", "["):
+            groups.append([0])
+        else:
+            size = sum(groups.pop()) if piece in (")", "]") and len(groups) > 1 else sizes.get(piece, 1)
+            groups[-1].append(size)
+    return sum(map(sum, groups))

@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.sampling.constraints import nodes, numbers
 from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.keywords import Case, Cases, Schema, constants, required, type_of, types
-from tokenloom.sampling.constraints.limits import MAX_NESTING, Clock, ConstraintError, at_most
+from tokenloom.sampling.constraints.limits import MAX_NESTING, MAX_NODES, Clock, ConstraintError, at_most
 from tokenloom.sampling.constraints.nodes import EMPTY, NOTHING, Node, Rule, chain, either, lexeme, repeat, text
 from tokenloom.sampling.constraints.strings import Strings, bounds, dumps
 
@@ -138,6 +138,7 @@ class _Translator:
             raise ConstraintError("minProperties cannot be enforced where free keys could repeat; require them.")
         # tails[n] is the rest of an object that has n members so far; counts beyond `top` are all alike.
         top = min(max(least, 1) if most is None else most + 1, len(names) + 1)
+        at_most(top * len(names), MAX_NODES, "combinations of a property and a count of properties")
         tails = [_others(other, count, least, most) for count in range(top + 1)]
         for name in reversed(names):
             key = lexeme(text(dumps(name))) if self._matches(keys, name) else NOTHING
