@@ -45,7 +45,7 @@ def expected(evaluate, model):
     return evaluate("hf", {"pretrained": model, "dtype": "float32"}, device="cpu")
 
 
-@pytest.mark.parametrize(("tokenizer", "batch_size"), [("remote", 1), ("huggingface", 4)])
+@pytest.mark.parametrize(("tokenizer", "batch_size"), [("auto", 1), ("huggingface", 4)])
 def test_lm_eval_scores_and_generates_as_its_hf_back_end_does(evaluate, expected, url, model, tokenizer, batch_size):
     arguments = {"model": model, "base_url": f"{url}/v1/completions", "tokenizer_backend": tokenizer}
     found = evaluate("local-completions", arguments, batch_size=batch_size)

@@ -115,6 +115,20 @@ def test_an_earlier_call_reaches_the_model_once_whether_or_not_the_template_writ
     assert text_of(tokens).count('{"name": "add", "arguments": {"a": 1}}') == 1
 
 
+def test_a_tool_s_result_reaches_a_template_that_has_no_such_role_as_the_user_s(chat_with):
+    turns = [{"role": "tool", "content": "2", "tool_call_id": "1"}]
+    assert text_of(chat_with(PLAIN_TEMPLATE).encode(turns)) == "tool: 2;"
+    skipping = chat_with(PLAIN_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"))
+    assert text_of(skipping.encode(turns)) == "user: <tool_response>\n2\n</tool_response>;"
+
+
+def test_a_tool_needs_no_description_and_gets_one_only_where_the_template_would_fail(chat_with):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert text_of(chat_with(TOOLS_TEMPLATE).encode(HI, tools)).startswith('tool: {"name": "f"}')
+    needy = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}!{% endfor %}" + PLAIN_TEMPLATE
+    assert text_of(chat_with(needy).encode(HI, tools)) == "f!user: Hi;"
+
+
 def test_the_last_message_can_be_continued(chat_with):
     messages = [*HI, {"role": "assistant", "content": "Well <|end|>"}]
     tokens = chat_with(TOOLS_TEMPLATE).encode(messages, continue_final_message=True)

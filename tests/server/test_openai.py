@@ -167,6 +167,18 @@ def test_a_prompt_is_scored_as_transformers_scores_it_even_when_cached(served):
         complete(served, prompt, max_tokens=1)
 
 
+def test_scoring_a_long_prompt_holds_logits_for_one_step_s_rows_at_a_time(served, monkeypatch):
+    extend, rows = served.runtime.model.extend, []
+
+    def counting(chunks):
+        rows.append(sum(chunk.outputs for chunk in chunks))
+        return extend(chunks)
+
+    monkeypatch.setattr(served.runtime.model, "extend", counting)
+    complete(served, ["a" * 1000, "b" * 1000], echo=True, logprobs=5, max_tokens=0)
+    assert sum(rows) == 1998 and max(rows) <= served.runtime.policy.step_tokens < 1000
+
+
 def test_an_end_token_keeps_its_entry_and_adds_no_text(served):
     choice = complete(served, [64], echo=True, logprobs=0, logit_bias={str(END): 100}).choices[0]
     assert (choice.text, choice.logprobs.tokens) == ("a", ["a", "<|end|>"])

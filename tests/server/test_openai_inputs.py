@@ -8,8 +8,9 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from tests.server.sdk import HI, events, post, refusal, serving_sdk
-from tests.tiny import END
+from tests.commands import wait_for
+from tests.server.sdk import HI, MODEL, events, post, refusal, serving_sdk
+from tests.tiny import END, byte_tokenizer
 from tokenloom.server.openai.bodies import ChatBody, CompletionBody
 
 BODIES = [{"prompt": "Hi"}, {"messages": HI}]
@@ -72,6 +73,31 @@ def test_a_seed_gives_the_same_answer_alone_and_among_fifteen_others(served, bod
 def test_a_tiny_temperature_is_greedy(served, body):
     body = body | {"max_tokens": 12}
     assert text(served, body | {"temperature": 1e-30}) == text(served, body | {"temperature": 0, "top_p": 0.9})
+
+
+@both_routes
+def test_a_pattern_of_nested_repeats_is_served_or_refused_by_name(served, body):
+    answer = post(served, body | {"regex": "((a{1,999}){1,999}){1,999}", "max_tokens": 4}).json()
+    assert "choices" in answer or answer["error"]["param"] == "regex"
+
+
+@both_routes
+def test_json_has_no_room_for_endless_whitespace(served, body):
+    eager = {str(token): 100 for token in byte_tokenizer().encode(" \n\t\r")}
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    assert text(served, body | {"response_format": form, "logit_bias": eager}) == '{"a":1}'
+
+
+def test_closing_a_stream_stops_all_of_its_choices(served):
+    def generated():
+        return served.service.metrics.registry.get_sample_value("tokenloom_generation_tokens_total")
+
+    before, fields = generated(), {"n": 32, "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
+    with served.sdk.chat.completions.create(model=MODEL, messages=HI, stream=True, **fields) as stream:
+        next(stream)
+    wait_for(lambda: served.runtime.worker.engine.idle and not served.runtime.worker.admitted)
+    assert generated() - before < 16_000
 
 
 def test_empty_text_starts_from_the_start_token(served):

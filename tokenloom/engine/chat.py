@@ -21,9 +21,11 @@ CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
 # Made-up turns, to learn what a template does with each kind.
 _ASKED = {"role": "user", "content": "probe_text"}
-_TOOL = {"name": "probe_tool", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
 _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
 _CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "content": "probe_result", "tool_call_id": "probe0000"}
+# What a function may leave out, though some templates fail without it.
+_BLANK = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class Chat:
@@ -66,17 +68,13 @@ class Chat:
         turns, tools = check_messages(messages), check_tools(tools)
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message", "cannot be combined with add_generation_prompt: true.")
-        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "self", "messages"}
         for name in reserved.intersection(variables or ()):
             raise RequestError("chat_template_kwargs", f"cannot set {name}.")
         for turn in turns:
-            if turn["role"] == "developer" and not re.search("['\"]developer['\"]", template):
-                turn["role"] = "system"
-            if "tool_calls" in turn and "probe_call" not in self._shown_call:
-                calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls"))
-                turn["content"] = "\n".join(
-                    [turn["content"], *(f"{CALL_START}\n{c}\n{CALL_END}" for c in calls)]
-                ).strip()
+            self._adapt(turn, template)
+        if tools and not self._shows_bare_tool:
+            tools = [tool | {"function": _BLANK | tool["function"]} for tool in tools]
 
         # The caller's special tokens cross the template as digits, which no filter or JSON writer alters.
         mark = str(10**24 + secrets.randbelow(10**24))
@@ -118,6 +116,16 @@ class Chat:
             )
         return self.template
 
+    def _adapt(self, turn: dict[str, Any], template: str) -> None:
+        """Put what the template has no place for where it has one, so that nothing is dropped in silence."""
+        if turn["role"] == "developer" and not re.search("['\"]developer['\"]", template):
+            turn["role"] = "system"
+        if "tool_calls" in turn and "probe_call" not in self._shown_call:
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls"))
+            turn["content"] = "\n".join([turn["content"], *(f"{CALL_START}\n{c}\n{CALL_END}" for c in calls)]).strip()
+        if turn["role"] == "tool" and not self._shows_result:
+            turn |= {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+
     def _render(self, turns: list[Any], tools: Any = None, /, **options: Any) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -129,15 +137,23 @@ class Chat:
             raise RequestError("messages", f"the chat template refuses this conversation: {error!s:.300}") from None
         return text
 
-    def _probe(self, turns: list[Any]) -> str:
+    def _probe(self, turns: list[Any], function: Mapping[str, Any] = _BLANK) -> str:
         try:
-            return self._render(turns, [{"type": "function", "function": _TOOL}])
+            return self._render(turns, [{"type": "function", "function": {**function, "name": "probe_tool"}}])
         except (RequestError, TemplateSyntaxError):
             return ""
 
     @cached_property
     def _shown_call(self) -> str:
         return self._probe([_ASKED, _CALLED])
+
+    @cached_property
+    def _shows_result(self) -> bool:
+        return "probe_result" in self._probe([_ASKED, _CALLED, _RESULT])
+
+    @cached_property
+    def _shows_bare_tool(self) -> bool:
+        return "probe_tool" in self._probe([_ASKED], {})
 
     def _encode_marked(self, text: str, mark: str) -> list[int]:
         """Tokenize the whole text at once, so that spaces and merges fall as they would in a clean conversation."""
