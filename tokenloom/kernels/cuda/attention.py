@@ -36,6 +36,7 @@ def attend(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, fixed
     _prepare[(triton.cdiv(rows, 16), attention.heads + attention.kv_heads)](
         qkv, queries, keys, values, batch.positions, batch.slots, rotary, *norms[0], *norms[1], rows,
         attention.heads, attention.kv_heads, size, _padded(size), 0 if rotary is None else rotary.shape[2], 16,
+        enable_fp_fusion=False,  # round as the reference does: Pythia's huge scores magnify a key's last bit
     )  # fmt: skip
     for tiles in batch.tiles:
         _attend_tiles(batch, tiles, queries, keys, values, out, attention, fixed)
