@@ -1,5 +1,6 @@
 """What a guide promises the engine: masks, endings, forced tokens, healing and bounded work."""
 
+import gc
 import json
 import re
 import time
@@ -150,6 +151,15 @@ HOSTILE = {
 }
 
 
+@pytest.fixture
+def settled_heap():
+    """Keeps the collector from walking whatever other tests have loaded."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("settled_heap")
 @pytest.mark.parametrize(("kind", "value", "reason"), HOSTILE.values(), ids=HOSTILE)
 def test_a_hostile_constraint_is_refused_within_a_second(kind, value, reason):
     model, start = driver(), time.thread_time()
