@@ -57,6 +57,8 @@ def _explain(error: Exception, config: EngineConfig) -> str:
     text = " ".join(str(error).split()) or type(error).__name__
     if "trust_remote_code" in text:
         return "it needs Python code of its own. Read that code, then give --trust-remote-code."
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
+        return "there is too little memory. Try a narrower --dtype, or a smaller model."
     if isinstance(error, OSError) and not Path(config.model).is_dir():
         return f"it is no folder, and the Hub did not give it (a gated model needs HF_TOKEN). {text[:300]}"
     return text[:300]

@@ -22,7 +22,8 @@ INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     int8x16_t x = (int8x16_t)a, w = (int8x16_t)weights;
 #ifdef DOT_PRODUCT
-    return vdotq_s32(sum, x, w);
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(x), "w"(w));  // older compilers hide the intrinsic
+    return sum;
 #else
     return sum + vpaddq_s32(vpaddlq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(w))), vpaddlq_s16(vmull_high_s8(x, w)));
 #endif

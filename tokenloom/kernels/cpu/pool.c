@@ -59,7 +59,7 @@ static void work(Pool *pool, int thread) {
             seen = *run;
         }
     }
-    if (done && !(pool->unfinished -= done) && pool->waiting) {
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done && pool->waiting) {
         pthread_mutex_lock(&pool->lock);
         pthread_cond_signal(&pool->finished);
         pthread_mutex_unlock(&pool->lock);

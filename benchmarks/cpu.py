@@ -1,0 +1,244 @@
+"""Speed on a CPU, beside any peers. Servers take turns; each figure is the median of the rounds, as is each ratio."""
+
+import argparse
+import random
+import shlex
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from benchmarks import limits, servers
+from benchmarks.chart import bar_chart
+from benchmarks.servers import Server
+from benchmarks.workloads import (
+    PROSE,
+    Load,
+    chat,
+    completion,
+    filler,
+    mixed,
+    order,
+    send,
+    standard_loads,
+    throughput,
+    worst_gap,
+)
+from tokenloom.config import DEFAULT_MODEL, EngineConfig
+from tokenloom.kernels.step import Chunk
+from tokenloom.models.loading import load_model
+
+Measure = Callable[[str, random.Random], float]
+RUN = random.random()  # new prompts for every run, or a peer would answer from the last run's cache
+
+
+def row(*cells: object) -> None:
+    shown = [f"{cell:,.{2 if cell < 100 else 0}f}" if isinstance(cell, float) else str(cell or "-") for cell in cells]
+    print("| " + " | ".join(shown) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def in_turns(name: str, contenders: Iterable[Server], measure: Measure, rounds: int) -> list[list[float]]:
+    """[round][server]. Within a round, all get the same requests."""
+
+    def turn(server: Server, number: int) -> float:
+        with server.turn() as url:
+            return measure(url, random.Random(f"{RUN} {name} {number}"))
+
+    return [[turn(server, number) for server in contenders] for number in range(rounds)]
+
+
+def compare(name: str, contenders: Iterable[Server], measure: Measure, rounds: int, lower: bool = False) -> list[float]:
+    """Print each server's figure, and how many times better the first is than the best of the rest."""
+    results = in_turns(name, contenders, measure, rounds)
+    ratios = [min(rest) / first if lower else first / max(rest) for first, *rest in results if rest]
+    medians = [statistics.median(figures) for figures in zip(*results, strict=True)]
+    row(name, *medians, ratios and f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    return medians
+
+
+def standard(name: str) -> Measure:
+    return lambda url, rng: throughput(url, standard_loads(rng)[name])
+
+
+def peers(arguments: argparse.Namespace) -> None:
+    """The five workloads, smoothness, memory and start-up."""
+    with ExitStack() as stack:
+        field = {"tokenloom": stack.enter_context(servers.tokenloom(arguments.model))}
+        for name, url, *command in arguments.peer:
+            if command:
+                field[name] = stack.enter_context(servers.started(url, shlex.split(command[0]), arguments.model))
+            else:
+                field[name] = servers.listening(url)
+        heading("workload", *field, "over the best peer")
+        figures = {}
+        for name, load in standard_loads(random.Random()).items():
+            label = f"{name}, {load.unit}"
+            figures[label] = dict(
+                zip(field, compare(label, field.values(), standard(name), arguments.rounds), strict=True)
+            )
+        compare("p99 ms between tokens, long prompt arriving", field.values(), worst_gap, arguments.rounds, lower=True)
+        row("peak memory, GB", *((peak := server.peak_bytes()) and peak / 1e9 for server in field.values()), None)
+        row("seconds to ready", *(server.ready_seconds for server in field.values()), None)
+    if arguments.chart:
+        Path(arguments.chart).write_text(bar_chart(figures))
+
+
+def share_of_limit(model: str, rounds: int) -> None:
+    """Counts only the work that no implementation could skip, and times it from outside the server."""
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(config)
+    head = network.get_output_embeddings().weight.numel()
+    body = network.base_model.num_parameters(exclude_embeddings=True)
+
+    def decoding(url: str, rng: random.Random) -> float:
+        (reply,) = send(url, [completion(filler(rng, 32), 128)])[1]
+        return 127 * 2 * (body + head) / (reply.end - reply.events[0])
+
+    def prompt(url: str, rng: random.Random) -> float:
+        seconds, (reply,) = send(url, [completion(filler(rng, 2000), 1)])
+        count = reply.usage["prompt_tokens"]
+        # Of the last layer, only the last row is needed.
+        layers = config.num_hidden_layers
+        return count * 2 * (body + layers * config.hidden_size * count) * (layers - 1) / layers / seconds
+
+    heading(f"{(body + head) / 1e6:,.0f}M parameters, no speculation", "tokenloom", "the machine", "share")
+    with servers.tokenloom(model, "--no-speculation") as server:
+        for name, measure, limit in (
+            ("one user decoding, GB/s", decoding, lambda: limits.read_bandwidth(2 * (body + head))),
+            ("a 2,000-token prompt, GFLOP/s", prompt, limits.flops),
+        ):
+            pairs = [(in_turns(f"{name} {i}", [server], measure, 1)[0][0], limit()) for i in range(rounds)]
+            medians = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
+            row(name, *medians, f"{statistics.median(ours / most for ours, most in pairs):.0%}")
+        for name in ("solo", "batch"):
+            row(f"{name}, tokens/s", in_turns(name, [server], standard(name), 1)[0][0], None, None)
+
+
+def limit(arguments: argparse.Namespace) -> None:
+    """Our share of the machine's bandwidth and arithmetic."""
+    share_of_limit(arguments.model, arguments.rounds)
+
+
+def large(arguments: argparse.Namespace) -> None:
+    """The same for random weights of 1.1B parameters, in another shape."""
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 16}
+    config = LlamaConfig(**shape, num_key_value_heads=4, vocab_size=len(tokenizer), tie_word_embeddings=True)
+    with tempfile.TemporaryDirectory() as folder:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        share_of_limit(folder, arguments.rounds)
+
+
+def features(arguments: argparse.Namespace) -> None:
+    """What int8, speculation and constraints gain, and what a crowd costs."""
+
+    def copying(url: str, rng: random.Random) -> float:
+        passages = [" ".join(PROSE.split()[start : start + 100]) for start in rng.sample(range(1500), 3)]
+        bodies = [completion(f"{text}\n\nOnce more, word for word:\n\n{text[:40]}", 100) for text in passages]
+        return throughput(url, Load(1, [body | {"temperature": 0} for body in bodies]))
+
+    def writing(url: str, rng: random.Random) -> float:
+        topics = ("why the sky is blue", "how bread rises", "what a compiler does")
+        bodies = [chat(f"Explain {topic}.", 128, temperature=0.8, seed=rng.randrange(999)) for topic in topics]
+        return throughput(url, Load(1, bodies))
+
+    def seeded_solo(url: str, rng: random.Random) -> float:
+        bodies = standard_loads(rng)["solo"].bodies
+        return throughput(url, Load(1, [body | {"seed": rng.randrange(999)} for body in bodies]))
+
+    def crowd(url: str, rng: random.Random) -> float:
+        return throughput(url, Load(160, mixed(rng, 160))) / throughput(url, Load(16, mixed(rng, 160)))
+
+    def schema_time(url: str, rng: random.Random) -> float:
+        seconds, replies = send(url, [order(rng) for _ in range(6)])
+        counts = [reply.usage["completion_tokens"] for reply in replies]
+        return seconds / send(url, [chat(order(rng)["messages"][0]["content"], n, ignore_eos=True) for n in counts])[0]
+
+    model, rounds = arguments.model, arguments.rounds
+    with servers.tokenloom(model) as usual, servers.tokenloom(model, "--no-speculation") as plain:
+        heading("tokens/s", "with", "without", "ratio")
+        with servers.tokenloom(model, "--quantize", "int8") as int8:
+            for name in ("solo", "batch"):
+                compare(f"int8, {name}", [int8, usual], standard(name), rounds)
+        for name, measure in (
+            ("copying", copying),
+            ("free writing", writing),
+            ("solo", seeded_solo),
+            ("batch", standard("batch")),
+        ):
+            compare(f"speculation, {name}", [usual, plain], measure, rounds)
+        heading("ratio", "median", "range")
+        for name, server, measure in (
+            ("throughput at 160 streams over that at 16", usual, crowd),
+            ("time to fill the schema over that for as many free tokens", usual, schema_time),
+        ):
+            ratios = [result for (result,) in in_turns(name, [server], measure, rounds)]
+            row(name, statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}")
+
+
+@torch.inference_mode()
+def accuracy(arguments: argparse.Namespace) -> None:
+    """How far narrow weights move the next-token distribution from transformers' in float32, on real text."""
+    tokens = AutoTokenizer.from_pretrained(arguments.model).encode(PROSE)
+    windows = [tokens[start : start + 512] for start in range(0, len(tokens) - 512, 512)]
+
+    def theirs(dtype: torch.dtype) -> Callable[[list[int]], torch.Tensor]:
+        network = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+        return lambda window: network(torch.tensor([window])).logits[0].float()
+
+    def ours(quantize: str | None) -> Callable[[list[int]], torch.Tensor]:
+        model = load_model(EngineConfig(model=arguments.model, device="cpu", dtype="bfloat16", quantize=quantize)).model
+        model.allocate(32)
+        return lambda window: model.extend([Chunk(0, window, 0, 512, range(32), outputs=512)])
+
+    exact = [logits.log_softmax(-1) for logits in map(theirs(torch.float32), windows)]
+    heading(f"over {512 * len(windows):,} tokens", "mean KL", "same top token")
+    for name, run in (
+        ("transformers, bfloat16", theirs(torch.bfloat16)),
+        ("tokenloom, bfloat16", ours(None)),
+        ("tokenloom, int8", ours("int8")),
+    ):
+        divergences, agreements = [], []
+        for window, truth in zip(windows, exact, strict=True):
+            guess = run(window).log_softmax(-1)
+            divergences.append((truth.exp() * (truth - guess)).sum(-1).mean().item())
+            agreements.append((truth.argmax(-1) == guess.argmax(-1)).float().mean().item())
+        row(name, f"{statistics.mean(divergences):.5f}", f"{statistics.mean(agreements):.1%}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (peers, limit, large, features, accuracy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", help="write the five workloads to this SVG file")
+    parser.add_argument(
+        "--peer",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="NAME URL, and if it is not running, a COMMAND to start it",
+    )
+    arguments = parser.parse_args()
+    if any(len(peer) not in (2, 3) for peer in arguments.peer):
+        parser.error("--peer takes NAME URL [COMMAND], with the command in quotes")
+    for name in arguments.only:
+        parts[name](arguments)
+
+
+if __name__ == "__main__":
+    main()
