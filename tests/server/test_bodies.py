@@ -32,6 +32,11 @@ def test_a_body_means_the_same_however_it_was_saved_and_labelled(server, data, k
     assert response.json()["usage"]["prompt_tokens"] == len(BODY["prompt"].encode())
 
 
+def test_a_whole_number_may_be_written_with_a_point(server):
+    assert content(generate(server, **BODY | {"max_length": 5.0})) == content(generate(server, **BODY))
+    assert refusal(server.client.post("/generate", json=BODY | {"max_length": 5.5}))["param"] == "max_length"
+
+
 def test_a_chunked_body_may_split_a_character(server):
     response = server.client.post("/generate", content=(bytes([byte]) for byte in TEXT.encode()))
     assert content(response.json()) == content(generate(server, **BODY))
@@ -52,7 +57,7 @@ BROKEN = [
     (b"prompt=a", None, "is not JSON"),
     (b'{"prompt": "caf\xe9"}', None, "not UTF-8 at byte 15"),
     (b'{"prompt": "a", "prompt": "b"}', None, "'prompt' twice"),
-    (rb'{"prompt": "a\ud800"}', "prompt", "lone surrogate at character 1"),
+    (rb'{"prompt": "a\ud800"}', "prompt", r"lone surrogate, '\ud800'"),
     (b'{"prompt": "\xed\xa0\x80"}', "prompt", "lone surrogate"),
     (rb'{"prompt": "a", "\udfff": 1}', None, "lone surrogate"),
     (rb'{"\udfff": 1, "\udfff": 1}', None, "twice"),
@@ -65,6 +70,7 @@ BROKEN = [
     (b'{"prompt": [1%b]}' % (b"0" * 400), "prompt", "token ids"),
     (b'{"prompt": "a", "seed": %b}' % (b"9" * 5000), None, "too large"),
     (b'{"prompt": %b}' % (b"[" * 128 + b"]" * 128), "prompt", "128 levels"),
+    (json.dumps({"prompt": "a", "logit_bias": dict.fromkeys(range(8193))}).encode(), "logit_bias", "8,192"),
     (b"[" * 100_000, None, "128 levels"),
     (b'{"prompt": "a", "stop": [%b""]}' % (b'"",' * 100_000), "stop", "100,000"),
     (b'{"prompt": "a", "stop": [%b1]}' % (b"1," * 500_000), "stop", "stop[0]: must be text."),

@@ -147,8 +147,10 @@ def impatient(tiny_llama):
         yield server
 
 
-def test_a_client_that_stops_reading_is_dropped(impatient):
-    body = {"prompt": "a", "n": 8, "max_tokens": 400, "ignore_eos": True, "logprobs": 20, "stream": True}
+@pytest.mark.parametrize("length", [900, 5], ids=["mid-answer", "once it is all computed"])
+def test_a_client_that_stops_reading_is_dropped(impatient, length):
+    body = {"prompt": "a" * 120, "n": 8, "max_tokens": length, "ignore_eos": True, "stream": True}
+    body |= {"echo": True, "logprobs": 20}
     with post(impatient, body, "/v1/completions", receive_buffer=4096):
         until(lambda: impatient.service.jobs)
         generate(impatient, **SHORT)

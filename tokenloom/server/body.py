@@ -12,6 +12,7 @@ from tokenloom.errors import DeadlineError, RequestError
 from tokenloom.server.errors import HttpError, Path, error_at
 
 MAX_DEPTH = 128
+MAX_KEYS = 8192  # of one object
 MAX_VALUES = 100_000  # a list of integers counts as one, so that token ids are limited by the context alone
 
 
@@ -47,18 +48,31 @@ def check_json(body: bytes) -> None:
         raise error_at((), f"is nested more than {MAX_DEPTH} levels deep.") from None
     except ValueError:
         raise error_at((), "holds a number that is too large.") from None
-    pending: list[tuple[Path, Any]] = [((), value)]
-    for path, value in pending:
-        if not isinstance(value, dict | list):
-            _check_scalar(path, value)
-        elif len(path) >= MAX_DEPTH:
-            raise error_at(path[:1], f"is nested more than {MAX_DEPTH} levels deep.")
-        elif isinstance(value, dict) or not {int}.issuperset(map(type, value)):
-            if len(pending) + len(value) > MAX_VALUES:
-                raise error_at(path[:1], f"takes the request past {MAX_VALUES:,} JSON values.")
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                _check_scalar(path, key)
-                pending.append(((*path, key), item))
+    _check(value, (), MAX_VALUES)
+
+
+def _check(value: Any, path: Path, room: int) -> int:
+    """Returns how many more values the body may hold."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise error_at(path, f"holds a lone surrogate, {value[error.start]!r}, which is not text.") from None
+    elif not isinstance(value, dict | list):
+        if value is not None and not abs(value) <= sys.float_info.max:
+            raise error_at(path, "is not a finite number.")
+    elif len(path) >= MAX_DEPTH:
+        raise error_at(path[:1], f"is nested more than {MAX_DEPTH} levels deep.")
+    elif isinstance(value, dict) or not {int}.issuperset(map(type, value)):
+        if (room := room - len(value)) < 0:
+            raise error_at(path[:1], f"takes the request past {MAX_VALUES:,} JSON values.")
+        if isinstance(value, dict):
+            if len(value) > MAX_KEYS:
+                raise error_at(path, f"has {len(value):,} keys, and no object may have more than {MAX_KEYS:,}.")
+            _check("".join(value), path, room)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            room = _check(item, (*path, key), room)
+    return room
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,13 +83,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise error_at((), f"gives the key {key!r:.80} twice in one object.")
         fields[key] = value
     return fields
-
-
-def _check_scalar(path: Path, value: Any) -> None:
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise error_at(path, f"holds a lone surrogate at character {error.start:,}, which is not text.") from None
-    elif value is not None and not abs(value) <= sys.float_info.max:
-        raise error_at(path, "is not a finite number.")

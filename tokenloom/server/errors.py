@@ -66,7 +66,8 @@ def _explain(failures: Sequence[Any], body: Any) -> RequestError:
     """A union fails once for each member. The member that got deepest is the one that the caller meant."""
     # A misspelt field says more than the required one that it leaves missing.
     first = next((each for each in failures if each["type"] == "extra_forbidden"), failures[0])
-    found = [(_locate(each, body), each) for each in failures if each["loc"][:2] == first["loc"][:2]]
+    related = [each for each in failures if each["loc"][:2] == first["loc"][:2]]
+    found = [(_locate(each, body), each) for each in related[:100]]
     path, failure = max(found, key=lambda pair: len(pair[0]))
     here = [each for place, each in found if place == path]
     if not path and failure["type"] == "missing":

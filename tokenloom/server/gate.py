@@ -48,13 +48,13 @@ class _Exchange:
         self.id = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
         self.ticket = Ticket()
         self.status: int | None = None
-        self.complete = False
+        self.complete = self.gone = False
 
     async def run(self) -> None:
         outcome, token = "aborted", current_ticket.set(self.ticket)
         try:
             await self._serve()
-            outcome = "ok"
+            outcome = "aborted" if self.gone else "ok"  # writes to a closed connection do not fail
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -98,7 +98,7 @@ class _Exchange:
                 watcher = asyncio.create_task(self._watch(presence))
                 try:
                     if len(body) > _SMALL_BODY:
-                        await self.service.offload(lambda: check_json(body))
+                        await asyncio.to_thread(check_json, body)
                     elif body:
                         check_json(body)
                     await self.app(self.scope, replay.get, self.send)
@@ -114,6 +114,7 @@ class _Exchange:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         if not self.complete:
+            self.gone = True
             presence.reschedule(0)
 
     def _record(self, outcome: str) -> None:

@@ -59,10 +59,10 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or not self.service.healthy
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.service.healthy:
-            logger.info("Shutting down once admitted requests have ended. A second signal exits at once.")
-        else:
+        if not self.service.healthy:
             await asyncio.sleep(1)  # for clients to get their errors, and probes to see why
+        elif self.service.draining:
+            logger.info("Shutting down once admitted requests have ended. A second signal exits at once.")
         await self.service.drain()
         await super().shutdown(sockets)
 
@@ -72,7 +72,8 @@ def listen(config: ServerConfig) -> socket.socket:
     try:
         listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
     except OSError as error:
-        raise StartupError(f"Cannot listen on {config.host}:{config.port}: {error.strerror}.") from None
+        problem = str(error.strerror).partition(" (")[0]  # less the address, which follows in brackets
+        raise StartupError(f"Cannot listen on {config.host}:{config.port}: {problem}.") from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     return listener
 
@@ -87,6 +88,7 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
 
     def start() -> None:
         try:
+            gc.disable()  # collections during the imports take most of a second, and find next to nothing
             runtime = load()
             warm_up(runtime)
             service.attach(runtime)
@@ -95,6 +97,8 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
         except BaseException as error:
             loaded.append(error)
             server.should_exit = True
+        finally:
+            gc.enable()
 
     threading.Thread(target=start, name="tokenloom-load", daemon=True).start()
     server.run([listener])
@@ -114,6 +118,7 @@ def warm_up(runtime: "Runtime") -> None:
     runtime.intake.compiler()  # so that the first constraint does not pay for its tables
     # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
     sys.setswitchinterval(0.0005)
+    gc.collect()
     gc.freeze()
 
 

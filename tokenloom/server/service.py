@@ -66,7 +66,7 @@ class Service:
             raise UnavailableError("The server is shutting down.")
 
     async def offload(self, work: Callable[[], T]) -> T:
-        """Run parsing, tokenizing or templating off the event loop."""
+        """Run tokenizing or templating off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._pool, work)
 
     async def start(self, count: int, build: Callable[[], list[Request]], timeout: float | None = None) -> Job:
