@@ -29,7 +29,8 @@ class Stage:
     settings: dict = field(default_factory=dict)  # USER, ENTRYPOINT and the like, as written
 
     def build_step(self, script, arguments):
-        variables = self.env | arguments | {"HOME": str(Path.home())}
+        # Compiling every module to bytecode would take longer than all the rest.
+        variables = self.env | arguments | {"HOME": str(Path.home()), "PIP_COMPILE": "false"}
         run(*self._sandbox(PIP_FOLDERS, [], variables), "sh", "-c", script)
 
     def container(self, command, variables):
@@ -38,6 +39,7 @@ class Stage:
         volume = self.settings["VOLUME"]
         mounts = ["--bind", self.root / volume[1:], volume, "--remount-ro", "/"]
         become = ["setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups", "--no-new-privs"]
+        become.append("--pdeathsig=KILL")  # a change of user undoes bubblewrap's --die-with-parent
         return [*self._sandbox([], mounts, self.env | variables), *become, *command]
 
     def _sandbox(self, folders, mounts, variables):

@@ -1,8 +1,6 @@
 import os
-from argparse import Namespace
 from unittest import mock
 
-from tokenloom.cli.settings import read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 
 
@@ -12,4 +10,4 @@ def settings_from(variables):
     known = {f"TOKENLOOM_{name.upper()}" for kind in kinds for name in kind.__dataclass_fields__}
     assert {name for name in variables if name.startswith("TOKENLOOM_")} <= known
     with mock.patch.dict(os.environ, variables, clear=True):
-        return [read_settings(kind, Namespace()) for kind in kinds]
+        return [kind.from_environment() for kind in kinds]

@@ -52,7 +52,7 @@ def test_the_image_serves_its_default_model_unprivileged_and_drains_on_sigterm(b
         assert client.get("/info").json()["kernels"] != "reference"
         assert "<html" in client.get("/").text
         assert client.get("/info", headers={"Authorization": "Bearer wrong"}).status_code == 401
-        body = {"prompt": "The capital of France is", "regex": " [A-Z][a-z]+"}
+        body = {"prompt": "The capital of France is", "regex": " [A-Z][a-z]{4}"}
         assert client.post("/generate", json=body).json()["text"] == " Paris"
 
         body = {"prompt": "Once", "max_length": 48, "eos": [], "stream": True}

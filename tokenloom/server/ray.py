@@ -1,0 +1,177 @@
+"""Ray Serve: each Replica runs the ordinary app and engine, and Gateways hand them requests through Ray's router.
+
+Ray's own proxy routes before it has read a body. The Gateway exists so that the router can see the prompt.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from tokenloom.config import EngineConfig, ServerConfig
+from tokenloom.errors import OverloadedError, TokenloomError, UnavailableError
+from tokenloom.server.app import create_app
+from tokenloom.server.body import read_body
+from tokenloom.server.errors import error_body, error_response
+from tokenloom.server.logs import configure_logging
+from tokenloom.server.responses import end_events
+from tokenloom.server.run import warm_up
+from tokenloom.server.service import Service
+
+__all__ = ["app"]
+
+
+_SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers", "client")
+_ROUTED_CHARACTERS = 8192
+_SCRAPE_SECONDS = 4
+
+
+class Replica:
+    def __init__(self) -> None:
+        from tokenloom.engine.runtime import Runtime  # only replicas need torch
+
+        engine, self.service = EngineConfig.from_environment(), Service(ServerConfig.from_environment())
+        configure_logging(self.service.config.log_format)
+        # Ray's share of a node is not enforced, so the cores that this process can see say nothing about it.
+        cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
+        runtime = Runtime(replace(engine, threads=engine.threads or max(1, cores)))
+        warm_up(runtime)
+        self.service.attach(runtime)
+        self.app = create_app(self.service)
+
+    async def respond(self, *_routing: object, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The app's answer, as ASGI messages. Those that are ready travel together, since each trip is costly."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        serving = asyncio.create_task(self.app(scope, incoming.get, outgoing.put))
+        serving.add_done_callback(lambda _: outgoing.put_nowait({}))
+        try:
+            while True:
+                messages = [await outgoing.get(), *(outgoing.get_nowait() for _ in range(outgoing.qsize()))]
+                if sent := list(filter(None, messages)):
+                    yield sent
+                if not messages[-1]:
+                    break
+            await serving
+        finally:
+            serving.cancel()
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        return serve.get_replica_context().replica_id.unique_id, list(self.service.metrics.registry.collect())
+
+    async def check_health(self) -> None:
+        if not self.service.healthy:
+            raise UnavailableError("The worker has stopped.")
+
+
+class Gateway:
+    def __init__(self, replicas: Any) -> None:
+        self.replicas = replicas
+        self.config = ServerConfig.from_environment()
+
+    async def __call__(self, request: Request) -> Response:
+        try:
+            if request.method == "GET" and request.scope["path"].removeprefix(request.scope["root_path"]) == "/metrics":
+                return await self._metrics()
+            body = await read_body(request, self.config)
+        except TokenloomError as error:
+            return error_response(error)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        scope = {key: request.scope[key] for key in _SCOPE}
+        return _Relay(self.replicas.options(stream=True).respond.remote(*_routing(body), scope=scope, body=body))
+
+    async def _metrics(self) -> Response:
+        scrape = self.replicas.broadcast("metrics")
+        try:
+            results = await scrape.results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
+        except (TimeoutError, DeploymentUnavailableError):
+            raise UnavailableError(f"No replica is up, or one gave no answer within {_SCRAPE_SECONDS} s.") from None
+        registry = CollectorRegistry()
+        registry.register(_Fleet(dict(result for result in results if not isinstance(result, BaseException))))
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Relay(Response):
+    """Writes a replica's answer, or the usual error if it breaks off. Ray cancels this when the client leaves."""
+
+    def __init__(self, answer: Any) -> None:
+        super().__init__()
+        self.answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+        try:
+            async for messages in self.answer:
+                for message in messages:
+                    if message["type"] == "http.response.start":
+                        started = True
+                        # Ray's proxy adds the same id.
+                        message["headers"] = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
+                    await send(message)
+                if messages[-1]["type"] == "http.response.body" and not messages[-1].get("more_body"):
+                    return
+        except BackPressureError:
+            await error_response(OverloadedError("No replica has room. Try again shortly."))(scope, receive, send)
+        except (RayError, DeploymentUnavailableError):
+            error = UnavailableError("The replica for this request has stopped. Try again.")
+            # A plain answer's status and body travel together, so only a stream can have started.
+            await (end_events(send, error_body(error)) if started else error_response(error)(scope, receive, send))
+        except asyncio.CancelledError:
+            self.answer.cancel()
+            raise
+
+
+class _Fleet(Collector):
+    """Every replica's metrics, told apart by a label."""
+
+    def __init__(self, replicas: dict[str, list[Metric]]) -> None:
+        self.replicas = replicas
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, metrics in self.replicas.items():
+            for metric in metrics:
+                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+                for sample in metric.samples:
+                    family.add_sample(sample.name, sample.labels | {"replica": replica}, sample.value)
+        yield from merged.values()
+
+
+def _routing(body: bytes) -> list[SimpleNamespace]:
+    """What the prefix router matches on. It fails on empty text; given no argument, it goes by load alone."""
+    with suppress(ValueError, RecursionError):  # the replica says what is wrong with such a body
+        if text := "".join(islice(_pieces(json.loads(body)), _ROUTED_CHARACTERS))[:_ROUTED_CHARACTERS]:
+            return [SimpleNamespace(prompt=text.encode(errors="replace").decode())]
+    return []
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """The text, or token ids, of a prompt in any route's form."""
+    if isinstance(value, dict):
+        yield from _pieces([value.get(key) for key in ("prompt", "messages", "content", "text")])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _pieces(item)
+    else:
+        yield "" if value is None else str(value)
+
+
+# Ray's default of 5 requests at a time would starve a batch. The engine has its own limit.
+_replicas = serve.deployment(Replica, max_ongoing_requests=4096).bind()
+app = serve.deployment(Gateway, max_ongoing_requests=4096, ray_actor_options={"num_cpus": 0}).bind(_replicas)
