@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks import limits, servers
+from benchmarks import contenders, limits
 from benchmarks.chart import bar_chart
-from benchmarks.servers import Server
+from benchmarks.contenders import Server
 from benchmarks.workloads import (
     PROSE,
     Load,
@@ -47,19 +47,19 @@ def heading(*cells: str) -> None:
     print("|" + "---|" * len(cells))
 
 
-def in_turns(name: str, contenders: Iterable[Server], measure: Measure, rounds: int) -> list[list[float]]:
+def in_turns(name: str, servers: Iterable[Server], measure: Measure, rounds: int) -> list[list[float]]:
     """[round][server]. Within a round, all get the same requests."""
 
     def turn(server: Server, number: int) -> float:
         with server.turn() as url:
             return measure(url, random.Random(f"{RUN} {name} {number}"))
 
-    return [[turn(server, number) for server in contenders] for number in range(rounds)]
+    return [[turn(server, number) for server in servers] for number in range(rounds)]
 
 
-def compare(name: str, contenders: Iterable[Server], measure: Measure, rounds: int, lower: bool = False) -> list[float]:
+def compare(name: str, servers: Iterable[Server], measure: Measure, rounds: int, lower: bool = False) -> list[float]:
     """Print each server's figure, and how many times better the first is than the best of the rest."""
-    results = in_turns(name, contenders, measure, rounds)
+    results = in_turns(name, servers, measure, rounds)
     ratios = [min(rest) / first if lower else first / max(rest) for first, *rest in results if rest]
     medians = [statistics.median(figures) for figures in zip(*results, strict=True)]
     row(name, *medians, ratios and f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
@@ -73,12 +73,12 @@ def standard(name: str) -> Measure:
 def peers(arguments: argparse.Namespace) -> None:
     """The five workloads, smoothness, memory and start-up."""
     with ExitStack() as stack:
-        field = {"tokenloom": stack.enter_context(servers.tokenloom(arguments.model))}
+        field = {"tokenloom": stack.enter_context(contenders.tokenloom(arguments.model))}
         for name, url, *command in arguments.peer:
             if command:
-                field[name] = stack.enter_context(servers.started(url, shlex.split(command[0]), arguments.model))
+                field[name] = stack.enter_context(contenders.peer(url, shlex.split(command[0])))
             else:
-                field[name] = servers.listening(url)
+                field[name] = contenders.listening(url)
         heading("workload", *field, "over the best peer")
         figures = {}
         for name, load in standard_loads(random.Random()).items():
@@ -113,7 +113,7 @@ def share_of_limit(model: str, rounds: int) -> None:
         return count * 2 * (body + layers * config.hidden_size * count) * (layers - 1) / layers / seconds
 
     heading(f"{(body + head) / 1e6:,.0f}M parameters, no speculation", "tokenloom", "the machine", "share")
-    with servers.tokenloom(model, "--no-speculation") as server:
+    with contenders.tokenloom(model, "--no-speculation") as server:
         for name, measure, limit in (
             ("one user decoding, GB/s", decoding, lambda: limits.read_bandwidth(2 * (body + head))),
             ("a 2,000-token prompt, GFLOP/s", prompt, limits.flops),
@@ -167,9 +167,9 @@ def features(arguments: argparse.Namespace) -> None:
         return seconds / send(url, [chat(order(rng)["messages"][0]["content"], n, ignore_eos=True) for n in counts])[0]
 
     model, rounds = arguments.model, arguments.rounds
-    with servers.tokenloom(model) as usual, servers.tokenloom(model, "--no-speculation") as plain:
+    with contenders.tokenloom(model) as usual, contenders.tokenloom(model, "--no-speculation") as plain:
         heading("tokens/s", "with", "without", "ratio")
-        with servers.tokenloom(model, "--quantize", "int8") as int8:
+        with contenders.tokenloom(model, "--quantize", "int8") as int8:
             for name in ("solo", "batch"):
                 compare(f"int8, {name}", [int8, usual], standard(name), rounds)
         for name, measure in (

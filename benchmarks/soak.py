@@ -16,8 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPException
 
-from served import served
-
+from benchmarks.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 RUNNING, STALL_SECONDS = 16, 3

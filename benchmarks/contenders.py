@@ -1,11 +1,6 @@
-"""Servers under measurement: started here, or already listening."""
+"""The servers of a comparison, started here or already listening, which take turns."""
 
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +8,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from benchmarks.served import launched, served
 from benchmarks.workloads import completion, send
-from tokenloom.cli.load import send_all
-
-START_LIMIT = 600  # seconds
 
 
 class Server:
@@ -58,30 +51,12 @@ def listening(url: str) -> Server:
 
 
 @contextmanager
-def started(url: str, command: list[str], model: str) -> Iterator[Server]:
-    """Ready means that it has answered a request for one token."""
-    with tempfile.TemporaryFile("w+") as log:
-        begun = time.perf_counter()
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            while send_all(url, [completion("Ready?", 1) | {"model": model}], 1)[1][0].error:
-                if process.poll() is not None or time.perf_counter() - begun > START_LIMIT:
-                    log.seek(0)
-                    raise SystemExit(f"{command[0]} did not start:\n{log.read()[-3000:]}")
-                time.sleep(0.1)
-            yield Server(url, process, time.perf_counter() - begun)
-        finally:
-            for each in [*process.children(recursive=True), process] if process.poll() is None else ():
-                each.kill()
-            process.wait()
+def peer(url: str, command: list[str]) -> Iterator[Server]:
+    with launched(url, command, "/health") as server:
+        yield Server(url, server.process, server.ready_seconds)
 
 
 @contextmanager
 def tokenloom(model: str, *flags: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tokenloom", "serve", model, "--port", str(port), "--device", "cpu"]
-    with started(
-        f"http://127.0.0.1:{port}", [*command, "--dtype", "bfloat16", "--cache-tokens", "16384", *flags], model
-    ) as server:
-        yield server
+    with served(model, ["--device", "cpu", "--dtype", "bfloat16", "--cache-tokens", "16384", *flags]) as server:
+        yield Server(server.url, server.process, server.ready_seconds)
