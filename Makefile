@@ -1,37 +1,72 @@
 # PyPI's torch for Linux brings several GB of CUDA. For PyTorch's CPU build instead: make serve TORCH=cpu
+# ARGS goes to the program that a target runs, as in: make serve ARGS="openai-community/gpt2 --port 9000"
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNEL_SOURCES := $(wildcard tokenloom/kernels/cpu/*.[ch])
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint test-gpu test-deploy test-clients test-install test-ray test-arm bench soak
 
-install: $(VENV)/.installed
+# Make the environment that the target lies in, with the packages of the first prerequisite.
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(if $(filter cpu,$(TORCH)),$(@D)/bin/pip install --no-deps --index-url https://download.pytorch.org/whl/cpu $$(grep '^torch==' $<))
+	$(@D)/bin/pip install -r $<
+	touch $@
+endef
 
 $(VENV)/.requirements: requirements/serve.txt
-	$(PYTHON) -m venv $(VENV)
-ifeq ($(TORCH),cpu)
-	$(BIN)/pip install --no-deps --index-url https://download.pytorch.org/whl/cpu $$(grep '^torch==' $<)
-endif
-	$(BIN)/pip install -r $<
-	touch $@
+	$(environment)
 
-$(VENV)/.installed: $(VENV)/.requirements pyproject.toml setup.py $(KERNEL_SOURCES)
+$(VENV)/.installed: $(VENV)/.requirements pyproject.toml setup.py $(wildcard tokenloom/kernels/cpu/*.[ch])
 	$(BIN)/pip install --no-deps -e .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.requirements requirements/dev.txt
-	$(BIN)/pip install -r requirements/dev.txt
+$(VENV)/.with-%: requirements/%.txt $(VENV)/.requirements
+	$(BIN)/pip install -r $<
 	touch $@
+
+.venv-clients/.requirements: requirements/clients.txt
+	$(environment)
+
+.venv-tools/.installed: .ci/tools
+	.ci/tools $(@D)
+	touch $@
+
+install: $(VENV)/.installed
 
 serve: install
 	$(BIN)/tokenloom serve $(ARGS)
 
-test: install $(VENV)/.dev
+test: install $(VENV)/.with-dev
 	$(BIN)/pytest $(ARGS)
 
-lint: install $(VENV)/.dev
+lint: install $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.with-gpu
+	$(BIN)/pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+
+test-deploy: install $(VENV)/.with-dev $(VENV)/.with-deploy .venv-tools/.installed
+	PATH="$(abspath $(BIN)):$(abspath .venv-tools/bin):$$PATH" pytest tests/deploy $(ARGS)
+
+test-clients: install .venv-clients/.requirements
+	SERVER_PROGRAM=$(abspath $(BIN))/tokenloom .venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
+
+test-install: install $(VENV)/.with-dev
+	$(BIN)/pytest tests/install $(ARGS)
+
+test-ray:
+	$(MAKE) VENV=.venv-ray install .venv-ray/.with-ray
+	tests/ray/isolated .venv-ray/bin/pytest tests/ray $(ARGS)
+
+test-arm: $(VENV)/.requirements
+	PIP=$(BIN)/pip tests/arm/run
+
+bench: install
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -92,6 +92,7 @@ class Sequence:
         known = len(self.tokens)
         for position, pick in enumerate(picks, chunk.stop - chunk.outputs + 1):
             if pick.token < 0:
+                self.computed = 0  # the fault may lie in any of its blocks, so none stays in the prefix cache
                 raise GenerationError(
                     f"The model's logits for position {position:,} are not finite, or allow no token."
                 )

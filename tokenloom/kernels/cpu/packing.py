@@ -76,7 +76,7 @@ class Packer:
         depth = self.isa.bf16_depth if self.dtype == torch.bfloat16 else 1
         values = slab.to(self.dtype).contiguous()
         lanes = values.view(torch.int32) if depth == 2 else values
-        return lanes.unflatten(0, (-1, self.isa.columns)).transpose(1, 2).contiguous()
+        return lanes.view(-1, self.isa.columns, lanes.shape[1]).transpose(1, 2).contiguous()
 
     def _int8_panels(self, slab: Tensor) -> Tensor:
         groups = slab.float().contiguous().view(-1, self.isa.columns, slab.shape[1] // GROUP, GROUP)
@@ -88,6 +88,6 @@ class Packer:
 
 def _interleave(rows: Tensor) -> Tensor:
     """Half a group of gate rows, then the same rows of up, so that a tile ends with both in hand."""
-    halves = rows.unflatten(0, (2, -1))
+    halves: Tensor = rows.unflatten(0, (2, -1))
     halves = pad(halves, (0, 0, 0, -halves.shape[1] % (GROUP // 2)))
-    return halves.unflatten(1, (-1, GROUP // 2)).transpose(0, 1).flatten(0, 2)
+    return halves.reshape(2, -1, GROUP // 2, rows.shape[1]).transpose(0, 1).flatten(0, 2)
