@@ -17,6 +17,7 @@ from benchmarks.chart import bar_chart
 from benchmarks.contenders import Server
 from benchmarks.workloads import (
     PROSE,
+    Body,
     Load,
     chat,
     completion,
@@ -145,21 +146,25 @@ def features(arguments: argparse.Namespace) -> None:
     """What int8, speculation and constraints gain, and what a crowd costs."""
 
     def copying(url: str, rng: random.Random) -> float:
-        passages = [" ".join(PROSE.split()[start : start + 100]) for start in rng.sample(range(1500), 3)]
-        bodies = [completion(f"{text}\n\nOnce more, word for word:\n\n{text[:40]}", 100) for text in passages]
-        return throughput(url, Load(1, [body | {"temperature": 0} for body in bodies]))
+        text = " ".join(PROSE.split()[rng.randrange(1500) :][:100])
+        body = completion(f"{text}\n\nOnce more, word for word:\n\n{' '.join(text.split()[:8])}", 100)
+        return throughput(url, Load(1, [body | {"temperature": 0}]))
 
     def writing(url: str, rng: random.Random) -> float:
-        topics = ("why the sky is blue", "how bread rises", "what a compiler does")
-        bodies = [chat(f"Explain {topic}.", 128, temperature=0.8, seed=rng.randrange(999)) for topic in topics]
-        return throughput(url, Load(1, bodies))
+        topic = rng.choice(["why the sky is blue", "how bread rises", "what a compiler does", "why tides turn"])
+        return throughput(url, Load(1, [chat(f"Explain {topic}.", 96, temperature=0.8, seed=rng.randrange(999))]))
 
-    def seeded_solo(url: str, rng: random.Random) -> float:
-        bodies = standard_loads(rng)["solo"].bodies
-        return throughput(url, Load(1, [body | {"seed": rng.randrange(999)} for body in bodies]))
+    def seeded(bodies: list[Body], clients: int, url: str, rng: random.Random) -> float:
+        return throughput(url, Load(clients, [body | {"seed": rng.randrange(999)} for body in bodies]))
+
+    def solo(url: str, rng: random.Random) -> float:
+        return seeded(standard_loads(rng)["solo"].bodies[:1], 1, url, rng)
+
+    def batch(url: str, rng: random.Random) -> float:
+        return seeded(mixed(rng, 16), 16, url, rng)
 
     def crowd(url: str, rng: random.Random) -> float:
-        return throughput(url, Load(160, mixed(rng, 160))) / throughput(url, Load(16, mixed(rng, 160)))
+        return throughput(url, Load(160, mixed(rng, 160))) / throughput(url, Load(16, mixed(rng, 96)))
 
     def schema_time(url: str, rng: random.Random) -> float:
         seconds, replies = send(url, [order(rng) for _ in range(6)])
@@ -167,18 +172,14 @@ def features(arguments: argparse.Namespace) -> None:
         return seconds / send(url, [chat(order(rng)["messages"][0]["content"], n, ignore_eos=True) for n in counts])[0]
 
     model, rounds = arguments.model, arguments.rounds
+    turns = 5 * rounds  # many short ones, since a machine's speed drifts by more than some of these differences
     with contenders.tokenloom(model) as usual, contenders.tokenloom(model, "--no-speculation") as plain:
         heading("tokens/s", "with", "without", "ratio")
-        with contenders.tokenloom(model, "--quantize", "int8") as int8:
-            for name in ("solo", "batch"):
-                compare(f"int8, {name}", [int8, usual], standard(name), rounds)
-        for name, measure in (
-            ("copying", copying),
-            ("free writing", writing),
-            ("solo", seeded_solo),
-            ("batch", standard("batch")),
-        ):
-            compare(f"speculation, {name}", [usual, plain], measure, rounds)
+        with contenders.tokenloom(model, "--no-speculation", "--quantize", "int8") as int8:
+            for measure in (solo, batch):
+                compare(f"int8, {measure.__name__}", [int8, plain], measure, turns)
+        for measure in (copying, writing, solo, batch):
+            compare(f"speculation, {measure.__name__}", [usual, plain], measure, turns)
         heading("ratio", "median", "range")
         for name, server, measure in (
             ("throughput at 160 streams over that at 16", usual, crowd),

@@ -1,7 +1,6 @@
 """This machine's read bandwidth and arithmetic rate, on all usable cores."""
 
 import ctypes
-import statistics
 import subprocess
 import tempfile
 import time
@@ -34,7 +33,7 @@ def _rate(work: Callable[[int], float]) -> float:
         for _ in range(5):
             start = time.perf_counter()
             rates.append(sum(pool.map(work, range(cores))) / (time.perf_counter() - start))
-    return statistics.median(rates)
+    return max(rates)
 
 
 def read_bandwidth(size: int) -> float:

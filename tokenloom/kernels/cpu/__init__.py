@@ -65,8 +65,9 @@ class CpuKernels:
         return self._packer.pack(weight, bias, gated, self._quantize and not table)
 
     def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Tensor]:
-        shape = torch.Size((layers, 2, kv_heads, blocks, BLOCK * round_up(head_size, 16) * self.dtype.itemsize))
-        return pages(shape.numel()).view(shape).unbind()
+        block_bytes = BLOCK * round_up(head_size, 16) * self.dtype.itemsize
+        shape = torch.Size((-(-blocks // native.SHELF), layers, 2, kv_heads, native.SHELF, block_bytes))
+        return pages(shape.numel()).view(shape).unbind(1)
 
     def free_memory(self) -> int:
         return free_memory()
@@ -101,12 +102,12 @@ class CpuKernels:
 
     def attend(self, batch: Program, qkv: Slot, attention: Attention, cache: Tensor) -> Slot:
         described = native.Attention(
-            keys=_address(cache[0]),
-            values=_address(cache[1]),
+            keys=_address(cache[0, 0]),
+            values=_address(cache[0, 1]),
             rotary=_address(attention.rotary),
             query_norm=_norm(attention.query_norm),
             key_norm=_norm(attention.key_norm),
-            blocks=cache.shape[2],
+            shelf_stride=cache.stride(0) // cache.shape[-1],
             format=FORMATS[self.dtype],
             heads=attention.heads,
             kv_heads=attention.kv_heads,

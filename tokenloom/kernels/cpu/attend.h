@@ -1,7 +1,7 @@
 // Rotation, cache write and paged attention.
 //
-// The query heads that share a key head are a tile's rows. Positions are taken in spans at fixed places; each span gives
-// a softmax of its own, and those are merged in order. Positions that a query cannot see add exact zeros.
+// The query heads that share a key head are a tile's rows. Positions are taken in spans at fixed places; each span
+// gives a softmax of its own, and those are merged in order. Positions that a query cannot see add exact zeros.
 
 enum { SPAN = 512, TASK_QUERIES = 48, WRITE_ROWS = 16 };
 
@@ -30,8 +30,9 @@ typedef struct {
     char *partials;  // [works][TASK_QUERIES], if works are split by spans
 } Attending;
 
-INLINE size_t block_offset(const Attending *j, int kv_head, int block) {
-    return ((size_t)kv_head * j->a->blocks + block) * j->block_bytes;
+// Where a key head's part of a block lies, counted in such parts.
+INLINE int place(const Attention *a, int kv_head, unsigned block) {
+    return block / SHELF * a->shelf_stride + kv_head * SHELF + block % SHELF;
 }
 
 INLINE void read_head(const Attending *j, const float *from, const Norm *norm, const float *angles, float *to) {
@@ -45,8 +46,9 @@ INLINE void read_head(const Attending *j, const float *from, const Norm *norm, c
     }
 }
 
-INLINE void write_head(char *block, size_t slot, const float *key, const float *value, char *values, int size, const int format) {
-    const int depth = depth_of(format), bytes = b_size(format);
+INLINE void write_head(const Attending *j, size_t at, size_t slot, const float *key, const float *value, int format) {
+    const int depth = depth_of(format), bytes = b_size(format), size = j->size;
+    char *keys = j->a->keys + at, *values = j->a->values + at;
     char keys_narrow[size * 4], values_narrow[size * 4];
     for (int i = 0; i < size; i += LANES) {
         vf k = load(key + i), v = load(value + i);
@@ -55,7 +57,7 @@ INLINE void write_head(char *block, size_t slot, const float *key, const float *
         else WRITE(keys_narrow + 2 * i, to_bf16(k)), WRITE(values_narrow + 2 * i, to_bf16(v));
     }
     for (int i = 0; i < size; i += depth)
-        memcpy(block + (i * BLOCK + slot * depth) * bytes, keys_narrow + i * bytes, depth * bytes);
+        memcpy(keys + (i * BLOCK + slot * depth) * bytes, keys_narrow + i * bytes, depth * bytes);
     values += (slot / depth * size * depth + slot % depth) * bytes;
     for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, values_narrow + i * bytes, bytes);
 }
@@ -74,19 +76,21 @@ static void write_rows(void *job, int index, int thread) {
             for (int g = 0; g < j->group; g++) {
                 read_head(j, qkv + (h * j->group + g) * a->head_size, &a->query_norm, angles, query);
                 char *to = j->queries + (((size_t)h * step->rows + row) * j->group + g) * j->query_bytes;
-                for (int i = 0; i < j->size; i += LANES) write_a(to, i, load(query + i) * (a->scale * LOG2_E), a->format);
+                for (int i = 0; i < j->size; i += LANES)
+                    write_a(to, i, load(query + i) * (a->scale * LOG2_E), a->format);
             }
             read_head(j, qkv + (a->heads + h) * a->head_size, &a->key_norm, angles, key);
             read_head(j, qkv + (a->heads + a->kv_heads + h) * a->head_size, &(Norm){0}, NULL, value);
             // Unseen values are multiplied by zero, so the cache must never hold one that is not finite.
             // The key carries the fault instead, to the queries that do see it.
             vf faults = {0}, limit = splat(a->format == F16 ? 65520 : 3.39e38f);
-            for (int i = 0; i < j->size; i += LANES) faults += choose(magnitude(load(value + i)) < limit, splat(0), splat(1));
+            for (int i = 0; i < j->size; i += LANES)
+                faults += choose(magnitude(load(value + i)) < limit, splat(0), splat(1));
             if (lane_sum(faults)) key[0] = NAN, memset(value, 0, sizeof value);
-            size_t at = block_offset(j, h, block), slot = position % BLOCK;
-            if (a->format == F32) write_head(a->keys + at, slot, key, value, a->values + at, j->size, F32);
-            else if (a->format == F16) write_head(a->keys + at, slot, key, value, a->values + at, j->size, F16);
-            else write_head(a->keys + at, slot, key, value, a->values + at, j->size, BF16);
+            size_t at = place(a, h, block) * j->block_bytes, slot = position % BLOCK;
+            if (a->format == F32) write_head(j, at, slot, key, value, F32);
+            else if (a->format == F16) write_head(j, at, slot, key, value, F16);
+            else write_head(j, at, slot, key, value, BF16);
         }
     }
 }
@@ -108,7 +112,8 @@ INLINE void merge(Partial *into, float top, float total, const float *mixed, int
     float both = MAX(into->top, top);
     vf old = power_of_two(splat(into->top - both), 6), new = power_of_two(splat(top - both), 6);
     into->top = both, into->total = into->total * old[0] + total * new[0];
-    for (int i = 0; i < size; i += LANES) WRITE(into->mixed + i, fused(load(into->mixed + i), old, load(mixed + i) * new));
+    for (int i = 0; i < size; i += LANES)
+        WRITE(into->mixed + i, fused(load(into->mixed + i), old, load(mixed + i) * new));
 }
 
 // Turn scores into weights, in the form of A.
@@ -134,15 +139,17 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
     int low = MAX(span * SPAN, visible_low(j, chunk, first)) / BLOCK * BLOCK;
     int high = ROUND_UP(MIN((span + 1) * SPAN, visible_high(j, chunk, first + rows - 1)), BLOCK), count = high - low;
     if (count <= 0) return;
-    const int *blocks = step->blocks + chunk->blocks + low / BLOCK;
-    const char *keys = a->keys + block_offset(j, w->kv_head, 0), *values = a->values + block_offset(j, w->kv_head, 0);
+    int blocks[SPAN / BLOCK];
+    for (int i = 0; i < count / BLOCK; i++)
+        blocks[i] = place(a, w->kv_head, step->blocks[chunk->blocks + low / BLOCK + i]);
+    const char *keys = a->keys, *values = a->values;
     int format = a->format, depth = depth_of(format), lane_bytes = depth * b_size(format);
 
     _Alignas(64) float scores[ROWS][SPAN + BLOCK], weights[ROWS][SPAN + BLOCK];
     Tile t = {.a_stride = j->query_bytes, .b_step = BLOCK * lane_bytes, .steps = j->size / depth, .blocks = ONE_SEGMENT,
               .segments = 1, .c_stride = SPAN + BLOCK};
     t.a = j->queries + (((size_t)w->kv_head * step->rows + chunk->row) * j->group + first) * j->query_bytes;
-    // The first tile is the one that waits for memory: it fetches values while it scores, and later keys while it mixes.
+    // The first tile waits for memory: it fetches values while it scores, and later keys while it mixes.
     t.ahead_step = first == w->first ? COLUMNS * lane_bytes : 0;
     for (int column = 0; column < count; column += COLUMNS) {
         for (int v = 0; v < VECTORS; v++) {
@@ -156,7 +163,8 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
 
     float tops[ROWS], totals[ROWS];
     for (int r = 0; r < rows; r++) {
-        int from = MAX(0, visible_low(j, chunk, first + r) - low), to = MIN(count, visible_high(j, chunk, first + r) - low);
+        int from = MAX(0, visible_low(j, chunk, first + r) - low);
+        int to = MIN(count, visible_high(j, chunk, first + r) - low);
         if (from >= to) {
             totals[r] = 0;
             memset(weights[r], 0, sizeof weights[r]);
@@ -170,9 +178,9 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
 
     int padded = ROUND_UP(j->size, COLUMNS);
     _Alignas(64) float mixed[ROWS][padded];
-    t = (Tile){.a = (char *)weights, .a_stride = sizeof weights[0], .b_step = j->size * lane_bytes, .steps = BLOCK / depth,
-               .blocks = blocks, .segments = count / BLOCK, .block_bytes = j->block_bytes, .c_stride = padded,
-               .ahead_step = t.ahead_step};
+    t = (Tile){.a = (char *)weights, .a_stride = sizeof weights[0], .b_step = j->size * lane_bytes,
+               .steps = BLOCK / depth, .blocks = blocks, .segments = count / BLOCK, .block_bytes = j->block_bytes,
+               .c_stride = padded, .ahead_step = t.ahead_step};
     for (int column = 0; column < j->size; column += COLUMNS) {
         for (int v = 0; v < VECTORS; v++) t.b[v] = values + MIN(column + v * LANES, j->size - LANES) * lane_bytes;
         t.ahead = keys + (blocks[t.segments - 1] + 1) * j->block_bytes + column * count * b_size(format);
@@ -226,7 +234,8 @@ static int plan(const Attending *j, bool split, Work *works) {
     for (int h = 0; h < j->a->kv_heads; h++)
         for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
             for (int first = 0; first < chunk->count * j->group; first += TASK_QUERIES) {
-                int count = MIN(TASK_QUERIES, chunk->count * j->group - first), span = visible_low(j, chunk, first) / SPAN;
+                int count = MIN(TASK_QUERIES, chunk->count * j->group - first);
+                int span = visible_low(j, chunk, first) / SPAN;
                 int spans = CEIL_DIV(visible_high(j, chunk, first + count - 1), SPAN) - span, parts = split ? spans : 1;
                 for (int i = 0; works && i < parts; i++)
                     works[total + i] = (Work){chunk, h, first, count, span + i, spans / parts, i ? 0 : parts};
@@ -238,7 +247,9 @@ static int plan(const Attending *j, bool split, Work *works) {
 static bool attend(Context *context, const Op *op) {
     const Step *step = context->step;
     const Attention *a = &op->attention;
-    Attending j = {context, a, step->slots[op->source], step->slots[op->target], ROUND_UP(a->head_size, 16), a->heads / a->kv_heads};
+    Attending j = {context, a, step->slots[op->source], step->slots[op->target]};
+    j.size = ROUND_UP(a->head_size, 16);
+    j.group = a->heads / a->kv_heads;
     j.qkv_stride = ROUND_UP((a->heads + 2 * a->kv_heads) * a->head_size, GROUP);
     j.target_stride = ROUND_UP(op->width, GROUP);
     j.query_bytes = j.size * a_size(a->format);

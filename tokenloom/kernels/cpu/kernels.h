@@ -15,6 +15,7 @@
 enum {
     BLOCK = 16,  // positions in a cache block
     GROUP = 64,  // rows and matrices are padded to a multiple of this; it is also how many int8 values share a scale
+    SHELF = 64,  // cache blocks that lie together, for all layers, so that a little use touches few pages
     MAX_TOP = 20,
 };
 enum Format { F32, F16, BF16, INT8 };
@@ -22,7 +23,8 @@ enum Activation { NONE, SILU, GELU, GELU_TANH, RELU };
 enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS };
 
 // Panels of `Isa.columns` output columns, each laid out [inputs / depth][columns][depth] so that it streams.
-// In a gated matrix, each GROUP of columns is half gate and half up. In INT8, the columns' scales follow each GROUP of inputs.
+// In a gated matrix, each GROUP of columns is half gate and half up.
+// In INT8, the columns' scales follow each GROUP of inputs.
 typedef struct {
     const char *data;
     const float *bias;
@@ -36,11 +38,13 @@ typedef struct {
 } Norm;
 
 typedef struct {
-    // [key heads][blocks] of keys [size / depth][BLOCK][depth], and of values [BLOCK / depth][size][depth]
+    // On each shelf, [key heads][SHELF] blocks.
+    // A block of keys is [size / depth][BLOCK][depth], and one of values [BLOCK / depth][size][depth].
     char *keys, *values;
     const float *rotary;
     Norm query_norm, key_norm;
-    int blocks, format, heads, kv_heads, head_size, rotated, window;
+    int shelf_stride;  // in blocks
+    int format, heads, kv_heads, head_size, rotated, window;
     float scale;
 } Attention;
 

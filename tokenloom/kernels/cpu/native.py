@@ -10,6 +10,7 @@ from typing import Any
 from tokenloom.errors import StartupError
 
 GROUP = 64
+SHELF = 64
 MAX_TOP = 20
 F32, F16, BF16, INT8 = range(4)
 EMBED, PROJECT, ATTEND, OUTPUTS = range(4)
@@ -28,7 +29,7 @@ Attention = _structure(
     "Attention",
     (c_void_p, "keys values rotary"),
     (Norm, "query_norm key_norm"),
-    (c_int, "blocks format heads kv_heads head_size rotated window"),
+    (c_int, "shelf_stride format heads kv_heads head_size rotated window"),
     (c_float, "scale"),
 )
 Op = _structure(

@@ -5,7 +5,7 @@
 
 // 2^x for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down. Degree 6 is good for float32, and 4 for bfloat16.
 INLINE vf power_of_two(vf x, const int degree) {
-    static const float taylor[] = {1, 0.69314718f, 0.24022651f, 0.055504109f, 0.0096181291f, 0.0013333558f, 0.0001540353f};
+    static const float taylor[] = {1, 0.69314718f, 0.24022651f, 0.055504109f, 9.6181291e-3f, 1.333356e-3f, 1.54035e-4f};
     x = at_least(x, splat(-127));
     vf shifted = x + (ROUNDER + 127), fraction = x - (shifted - (ROUNDER + 127)), sum = splat(taylor[degree]);
     UNROLLED for (int i = degree - 1; i >= 0; i--) sum = fused(sum, fraction, splat(taylor[i]));

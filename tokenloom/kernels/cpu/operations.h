@@ -1,7 +1,7 @@
 // The operations, written once for every instruction set.
 //
 // The rule that they all keep: an output element is summed in one order, whatever the number of rows, the chunking or
-// the threads. So threads split outputs and never a sum, and the build forbids the compiler to fuse or reorder arithmetic.
+// the threads. So threads split outputs and never a sum, and the build forbids the compiler to fuse or reorder them.
 #include "numerics.h"
 #include "tile.h"
 

@@ -65,7 +65,8 @@ static void project_group(void *job, int index, int thread) {
 
     _Alignas(64) float sums[TASK_ROWS][GROUP];
     int inputs = ROUND_UP(matrix->inputs, GROUP), lane_bytes = depth_of(format) * b_size(format);
-    Tile t = {.a_stride = p->staged_stride, .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT, .segments = 1, .c_stride = GROUP};
+    Tile t = {.a_stride = p->staged_stride, .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT,
+              .segments = 1, .c_stride = GROUP};
     const char *b = matrix->data + (size_t)group * b_steps(inputs, format) * GROUP * lane_bytes;
     for (int column = 0; column < GROUP; column += COLUMNS)
         for (int k = 0; k < inputs; k += SLICE, b += t.steps * t.b_step) {
@@ -109,7 +110,8 @@ static bool project(Context *context, const Op *op) {
 
 // A table is packed like any matrix, so that a tied head shares its memory: a token is one of its columns.
 static void add_column(const Matrix *table, int column, float *to) {
-    int format = table->format, depth = depth_of(format), size = b_size(format), inputs = ROUND_UP(table->inputs, GROUP);
+    int format = table->format, depth = depth_of(format), size = b_size(format);
+    int inputs = ROUND_UP(table->inputs, GROUP);
     const char *top = table->data + ((size_t)(column / COLUMNS) * inputs * COLUMNS + column % COLUMNS * depth) * size;
     for (int i = 0; i < inputs; i += LANES) {
         vf x = {0};
