@@ -89,6 +89,14 @@ def test_a_long_neighbour_does_not_change_a_dynamic_rotary_model(tmp_path):
     assert logits_in_steps(model, random_tokens(20), [20]).equal(alone)
 
 
+def test_a_longrope_model_is_right_on_both_sides_of_its_original_length(tmp_path):
+    options = rope("longrope", short_factor=[1.0] * 6, long_factor=[4.0] * 6)
+    network, tokens = tiny_network("phi3", original_max_position_embeddings=16, **options), random_tokens(20)
+    actual = logits_in_steps(model_of(save(network, tmp_path)), tokens, range(14, 21))[13:]
+    expected = torch.stack([expected_logits(network, tokens[:stop])[-1] for stop in range(14, 21)])
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
 def test_sharded_and_pickled_checkpoints_load_alike(tmp_path):
     network, tokens = tiny_network(), random_tokens(9)
     save(network, tmp_path / "sharded", max_shard_size="100KB")
@@ -129,6 +137,19 @@ def test_a_missing_or_misshapen_weight_is_refused_by_name(tmp_path):
         edit_config(tmp_path, intermediate_size=100, hidden_act=activation)
         with pytest.raises(StartupError, match=r"lacks the weight lm_head\.weight"):
             model_of(tmp_path)
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
+    network, tokens = tiny_network(tie_word_embeddings=True), random_tokens(9)
+    save(network, tmp_path)
+    edit_weights(tmp_path, lambda each: each.update({"lm_head.weight": each.pop("model.embed_tokens.weight")}))
+    actual = logits_in_steps(model_of(tmp_path), tokens, [9])
+    torch.testing.assert_close(actual, expected_logits(network, tokens), atol=3e-4, rtol=0)
+
+
+def test_rotating_more_than_a_head_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="rotates 64 dimensions, and a head has 12"):
+        model_of(save(tiny_network("gptj", rotary_dim=64), tmp_path))
 
 
 def test_remote_code_is_not_run_unasked(tmp_path):

@@ -32,6 +32,9 @@ class Fallback:
         self._arguments = set(inspect.signature(network.forward).parameters) if config else set()
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         self._growing = [m for m in network.modules() if _scales_with_length(m)]
+        # Past this length LongRoPE changes its frequencies for every position, so cached keys go out of date.
+        rotary = getattr(config, "rope_parameters", None) or {}
+        self._switch = rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else context
         sizes = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         self.token_bytes = max(1, 2 * sizes * kernels.dtype.itemsize)
         with torch.inference_mode():
@@ -65,7 +68,7 @@ class Fallback:
 
     def _extend(self, chunk: Chunk) -> Tensor:
         cache, start = self._caches.pop(chunk.sequence, (None, 0))
-        if cache is None or start != chunk.start:
+        if cache is None or start != chunk.start or start <= self._switch < chunk.stop:
             cache, start = None, 0
         runs = [chunk.tokens[start : chunk.stop]]
         if cache is not None and not self.chunkable:

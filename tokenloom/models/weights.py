@@ -46,17 +46,22 @@ class WeightReader:
         self.shape = architecture
         self.names = architecture.names
         self.kernels = kernels
-        self.root = self.names.root if f"{self.names.root}{self.names.tokens}.weight" in source else ""
+        self.root = self.names.root if f"{self.names.root}{self.names.final_norm}.weight" in source else ""
         self.rotary = None
         if rotary := architecture.rotary:
+            if (size := 2 * len(rotary.frequencies)) > architecture.head_size:
+                raise StartupError(f"The config rotates {size} dimensions, and a head has {architecture.head_size}.")
             angles = torch.arange(context, dtype=torch.float32)[:, None] * rotary.frequencies
             self.rotary = (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(kernels.device)
 
     def read(self, *, quantized: bool = False) -> Weights:
         shape, names, pack = self.shape, self.names, self.kernels.pack
-        embedding = self._tensor(f"{self.root}{names.tokens}.weight", shape.width, shape.hidden)
-        tokens = pack(embedding, table=True)
         head_name = next((name for name in names.head if f"{name}.weight" in self.source), None)
+        table_name = self.root + names.tokens
+        if shape.tied and head_name and f"{table_name}.weight" not in self.source:
+            table_name = head_name  # a tied matrix is stored once, under either name
+        embedding = self._tensor(f"{table_name}.weight", shape.width, shape.hidden)
+        tokens = pack(embedding, table=True)
         weight = embedding
         if head_name or not shape.tied:
             weight = self._tensor(f"{head_name or names.head[0]}.weight", shape.width, shape.hidden)
