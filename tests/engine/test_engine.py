@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from tests.tiny import PYTHIA, SMOLLM2, generate, save, tiny_network
+from tests.tiny import PYTHIA, SMOLLM2, byte_tokenizer, generate, save, tiny_network
 from tokenloom.errors import RequestError, StartupError
 
 
@@ -81,6 +81,20 @@ def test_token_healing_lets_a_prompt_end_inside_a_token(load):
     assert healed.text.startswith(prompt + "//")
     assert runtime.vocabulary.decode(healed.token_ids[:1]) == "://"
     assert answer(runtime, prompt=prompt, max_length=9, token_healing=True, regex="[/a-z]{5}").text == "//www"
+
+
+def test_token_healing_leaves_an_end_token_in_the_prompt(load, tiny_llama):
+    runtime, fields = load(tiny_llama), {"prompt": "Q: hi\n", "eos": "\n", "max_length": 5}
+    assert answer(runtime, **fields, token_healing=True).text == answer(runtime, **fields).text != ""
+
+
+def test_an_end_token_that_the_model_cannot_write_is_refused(load, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(99)])
+    save(tiny_network(), tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(RequestError, match="0 to 299"):
+        answer(load(tmp_path), prompt="a", eos="<98>")
 
 
 def test_requests_in_one_batch_keep_their_own_settings(load, tiny_llama):

@@ -51,9 +51,13 @@ class Intake:
         if request.echo:
             echo = request.prompt if isinstance(request.prompt, str) else vocabulary.decode(tokens)
         sampler, end_tokens = self._sampler(request), self._end_tokens(request)
+        # A guide decides for itself where a constrained answer ends, even if an end token is also plain text.
+        ends = frozenset() if request.constraint else end_tokens
         healed = b""
         # A special token has no text to heal, and the model needs at least one token to go on from.
-        if request.token_healing and max_length and len(tokens) > 1 and vocabulary.pieces[tokens[-1]]:
+        # An end token would end the answer as soon as it was written again.
+        healable = len(tokens) > 1 and vocabulary.pieces[tokens[-1]] and tokens[-1] not in ends
+        if request.token_healing and max_length and healable:
             healed = vocabulary.pieces[tokens.pop()]
         guide = None
         if request.constraint or healed:
@@ -69,8 +73,7 @@ class Intake:
             max_length=max_length,
             pieces=vocabulary.pieces,
             sampler=sampler,
-            # A guide decides for itself where a constrained answer ends, even if an end token is also plain text.
-            end_tokens=frozenset() if request.constraint else end_tokens,
+            end_tokens=ends,
             guide=guide,
             text=TextStream(request.stop_strings, len(healed)),
             echo=echo,
@@ -127,7 +130,8 @@ class Intake:
         """The token with this text. The table comes first, as some tokenizers would put a space before it."""
         pieces, piece = self.vocabulary.pieces, text.encode(errors="replace")
         tokens = self.vocabulary.encode(piece.decode(), start=False)
-        if piece and not (len(tokens) == 1 and pieces[tokens[0]] in (piece, b"")) and piece in pieces:
+        exact = len(tokens) == 1 and (tokens[0] >= len(pieces) or pieces[tokens[0]] in (piece, b""))
+        if piece and not exact and piece in pieces:
             return len(pieces) - 1 - pieces[::-1].index(piece)  # the last, since byte tokens come before words
         if len(tokens) != 1:
             raise RequestError("eos", f"{text!r:.40} is {len(tokens):,} tokens, not one. For longer text, use stop.")
