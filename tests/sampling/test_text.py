@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from tests.tiny import GPT2, PYTHIA, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
@@ -36,6 +36,11 @@ def test_sentencepiece_keeps_the_space_before_the_first_new_word_and_starts_once
     assert stream(vocabulary.pieces[token] for token in whole[len(prompt) :]) == " answer 🦩"
     for text in ("the", tokenizer.bos_token + "the"):
         assert vocabulary.encode(text).count(tokenizer.bos_token_id) == 1
+
+
+def test_a_tokenizer_of_plain_bytes_keeps_characters_that_take_several():
+    vocabulary, text = Vocabulary(ByT5Tokenizer(), 384), "déjà vu 🦩"
+    assert stream(vocabulary.pieces[token] for token in vocabulary.encode(text)) == text
 
 
 def test_text_ends_before_the_first_stop_to_complete_however_it_is_split():

@@ -56,15 +56,23 @@ def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
             name.translate(table).encode("latin-1") if alphabet.issuperset(name) else name.encode() for name in names
         ]
     if kinds & {"Metaspace", "ByteFallback"}:
-        return [
-            bytes.fromhex(byte[1]) if (byte := _BYTE_PIECE.fullmatch(name)) else name.replace("▁", " ").encode()
-            for name in names
-        ]
+        return [_named_byte(name) or name.replace("▁", " ").encode() for name in names]
     # Any other scheme: what a token adds when it follows another, so that joining spaces count.
     anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
     skip = len(tokenizer.decode(anchor))
     texts = (tokenizer.decode([*anchor, i], clean_up_tokenization_spaces=False) for i in range(len(names)))
-    return [text[skip:].encode() for text in texts]
+    return [_named_byte(name) or _alone(name, text[skip:]) for name, text in zip(names, texts, strict=True)]
+
+
+def _named_byte(name: str) -> bytes | None:
+    byte = _BYTE_PIECE.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else None
+
+
+def _alone(name: str, text: str) -> bytes:
+    """ByT5 and its like name a byte by its Latin-1 character, and cannot decode part of a character."""
+    is_byte = len(name) == 1 and "\x80" <= name <= "\xff" and text in ("", "\ufffd")
+    return name.encode("latin-1") if is_byte else text.encode()
 
 
 def _byte_level_table() -> tuple[dict[int, int], set[str]]:
