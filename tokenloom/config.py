@@ -91,7 +91,9 @@ class EngineConfig(Settings):
     )
     quantize: str | None = setting(None, "quantize the weights at load", choices=("int8",))
     kernels: str = setting(
-        "auto", "which kernels run the model", choices=("auto", "avx512", "avx2", "neon", "triton", "reference")
+        "auto",
+        "which kernels run the model",
+        choices=("auto", "avx512", "avx512f", "avx2", "neon", "triton", "reference"),
     )
     threads: int | None = setting(None, "CPU threads (default: the cores this process may use)", within=(1, 256))
     deterministic: bool = setting(False, "insist on answers that are bit-equal under any load")

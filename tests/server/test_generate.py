@@ -291,5 +291,6 @@ def test_info_describes_the_model_and_the_limits(tiny_llama):
     with serving(tiny_llama, {"served_model_name": "mine"}, max_waiting=5, context_length=200) as server:
         info = server.client.get("/info").json()
     assert (info["model"], info["device"], info["dtype"], info["attention"]) == ("mine", "cpu", "float32", "causal")
-    assert info["kernels"] in ("avx512", "avx2", "neon", "reference") and isinstance(info["repeatable"], bool)
+    assert info["kernels"] in ("avx512", "avx512f", "avx2", "neon", "reference")
+    assert isinstance(info["repeatable"], bool)
     assert info["limits"].items() >= {"context_length": 200, "max_waiting": 5, "max_body_bytes": 4 * 2**20}.items()

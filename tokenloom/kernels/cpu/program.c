@@ -11,7 +11,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-extern const Isa avx512, avx2, neon_dot, neon;
+extern const Isa avx512, avx512f, avx2, neon_dot, neon;
 
 // The instruction sets that this CPU runs, fastest first; NULL after the last.
 EXPORT const Isa *tl_isa(int index) {
@@ -20,6 +20,7 @@ EXPORT const Isa *tl_isa(int index) {
     unsigned a, b, c, d;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) *next++ = &avx512;
+    if (__builtin_cpu_supports("avx512bw")) *next++ = &avx512f;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *next++ = &avx2;
 #elif defined(__aarch64__) && defined(__linux__)
     *next++ = getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &neon_dot : &neon;

@@ -69,7 +69,7 @@ static float rough_threshold(const float *x, int size, float top, int k, float *
 static int draw_token(const Draw *d, const float *x, int size, float top, float *kept, float *weights, int *ids) {
     float low = -INFINITY;
     if (d->top_k) {
-        low = MAX(rough_threshold(x, size, top, d->top_k, weights), -3.4e38f);
+        low = fmaxf(rough_threshold(x, size, top, d->top_k, weights), -3.4e38f);
         int count = 0;
         for (int i = 0; (i = next_at_least(x, i, size, low)) < size; i++) ids[count] = i, kept[count++] = x[i];
         x = kept, size = count;

@@ -1,0 +1,39 @@
+// AVX-512 as Skylake to Ice Lake have it. avx512.c compiles this again for CPUs with dot products.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifndef ISA
+#define TARGET "avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"
+#define ISA avx512f
+#define ISA_NAME "avx512f"
+#endif
+#define LANES 16
+#define VECTORS 4
+#include "vector.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf at_least(vf x, vf low) { return _mm512_max_ps(low, x); }
+INLINE float lane_sum(vf x) { return _mm512_reduce_add_ps(x); }
+INLINE float lane_max(vf x) { return _mm512_reduce_max_ps(x); }
+INLINE bool any_at_least(vf x, vf low) { return _mm512_cmp_ps_mask(x, low, _CMP_GE_OQ); }
+INLINE vf from_f16(vh x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE vf from_bf16(vh x) { return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)x), 16); }
+INLINE vh to_f16(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#if BF16_DEPTH == 2
+INLINE vh to_bf16(vf x) { return (vh)_mm512_cvtneps_pbh(x); }
+INLINE vf dot_bf16(vf sum, vf a, vf b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE vi dot_int8(vi sum, vi a, vi weights) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)a);
+}
+#else
+INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
+// As in avx2.c, with a mask in place of the sign instruction.
+INLINE vi dot_int8(vi sum, vi a, vi weights) {
+    __m512i x = (__m512i)a, w = (__m512i)weights;
+    w = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), _mm512_setzero_si512(), w);
+    return sum + (vi)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(x), w), _mm512_set1_epi16(1));
+}
+#endif
+
+#include "operations.h"
+#endif
