@@ -17,7 +17,8 @@ class TextStream:
         piece, self._skip = piece[self._skip :], max(0, self._skip - len(piece))
         text = self._held + self._decoder.decode(piece)
         # The stop that is completed first wins, so the cut does not depend on where tokens end.
-        if found := [(at + len(stop), at) for stop, start in self._stops.items() if (at := text.find(stop, start)) >= 0]:
+        found = [(at + len(stop), at) for stop, start in self._stops.items() if (at := text.find(stop, start)) >= 0]
+        if found:
             self.stopped = True
             return text[: min(found)[1]]
         starts = {stop: _unfinished(text, stop, start) for stop, start in self._stops.items()}
