@@ -21,7 +21,11 @@ INLINE float lane_max(vf x) {
 }
 INLINE bool any_at_least(vf x, vf low) { return _mm256_movemask_ps((vf)(x >= low)); }
 INLINE vf from_f16(vh x) { return _mm256_cvtph_ps((__m128i)x); }
-INLINE vf from_bf16(vh x) { return (vf)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)x), 16); }
+// A broadcast is free with the load, which leaves one instruction to widen with.
+INLINE vf from_bf16(vh x) {
+    vu bytes = 0x01008080 + 0x02020000 * (vu){0, 1, 2, 3, 4, 5, 6, 7};
+    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (__m256i)bytes);
+}
 INLINE vh to_f16(vf x) { return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
 // Moving the signs to one side makes the other unsigned, and small enough that pairs cannot saturate.

@@ -17,15 +17,21 @@ INLINE float lane_sum(vf x) { return _mm512_reduce_add_ps(x); }
 INLINE float lane_max(vf x) { return _mm512_reduce_max_ps(x); }
 INLINE bool any_at_least(vf x, vf low) { return _mm512_cmp_ps_mask(x, low, _CMP_GE_OQ); }
 INLINE vf from_f16(vh x) { return _mm512_cvtph_ps((__m256i)x); }
-INLINE vf from_bf16(vh x) { return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)x), 16); }
 INLINE vh to_f16(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #if BF16_DEPTH == 2
+INLINE vf from_bf16(vh x) { return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)x), 16); }
 INLINE vh to_bf16(vf x) { return (vh)_mm512_cvtneps_pbh(x); }
 INLINE vf dot_bf16(vf sum, vf a, vf b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)a);
 }
 #else
+// Widening takes turns from the multipliers, so it is one shuffle. That leaves the middle quarters swapped.
+INLINE vf from_bf16(vh x) {
+    vu bytes = 0x01008080 + 0x02020000 * (vu){0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7};
+    return (vf)_mm512_shuffle_epi8(_mm512_broadcast_i64x4((__m256i)x), (__m512i)bytes);
+}
+#define BF16_SWAP(x) (vf)_mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(3, 1, 2, 0))
 INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
 // As in avx2.c, with a mask in place of the sign instruction.
 INLINE vi dot_int8(vi sum, vi a, vi weights) {

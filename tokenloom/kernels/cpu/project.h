@@ -122,7 +122,8 @@ static void add_column(const Matrix *table, int column, float *to) {
             if (format == F32) x[lane] = READ(float, at);
             else narrow[lane] = READ(uint16_t, at);
         }
-        WRITE(to + i, load(to + i) + (format == F32 ? x : format == F16 ? from_f16(narrow) : from_bf16(narrow)));
+        if (format != F32) x = format == F16 ? from_f16(narrow) : from_bf16(narrow);
+        WRITE(to + i, load(to + i) + swapped(x, format));
     }
 }
 

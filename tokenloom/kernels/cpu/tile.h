@@ -8,6 +8,12 @@ INLINE int depth_of(int format) { return format == INT8 ? 4 : format == BF16 ? B
 INLINE int b_size(int format) { return format == F32 ? 4 : format == INT8 ? 1 : 2; }
 INLINE int a_size(int format) { return 4 / depth_of(format); }
 
+// Between the true order of lanes and the one that from_bf16 gives, either way.
+#ifndef BF16_SWAP
+#define BF16_SWAP(x) x
+#endif
+INLINE vf swapped(vf x, int format) { return format == BF16 ? BF16_SWAP(x) : x; }
+
 INLINE void write_a(char *row, int i, vf x, int format) {
     if (depth_of(format) == 2) WRITE(row + 2 * i, to_bf16(x));
     else WRITE(row + 4 * i, x);
@@ -47,7 +53,7 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
     vf sums[ROWS][VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = t->resume ? load(t->c + r * t->c_stride + v * LANES) : splat(0);
+            sums[r][v] = t->resume ? swapped(load(t->c + r * t->c_stride + v * LANES), format) : splat(0);
     const char *a = t->a, *ahead = t->ahead;
     for (int segment = 0; segment < t->segments; segment++) {
         size_t at = t->blocks[segment] * t->block_bytes;
@@ -71,7 +77,7 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
         }
     }
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(t->c + r * t->c_stride + v * LANES, sums[r][v]);
+        UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(t->c + r * t->c_stride + v * LANES, swapped(sums[r][v], format));
 }
 
 // Exact integer sums within each group of inputs, scaled and added up in C.
