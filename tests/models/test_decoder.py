@@ -1,12 +1,14 @@
 import json
+import math
 import random
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.workloads import PROSE
 from tests.tiny import GPT2, PYTHIA, SMOLLM2, WIDTH, generate, save, tiny_network
 from tokenloom.config import EngineConfig
 from tokenloom.errors import RequestError, StartupError
@@ -215,23 +217,35 @@ def test_greedy_text_matches_a_plain_cached_loop(name, load):
     assert (answer.token_ids, answer.text) == (tokens, tokenizer.decode(tokens))
 
 
-def test_narrow_weights_stay_close_to_float32():
-    loaded = load_model(EngineConfig(model=SMOLLM2, device="cpu", quantize="int8"))
-    loaded.model.allocate(64)
-    tokens = loaded.tokenizer.encode(
+def by_transformers(dtype, tokens):
+    return expected_logits(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), tokens)
+
+
+def divergence(exact, logits):
+    return (exact.softmax(-1) * (exact.log_softmax(-1) - logits.log_softmax(-1))).sum(-1).mean()
+
+
+def test_bfloat16_is_as_close_to_float32_as_in_transformers():
+    tokens = AutoTokenizer.from_pretrained(SMOLLM2).encode(
         "The harbour froze in late November, and the ferries stayed at their moorings until spring. Each morning the "
         "baker walked across the ice with a sledge of bread for the island, where forty families waited for news."
     )
-
-    def by_transformers(dtype):
-        return expected_logits(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), tokens)
-
-    exact = by_transformers(torch.float32).log_softmax(-1)
-
-    def divergence(logits):
-        return (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()
-
-    theirs = divergence(by_transformers(torch.bfloat16))
+    exact = by_transformers(torch.float32, tokens)
+    theirs = divergence(exact, by_transformers(torch.bfloat16, tokens))
     for kernels in KERNELS:
-        assert divergence(logits_in_steps(model_of(SMOLLM2, kernels=kernels), tokens, [len(tokens)])) <= theirs
-    assert divergence(logits_in_steps(loaded.model, tokens, [len(tokens)])) < 0.01
+        assert divergence(exact, logits_in_steps(model_of(SMOLLM2, kernels=kernels), tokens, [len(tokens)])) <= theirs
+
+
+def test_int8_stays_close_to_float32():
+    # A few positions hold much of the divergence, so its mean needs hundreds of them.
+    tokens = AutoTokenizer.from_pretrained(SMOLLM2).encode(PROSE)[:512]
+    logits = logits_in_steps(model_of(SMOLLM2, quantize="int8"), tokens, [len(tokens)])
+    assert divergence(by_transformers(torch.float32, tokens), logits) < 0.01
+
+
+def test_the_rotary_table_is_correctly_rounded_so_that_every_start_has_the_same(tiny_llama):
+    model = model_of(tiny_llama)
+    table = model.weights.layers[0].attention.rotary
+    angles = torch.arange(len(table))[:, None] * model.architecture.rotary.frequencies
+    exact = [[list(map(function, row)) for function in (math.cos, math.sin)] for row in angles.tolist()]
+    assert torch.equal(table, torch.tensor(exact))

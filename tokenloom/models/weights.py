@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -51,8 +52,11 @@ class WeightReader:
         if rotary := architecture.rotary:
             if (size := 2 * len(rotary.frequencies)) > architecture.head_size:
                 raise StartupError(f"The config rotates {size} dimensions, and a head has {architecture.head_size}.")
-            angles = torch.arange(context, dtype=torch.float32)[:, None] * rotary.frequencies
-            self.rotary = (torch.stack([angles.cos(), angles.sin()], 1) * rotary.gain).to(kernels.device)
+            angles = (torch.arange(context, dtype=torch.float32)[:, None] * rotary.frequencies).double().numpy()
+            # Not torch's cosine: with MKL, a process's first call now and then gives one thread's share an error of
+            # 1e-4, and answers would differ from one start to the next.
+            table = np.stack([np.cos(angles), np.sin(angles)], 1) * rotary.gain
+            self.rotary = torch.from_numpy(table).float().to(kernels.device)
 
     def read(self, *, quantized: bool = False) -> Weights:
         shape, names, pack = self.shape, self.names, self.kernels.pack
