@@ -21,7 +21,8 @@ from tokenloom.kernels.reference import ACTIVATIONS, Dense
 from tokenloom.kernels.step import Chunk, Draw, Step
 
 HEAD_SIZES = (64, 80, 96, 128, 256)
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# The sizes that the tests compile. Sizes are padded to a power of 2, and the largest needs the most shared memory.
+TESTED = {torch.bfloat16: (64, 80, 128, 256), torch.float16: (80,), torch.float32: (256,)}
 CARD = Card(torch.device("meta"), 1)
 
 
@@ -70,14 +71,12 @@ def main(capability, everything):
             print(json.dumps(facts | case), flush=True)
 
     JITFunction.run = compile_only
-    for dtype in DTYPES:
-        for size in HEAD_SIZES:
-            # Sizes are padded to a power of 2, and the two 16-bit types differ in one instruction.
-            if everything or size == 80 or (size != 96 and dtype != torch.float16):
-                for fixed in (False, True):
-                    case = {"dtype": str(dtype), "size": size, "fixed": fixed}
-                    for group in (4, 1, 2) if everything else (4,):
-                        attend(dtype, size, fixed, group, rotated={64: 0, 80: 20}.get(size, size), normed=size == 128)
+    for dtype, sizes in TESTED.items():
+        for size in HEAD_SIZES if everything else sizes:
+            for fixed in (False, True):
+                case = {"dtype": str(dtype), "size": size, "fixed": fixed}
+                for group in (4, 1, 2) if everything else (4,):
+                    attend(dtype, size, fixed, group, rotated={64: 0, 80: 20}.get(size, size), normed=size == 128)
         case = {"dtype": str(dtype)}
         project(dtype, 7)
     case = {}
