@@ -2,7 +2,7 @@ import pytest
 
 from tests.tiny import save, tiny_network
 from tokenloom.config import EngineConfig
-from tokenloom.engine.runtime import Runtime
+from tokenloom.runtime import Runtime
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ import torch
 from tests.gpu.cards import DEVICE, ON_GPU, StandIn, make_card
 from tests.tiny import END, generate, save, tiny_network
 from tokenloom.config import EngineConfig
-from tokenloom.engine.runtime import Runtime
 from tokenloom.errors import StartupError
 from tokenloom.kernels import choose
 from tokenloom.kernels.cuda import attention, card, check, dense, graphs, tuned
@@ -20,7 +19,8 @@ from tokenloom.kernels.cuda.card import Card, Memory
 from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.kernels.step import Chunk
 from tokenloom.models import loading
-from tokenloom.models.checkpoint import Checkpoint
+from tokenloom.models.checkpoints.checkpoint import Checkpoint
+from tokenloom.runtime import Runtime
 
 PROMPT = [(7 * i * i + 3) % 256 for i in range(37)]
 

@@ -11,7 +11,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from tests.commands import wait_for
 from tests.server.sdk import HI, MODEL, events, post, refusal, serving_sdk
 from tests.tiny import END, byte_tokenizer
-from tokenloom.server.openai.bodies import ChatBody, CompletionBody
+from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody
 
 BODIES = [{"prompt": "Hi"}, {"messages": HI}]
 both_routes = pytest.mark.parametrize("body", BODIES, ids=["completions", "chat"])

@@ -12,7 +12,7 @@ import pytest
 
 from tests.server.sdk import HI, MODEL, refusal, serving_sdk
 from tests.tiny import END, WIDTH, byte_tokenizer
-from tokenloom.server.openai.calls import ListReader, TagReader
+from tokenloom.server.dialects.openai.calls import ListReader, TagReader
 
 SCHEMAS = {
     "weather": {

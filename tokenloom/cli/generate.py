@@ -111,8 +111,8 @@ def _generate(arguments: argparse.Namespace) -> None:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         prompt = [*system, {"role": "user", "content": prompt}]
 
-    from tokenloom.engine.runtime import Runtime
     from tokenloom.library.model import Model
+    from tokenloom.runtime import Runtime
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with Model(Runtime(config)) as model:

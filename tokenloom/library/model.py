@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 from tokenloom.config import DEFAULT_MODEL, EngineConfig
 from tokenloom.engine.output import Output, join
 from tokenloom.engine.request import Request
-from tokenloom.engine.runtime import Runtime
 from tokenloom.engine.worker import Admission
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
+from tokenloom.runtime import Runtime
 
 # The fields of /generate: the others of a Request serve the OpenAI routes.
 FIELDS = {each.name for each in fields_of(Request)} - {

@@ -10,10 +10,10 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.engine.runtime import Runtime
 from tokenloom.errors import StartupError
 from tokenloom.library.wrapper import AutoregressiveWrapper, evaluating
 from tokenloom.models.loading import adopt_network
+from tokenloom.runtime import Runtime
 
 _OF_LOADING = ("model", "revision", "trust_remote_code", "attention", "device", "dtype", "kernels")
 

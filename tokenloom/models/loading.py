@@ -12,7 +12,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
 from tokenloom.kernels.ops import Kernels
-from tokenloom.models.checkpoint import Checkpoint, as_token_list
+from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import Architecture, UnsupportedError, describe

@@ -8,7 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tokenloom.server import native, openai, playground
+from tokenloom.server import native, playground
+from tokenloom.server.dialects import openai
 from tokenloom.server.errors import translate
 from tokenloom.server.gate import Gate
 from tokenloom.server.schemas import ErrorAnswer

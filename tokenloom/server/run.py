@@ -22,7 +22,7 @@ from tokenloom.server.connection import Connection
 from tokenloom.server.service import Service
 
 if TYPE_CHECKING:
-    from tokenloom.engine.runtime import Runtime
+    from tokenloom.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

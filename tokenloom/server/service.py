@@ -21,7 +21,7 @@ from tokenloom.server.job import Job, current_ticket
 from tokenloom.server.metrics import Metrics
 
 if TYPE_CHECKING:
-    from tokenloom.engine.runtime import Runtime
+    from tokenloom.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 from fastapi import Response
 
 from tokenloom.engine.output import Finish, Output
+from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody, StreamOptions
+from tokenloom.server.dialects.openai.calls import Reader
+from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.job import Job
-from tokenloom.server.openai.bodies import ChatBody, OpenAIBody, StreamOptions
-from tokenloom.server.openai.calls import Reader
-from tokenloom.server.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.responses import EventResponse, WholeResponse
 
 Json = dict[str, Any]

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tokenloom.engine.chat import Chat
-from tokenloom.engine.messages import check_tools
+from tokenloom.chat.messages import check_tools
+from tokenloom.chat.template import Chat
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
-from tokenloom.server.openai.bodies import ChatBody
-from tokenloom.server.openai.calls import ArgumentsReader, ListReader, Reader, TagReader
+from tokenloom.server.dialects.openai.bodies import ChatBody
+from tokenloom.server.dialects.openai.calls import ArgumentsReader, ListReader, Reader, TagReader
 
 _DATA = {"const", "enum", "default", "examples"}
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}

@@ -5,13 +5,13 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tokenloom.engine.chat import CALL_END
+from tokenloom.chat.template import CALL_END
 from tokenloom.errors import RequestError
-from tokenloom.server.openai.answers import ChatChoice, TextChoice, respond
-from tokenloom.server.openai.bodies import ChatBody, CompletionBody, check_model
-from tokenloom.server.openai.logprobs import ChatScores, TextScores
-from tokenloom.server.openai.tools import ToolUse
-from tokenloom.server.openai.translation import Translation
+from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, respond
+from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, check_model
+from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
+from tokenloom.server.dialects.openai.tools import ToolUse
+from tokenloom.server.dialects.openai.translation import Translation
 from tokenloom.server.service import TheService
 
 router = APIRouter(prefix="/v1")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
+from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.intake import random_seed
-from tokenloom.engine.messages import LIMITS
 from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.dialects.openai.bodies import OpenAIBody, check_model
 from tokenloom.server.job import Job
-from tokenloom.server.openai.bodies import OpenAIBody, check_model
 from tokenloom.server.schemas import SamplingBody
 from tokenloom.server.service import Service
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.tiny import END, SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
-from tokenloom.engine.chat import Chat
+from tokenloom.chat.template import Chat
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.sampling.vocabulary import Vocabulary
 

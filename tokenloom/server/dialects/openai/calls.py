@@ -7,7 +7,7 @@ import string
 from collections.abc import Container
 from typing import Any
 
-from tokenloom.engine.chat import CALL_END, CALL_START
+from tokenloom.chat.template import CALL_END, CALL_START
 
 _HEAD = re.compile(r'[\[,]\{"name":"([^"]*)","arguments":')
 # Up to the first closing tag that is not inside a string.

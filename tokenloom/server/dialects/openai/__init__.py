@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from tokenloom.server.openai import routes, tokenizer
+from tokenloom.server.dialects.openai import routes, tokenizer
 
 router = APIRouter()
 router.include_router(routes.router)

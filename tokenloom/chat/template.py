@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
-from tokenloom.engine.messages import check_messages, check_tools
+from tokenloom.chat.messages import check_messages, check_tools
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.sampling.vocabulary import Vocabulary
 

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from tokenloom.engine.messages import LIMITS
+from tokenloom.chat.messages import LIMITS
 from tokenloom.errors import RequestError
-from tokenloom.server.openai.bodies import Conversation, check_model
+from tokenloom.server.dialects.openai.bodies import Conversation, check_model
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from tokenloom.engine.chat import Chat
-from tokenloom.engine.messages import LIMITS
+from tokenloom.chat.messages import LIMITS
+from tokenloom.chat.template import Chat
 from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError, TokenloomError
 from tokenloom.sampling.guide import Constraint

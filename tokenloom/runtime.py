@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
+from tokenloom.chat.template import Chat
 from tokenloom.config import EngineConfig
-from tokenloom.engine.chat import Chat
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.scheduler import Policy

@@ -1,0 +1,1 @@
+"""A conversation to tokens, and an answer to typed events. Nothing here knows HTTP."""
