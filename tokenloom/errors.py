@@ -1,5 +1,9 @@
 """Every error that tokenloom raises on purpose."""
 
+import copy
+from collections.abc import Mapping
+from typing import Self
+
 
 class TokenloomError(Exception):
     """An error whose message is fit to show to a user."""
@@ -13,23 +17,61 @@ class StartupError(TokenloomError):
     """The model cannot be loaded or served as configured."""
 
 
+class FieldName(str):
+    """A request's field, mentioned in an error's message."""
+
+
 class RequestError(TokenloomError, ValueError):
-    """A request that no server in any state would accept. `param` is the field at fault."""
+    """The caller's own fault, whether it is found on arrival or in mid-answer. `param` is the field at fault.
+
+    The problem is given in parts. Those that are a `FieldName` change with `param` when a front end renames fields.
+    """
 
     status = 400
     code = "invalid_request"
 
-    def __init__(self, param: str | None, problem: str) -> None:
-        super().__init__(f"{param}: {problem}" if param else problem)
+    def __init__(self, param: str | None, *parts: str) -> None:
+        super().__init__(param, *parts)
         self.param = param
-        self.problem = problem
+        self.parts = parts
+
+    @property
+    def problem(self) -> str:
+        return "".join(self.parts)
+
+    def __str__(self) -> str:
+        return f"{self.param}: {self.problem}" if self.param else self.problem
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """The same error, for a caller who knows some fields by other names."""
+        error = copy.copy(self)
+        error.param = self.param and names.get(self.param, self.param)
+        error.parts = tuple(FieldName(names.get(p, p)) if isinstance(p, FieldName) else p for p in self.parts)
+        return error
+
+
+class ContextLengthError(RequestError):
+    """A prompt, or a prompt and the answer that it asks for, does not fit the context.
+
+    Agents shorten their history on this error, and know it by each protocol's wording, so the numbers are data.
+    `prompt_tokens` is a lower bound if the prompt was refused before it was tokenized.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(
+        self, param: str, *parts: str, context: int = 0, prompt_tokens: int = 0, max_tokens: int | None = None
+    ) -> None:
+        super().__init__(param, *parts)
+        self.context, self.prompt_tokens, self.max_tokens = context, prompt_tokens, max_tokens
 
 
 class OverloadedError(TokenloomError):
-    """The queue is full; the same request may succeed later."""
+    """The queue is full, or a key is past its limit; the same request may succeed in `retry_after` seconds."""
 
     status = 429
     code = "overloaded"
+    retry_after = 1
 
 
 class DeadlineError(TokenloomError):

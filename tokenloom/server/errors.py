@@ -34,6 +34,13 @@ class HttpError(TokenloomError):
         self.status, self.code, self.headers = status, code, headers
 
 
+class _NestedError(RequestError):
+    """Its message keeps the path that it was made with, whatever `param` becomes."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: {self.problem}" if self.args[0] else self.problem
+
+
 def error_body(error: TokenloomError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
@@ -47,7 +54,7 @@ def error_response(error: TokenloomError) -> JSONResponse:
 def error_at(path: Path, problem: str) -> RequestError:
     """The message spells the whole path, and `param` is its first field."""
     spelt = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in path).removeprefix(".")
-    error = RequestError(spelt or None, problem if path else f"The body {problem}")
+    error = _NestedError(spelt or None, problem if path else f"The body {problem}")
     error.param = path[0][:80] if path and isinstance(path[0], str) else None
     return error
 

@@ -72,7 +72,4 @@ class Translation:
         try:
             return await self.service.start(count * self.n, build, self.body.timeout)
         except RequestError as error:
-            problem = error.problem
-            for field, name in self.names.items():
-                problem = problem.replace(f"combined with {field},", f"combined with {name},")
-            raise RequestError(self.names.get(error.param or "", error.param), problem) from None
+            raise error.renamed(self.names) from None
