@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
-from tokenloom.cli import bench, generate
+from tokenloom.cli import batch, bench, generate
 from tokenloom.cli.settings import add_settings, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add_settings(serve.add_argument_group("the model"), EngineConfig, positional="model")
     serve.set_defaults(run=_serve)
     generate.configure(command("generate", "[PROMPT]", "stream one answer to the terminal, with no server"))
+    batch.configure(command("batch", "[MODEL]", "answer a file of requests in OpenAI's batch format, with no server"))
     bench.configure(command("bench", "", "load a running OpenAI-compatible server, and print throughput and latency"))
     return parser
 

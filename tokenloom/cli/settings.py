@@ -9,8 +9,12 @@ from tokenloom.config import Settings, flag, public_name, value_type
 S = TypeVar("S", bound=Settings)
 
 
-def add_settings(parser: argparse._ActionsContainer, settings: type[Settings], positional: str = "") -> None:
+def add_settings(
+    parser: argparse._ActionsContainer, settings: type[Settings], positional: str = "", only: tuple[str, ...] = ()
+) -> None:
     for setting in fields(settings):
+        if only and setting.name not in only:
+            continue
         name, about = setting.name, setting.metadata["help"]
         if value_type(setting) is bool:
             action, about = ("store_false", f"do not {about}") if setting.default else ("store_true", about)
