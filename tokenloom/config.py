@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self, get_args
 
@@ -73,7 +74,7 @@ class Settings:
 class EngineConfig(Settings):
     """What to load and how to run it."""
 
-    model: str = setting(DEFAULT_MODEL, "a Hub name or a folder")
+    model: str = setting(DEFAULT_MODEL, "a Hub name, a folder, a .gguf file, OWNER/REPO:Q4_K_M or a PEFT adapter")
     revision: str | None = setting(None, "the Hub branch, tag or commit")
     trust_remote_code: bool = setting(False, "run Python code that ships with the model")
     attention: str = setting(
@@ -82,6 +83,9 @@ class EngineConfig(Settings):
         choices=("auto", "causal", "prefix"),
     )
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's chat template")
+    chat_format: str | None = setting(None, "how the model writes tool calls and reasoning (default: detected)")
+    model_defaults: bool = setting(False, "take settings that a request leaves out from generation_config.json")
+    lora: tuple[str, ...] = setting((), "an adapter to serve beside the model, as NAME=PATH; repeatable")
     context_length: int | None = setting(
         None, "most tokens in a prompt and its answer (default: the model's)", within=(2, 2**30)
     )
@@ -89,7 +93,7 @@ class EngineConfig(Settings):
     dtype: str = setting(
         "auto", "weight precision; auto keeps the checkpoint's", choices=("auto", "float32", "bfloat16", "float16")
     )
-    quantize: str | None = setting(None, "quantize the weights at load", choices=("int8",))
+    quantize: str | None = setting(None, "quantize the weights at load", choices=("int8", "int4"))
     kernels: str = setting(
         "auto",
         "which kernels run the model",
@@ -105,7 +109,15 @@ class EngineConfig(Settings):
         None, "most tokens in a step; fewer keeps streams smoother (default: 256, on a GPU 4,096)", within=(1, 2**16)
     )
     prefix_cache: bool = setting(True, "reuse the cache between requests that start alike")
-    speculation: bool = setting(True, "draft tokens from a request's own text")
+    speculation: bool = setting(True, "draft tokens and check them several at a time")
+    draft_model: str | None = setting(None, "a smaller model with the same vocabulary, to draft tokens with")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lora, Mapping):
+            object.__setattr__(self, "lora", tuple(f"{name}={os.fspath(path)}" for name, path in self.lora.items()))
+        super().__post_init__()
+        if self.draft_model and not self.speculation:
+            raise StartupError("--draft-model has no effect with --no-speculation; leave one of the two out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +129,10 @@ class ServerConfig(Settings):
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL)")
     api_key: tuple[str, ...] = setting((), "a key that clients must send as a bearer token; repeatable", secret=True)
     api_key_file: str | None = setting(None, "a file of such keys, one a line")
+    key_max_requests: int | None = setting(None, "most requests that one key may have open", within=(1, 2**20))
+    key_tokens_per_minute: int | None = setting(
+        None, "prompt and new tokens that one key may use in a minute", within=(1, 2**40)
+    )
     cors_origin: tuple[str, ...] = setting((), "an origin whose web pages may call the server, or *; repeatable")
     max_body_bytes: int = setting(4 * 2**20, "the largest request body", within=(1024, 2**30))
     request_timeout: float = setting(3600.0, "seconds from a request's arrival to its last token", within=_SECONDS)

@@ -9,7 +9,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.scheduler import Policy
 from tokenloom.engine.worker import Worker
-from tokenloom.errors import StartupError
+from tokenloom.errors import RequestError, StartupError
 from tokenloom.kernels.step import BLOCK
 from tokenloom.models.loading import LoadedModel, load_model
 from tokenloom.models.model import Model
@@ -20,12 +20,20 @@ logger = logging.getLogger(__name__)
 # max_running, step_tokens, and the rows up to which a step is bound by reading weights, so that drafts are nearly free
 _DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
 
+# What a model of each kind does, what another kind cannot do, and where to ask for it.
+_TASKS = {
+    "generate": ("generates text", "generate text", "/generate, /v1/completions or /v1/chat/completions"),
+    "embed": ("makes embeddings", "make embeddings", "/v1/embeddings (in Python, embed)"),
+    "rerank": ("reranks documents", "rerank documents", "/v1/rerank (in Python, rerank)"),
+}
+
 
 class Runtime:
     def __init__(self, config: EngineConfig, loaded: LoadedModel | None = None) -> None:
         loaded = loaded or load_model(config)
         self.config = config
         self.model = model = loaded.model
+        self.task: str = getattr(model, "task", "generate")
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens)
         self.policy = _policy(model, config)
         self.context = min(model.context, self.policy.blocks * BLOCK)
@@ -34,14 +42,28 @@ class Runtime:
             if config.context_length:
                 raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
             logger.warning("%s, so that is the limit for a request.", notice)
-        self.intake = Intake(self.vocabulary, self.context, model.bidirectional)
+        self.intake = Intake(
+            self.vocabulary,
+            self.context,
+            model.bidirectional,
+            adapters=getattr(loaded, "adapters", None),
+            default_adapter=getattr(loaded, "default_adapter", 0),
+            defaults=getattr(loaded, "sampling_defaults", None) if config.model_defaults else None,
+        )
         self.chat = Chat(self.vocabulary, config.chat_template, self.context)
         self.worker = Worker(Engine(model, self.vocabulary.size, self.policy), config.max_waiting)
+
+    def require(self, task: str) -> None:
+        """Refuse what this kind of model cannot do, and say what it can."""
+        if task != self.task:
+            (does, _, routes), wanted = _TASKS[self.task], _TASKS[task][1]
+            raise RequestError("model", f"{self.config.model} {does}, and cannot {wanted}. Use {routes}.")
 
     def info(self) -> dict[str, Any]:
         kernels = self.model.kernels
         return {
             "model": self.config.model,
+            "task": self.task,
             "backend": "decoder" if self.model.paged else "fallback",
             "device": kernels.device.type,
             "dtype": str(kernels.dtype).removeprefix("torch."),
@@ -51,6 +73,9 @@ class Runtime:
             "repeatable": kernels.repeatable,
             "prefix_cache": self.policy.prefix_cache,
             "speculation": self.policy.draft_rows > 0,
+            "draft_model": self.config.draft_model,
+            "adapters": list(self.intake.adapters),
+            "chat_template": self.chat.template is not None,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,
             "limits": {

@@ -3,11 +3,13 @@
 import secrets
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
-from tokenloom.errors import RequestError
+from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.sampling.sampler import Sampler, best_share
 from tokenloom.sampling.text import TextStream
 from tokenloom.sampling.vocabulary import Vocabulary
@@ -24,10 +26,23 @@ def random_seed() -> int:
 class Intake:
     """Thread-safe."""
 
-    def __init__(self, vocabulary: Vocabulary, context: int, bidirectional: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        context: int,
+        bidirectional: bool,
+        *,
+        adapters: Mapping[str, int] | None = None,
+        default_adapter: int = 0,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` is the checkpoint's generation config, if it is to fill in what a request leaves out."""
         self.vocabulary = vocabulary
         self.context = context
         self.bidirectional = bidirectional
+        self.adapters = adapters or {}
+        self._default_adapter = default_adapter
+        self._defaults = ModelDefaults(defaults) if defaults else None
         self._compiler: Compiler | None = None
         self._lock = threading.Lock()
 
@@ -42,17 +57,20 @@ class Intake:
     def prepare(self, request: Request, arrived: float | None = None) -> Sequence:
         arrived = arrived or time.monotonic()
         vocabulary = self.vocabulary
+        if self._defaults:
+            request = self._defaults.fill(request)
+        adapter = self._adapter(request.adapter)
         if request.prompt_logprobs and (self.bidirectional or request.token_healing):
             cause = "this model reads its prompt in both directions" if self.bidirectional else "of token_healing"
             raise RequestError("echo", f"a prompt's log-probabilities would mean nothing, because {cause}.")
-        tokens = self.tokenize(request.prompt)
+        tokens = self.tokenize(request.prompt, request.add_special_tokens is not False)
         max_length = self._budget(request, len(tokens))
         echo = ""
         if request.echo:
             echo = request.prompt if isinstance(request.prompt, str) else vocabulary.decode(tokens)
         sampler, end_tokens = self._sampler(request), self._end_tokens(request)
         # A guide decides for itself where a constrained answer ends, even if an end token is also plain text.
-        ends = frozenset() if request.constraint else end_tokens
+        ends = frozenset() if request.constrained else end_tokens
         healed = b""
         # A special token has no text to heal, and the model needs at least one token to go on from.
         # An end token would end the answer as soon as it was written again.
@@ -60,7 +78,9 @@ class Intake:
         if request.token_healing and max_length and healable:
             healed = vocabulary.pieces[tokens.pop()]
         guide = None
-        if request.constraint or healed:
+        if request.guide:
+            guide = request.guide(max_length, end_tokens)
+        elif request.constraint or healed:
             guide = self.compiler().compile(
                 request.constraint,
                 budget=max_length,
@@ -71,11 +91,12 @@ class Intake:
         return Sequence(
             tokens=tokens,
             max_length=max_length,
-            pieces=vocabulary.pieces,
+            pieces=request.token_bytes or vocabulary.pieces,
             sampler=sampler,
             end_tokens=ends,
             guide=guide,
-            text=TextStream(request.stop_strings, len(healed)),
+            text=TextStream(request.stop_strings, len(healed), keep_stop=bool(request.include_stop_str_in_output)),
+            adapter=adapter,
             echo=echo,
             score_prompt=request.prompt_logprobs,
             bidirectional=self.bidirectional,
@@ -83,23 +104,38 @@ class Intake:
             arrived=arrived,
         )
 
-    def tokenize(self, prompt: object) -> list[int]:
+    def tokenize(self, prompt: object, add_special_tokens: bool = True) -> list[int]:
         vocabulary = self.vocabulary
         if isinstance(prompt, str):
             if len(prompt) > self.context * vocabulary.longest:
-                raise RequestError(
+                raise ContextLengthError(
                     "prompt",
                     f"has {len(prompt):,} characters, more than the context's {self.context:,} tokens can hold.",
+                    context=self.context,
+                    prompt_tokens=self.context + 1,
                 )
-            tokens = vocabulary.encode(prompt)
+            tokens = vocabulary.encode(prompt, start=add_special_tokens)
             if not tokens and vocabulary.tokenizer.bos_token_id is None:
                 raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
             tokens = tokens or [vocabulary.tokenizer.bos_token_id]
         else:
             tokens = list(prompt)  # type: ignore[call-overload]
-        if len(tokens) > self.context:
-            raise RequestError("prompt", f"has {len(tokens):,} tokens and the context holds {self.context:,}.")
+        self._check_length(len(tokens))
+        # All at once, since a loop in Python over a long prompt would hold up every stream.
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocabulary.size:
+            return tokens
         return [self._token("prompt", token) for token in tokens]
+
+    def _check_length(self, length: int) -> None:
+        if length > self.context:
+            problem = f"has {length:,} tokens and the context holds {self.context:,}."
+            raise ContextLengthError("prompt", problem, context=self.context, prompt_tokens=length)
+
+    def _adapter(self, name: str | None) -> int:
+        if name is not None and name not in self.adapters:
+            served = f"The adapters are {', '.join(self.adapters)}." if self.adapters else "Serve one with --lora."
+            raise RequestError("adapter", f"there is no adapter named {name!r:.80}. {served}")
+        return self.adapters[name] if name else self._default_adapter
 
     def _token(self, param: str, token: object) -> int:
         if type(token) is not int or not 0 <= token < self.vocabulary.size:
@@ -114,10 +150,13 @@ class Intake:
         if request.max_length is None and room:
             return min(room, request.default_max_length or room)
         if request.max_length is None or request.max_length > room:
-            raise RequestError(
+            raise ContextLengthError(
                 "prompt" if request.max_length is None else "max_length",
                 f"the prompt has {prompt_length:,} tokens and the context holds {self.context:,}, "
                 f"so at most {room:,} can be added" + (f", not {request.max_length:,}." if request.max_length else "."),
+                context=self.context,
+                prompt_tokens=prompt_length,
+                max_tokens=request.max_length or 1,
             )
         return request.max_length
 

@@ -1,7 +1,7 @@
 """What the worker says about a request, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenloom.errors import TokenloomError
@@ -31,6 +31,8 @@ class Finish:
     usage: Usage
     timing: Timing
     steered: bool
+    stop_string: str | None = None  # the one that ended the answer
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class Output:
     prompt_scores: list[Pick] | None = None  # for all prompt tokens but the first; comes once, in the first output
     finish: Finish | None = None
     error: TokenloomError | None = None
+    vector: Any = None  # a pooled row, as a numpy array, in place of tokens
 
     @property
     def last(self) -> bool:
@@ -54,10 +57,13 @@ class Output:
         fields: dict[str, Any] = {"text": self.text, "token_ids": self.token_ids}
         if self.scores is not None:
             fields["logprobs"] = [score.logprob for score in self.scores]
-        if self.finish:
-            fields |= asdict(self.finish)
-            if not self.finish.steered:
-                del fields["steered"]
+        if finish := self.finish:
+            fields |= {"finish_reason": finish.finish_reason, "seed": finish.seed}
+            fields |= {"usage": vars(finish.usage).copy(), "timing": vars(finish.timing).copy()}
+            if finish.steered:
+                fields["steered"] = True
+            if finish.warnings:
+                fields["warnings"] = list(finish.warnings)
         return fields
 
 
@@ -67,4 +73,4 @@ def join(outputs: Sequence[Output]) -> Output:
     tokens = [token for output in outputs for token in output.token_ids]
     scores = None if first.scores is None else [score for output in outputs for score in output.scores or ()]
     text = "".join(output.text for output in outputs)
-    return Output(first.id, text, tokens, scores, first.prompt_scores, last.finish, last.error)
+    return Output(first.id, text, tokens, scores, first.prompt_scores, last.finish, last.error, last.vector)

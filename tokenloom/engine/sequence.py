@@ -35,6 +35,7 @@ class Sequence:
     score_prompt: bool = False
     bidirectional: bool = False
     salt: str = ""
+    adapter: int = 0
     arrived: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -43,6 +44,7 @@ class Sequence:
         self.settled = 1 if self.score_prompt else self.prompt_length
         self.ending: FinishReason | None = None  # set once no more tokens will come
         self.drafter = Drafter()
+        self.warnings: tuple[str, ...] = getattr(self.guide, "warnings", ())
 
         # The scheduler's.
         self.computed = 0
@@ -123,7 +125,13 @@ class Sequence:
             timing = Timing(*(round(1000 * (moment - self.arrived), 2) for moment in moments))
             usage = Usage(self.prompt_length, len(self.tokens) - self.prompt_length, self.cached_tokens)
             output.finish = Finish(
-                self.ending, self.sampler.seed, usage, timing, bool(self.guide and self.guide.steered)
+                self.ending,
+                self.sampler.seed,
+                usage,
+                timing,
+                bool(self.guide and self.guide.steered),
+                self.text.stop_string,
+                self.warnings,
             )
         return output
 

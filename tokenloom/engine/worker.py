@@ -46,7 +46,7 @@ class Worker:
         """Sequences that are submitted and not in the batch, those that arrived during this step included."""
         return max(0, len(self._sinks) - len(self.engine.scheduler.running))
 
-    def admit(self, count: int) -> "Admission":
+    def admit(self, count: int, party: str | None = None) -> "Admission":
         """Take places for `count` sequences, before any work is spent on them."""
         if count > self.capacity:
             raise RequestError("n", f"asks for {count:,} answers, and the server holds at most {self.capacity:,}.")
