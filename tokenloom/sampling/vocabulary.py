@@ -1,18 +1,30 @@
 """A tokenizer, seen as a table from token ids to bytes."""
 
+import copy
 import json
+import math
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, Self
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SLICE = 16_384  # characters that are tokenized at a time, to find out whether a long text can fit
+_TOKENS_ADDED_BY_A_CUT = 32  # far more than cutting a word or a special token in two ever adds
+
+
+class TooManyTokens(Exception):
+    """A text is far over its limit. It has `at_least` tokens, and the rest of it was not read."""
+
+    def __init__(self, at_least: int) -> None:
+        super().__init__(at_least)
+        self.at_least = at_least
 
 
 class Vocabulary:
     """The text of every token that a model may produce.
 
     `width` is the model's logit width and `size` the count of ids that have text; the rest is padding.
-    `pieces[i]` is what token i adds to an answer, which is nothing for a special token.
+    `pieces[i]` is what token i adds to an answer. That is nothing for a special token, whose name is in `special_text`.
     """
 
     def __init__(self, tokenizer: Any, width: int, end_tokens: Iterable[int] = ()) -> None:
@@ -26,19 +38,45 @@ class Vocabulary:
         ends = {*end_tokens, tokenizer.eos_token_id}
         self.end_tokens: frozenset[int] = frozenset(token for token in ends if token is not None and token < self.size)
         self.pieces = _pieces(tokenizer, [names.get(i, "") for i in range(self.size)])
-        for token in self.special:
-            if token < self.size:
-                self.pieces[token] = b""
+        self.special_text = {token: names.get(token, "").encode() for token in self.special if token < self.size}
+        for token in self.special_text:
+            self.pieces[token] = b""
+        self.byte_level = "ByteLevel" in _decoder_kinds(tokenizer)
         self.longest = max(map(len, names.values()))
         plain, marked = self.encode("a", start=False), tokenizer.encode("a")
         self.start_tokens: list[int] = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
-    def encode(self, text: str, *, start: bool = True) -> list[int]:
-        """Tokenize a raw prompt, with the tokenizer's start token once if it has one."""
+    def encode(self, text: str, *, start: bool = True, limit: float = math.inf) -> list[int]:
+        """Tokenize a raw prompt, with the tokenizer's start token once if it has one.
+
+        A text that is far over `limit` tokens raises TooManyTokens. One that is just over is returned.
+        """
+        self.refuse_far_over(limit, text)
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if start and tokens[: len(self.start_tokens)] != self.start_tokens:
             return self.start_tokens + tokens
         return tokens
+
+    def refuse_far_over(self, limit: float, text: str, encode: Callable[[str], Sized] | None = None) -> None:
+        """Raise TooManyTokens, at a cost that depends on the limit and not on the length of the text."""
+        if len(text) > limit * self.longest:
+            raise TooManyTokens(-(-len(text) // self.longest))
+        if len(text) <= max(4 * _SLICE, 4 * limit):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            part = text[start : start + _SLICE]
+            count += len(encode(part) if encode else self.encode(part, start=False)) - _TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                raise TooManyTokens(count)
+
+    def showing(self, tokens: Iterable[int]) -> Self:
+        """A copy in which these special tokens have their names as text, so that a grammar can hold them."""
+        shown = copy.copy(self)
+        shown.pieces = list(self.pieces)
+        for token in tokens:
+            shown.pieces[token] = self.special_text[token]
+        return shown
 
     def decode(self, tokens: list[int]) -> str:
         """The text of a whole prompt, special tokens included."""
@@ -46,10 +84,14 @@ class Vocabulary:
         return text
 
 
-def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
+def _decoder_kinds(tokenizer: Any) -> set[str]:
     decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
     described = json.loads(decoder.__getstate__()) if decoder else {}
-    kinds = {step.get("type") for step in described.get("decoders", [described])}
+    return {step.get("type") for step in described.get("decoders", [described])}
+
+
+def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
+    kinds = _decoder_kinds(tokenizer)
     if "ByteLevel" in kinds:
         table, alphabet = _byte_level_table()
         return [
