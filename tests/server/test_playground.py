@@ -7,11 +7,13 @@ import re
 import shutil
 import subprocess
 import time
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.serving import serving
+from tests.tiny import SMOLLM2
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
@@ -38,18 +40,25 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture
-def page(browser, server):
-    """With the key typed in. Any script error, or any request that leaves the server, fails the test."""
+@contextmanager
+def visiting(browser, server):
+    """Any script error, or any request that leaves the server, fails the test."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.on("request", lambda request: request.url.startswith((server.url, "data:")) or faults.append(request.url))
         page.goto(server.url)
-        fill(page, {"API key": KEY, "Max new tokens": 12, "Temperature": 0})
         yield page
         assert not faults
+
+
+@pytest.fixture
+def page(browser, server):
+    """With the key typed in."""
+    with visiting(browser, server) as page:
+        fill(page, {"API key": KEY, "Max new tokens": 12, "Temperature": 0})
+        yield page
 
 
 def fill(page, values):
@@ -59,7 +68,7 @@ def fill(page, values):
 
 def constrain(page, kind, pattern):
     page.get_by_label("Constraint").select_option(label=kind)
-    fill(page, {"Pattern or schema": pattern})
+    page.locator("#pattern").fill(pattern)
 
 
 def press(page, name):
@@ -162,8 +171,8 @@ def test_a_chat_sends_its_history_which_survives_a_change_of_mode_until_it_is_cl
 
 def test_a_schema_gives_json_that_fits_within_the_limit(page):
     schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
-    fill(page, {"Prompt": "", "Max new tokens": 20})
     constrain(page, "JSON schema", json.dumps(schema | {"additionalProperties": False}, indent=2) + "\n")
+    fill(page, {"Prompt": "", "Max new tokens": 20})
     run(page)
     assert isinstance(json.loads(shown(page)[0])["a"], str)
 
@@ -256,6 +265,7 @@ def test_a_chat_can_be_held_by_keyboard_alone(page):
     page.keyboard.press("ArrowRight")
     for name, typed in {"prompt": "Hi", "kind": "R", "pattern": "yes", "key": KEY}.items():
         tab_to(name)
+        page.keyboard.press("Control+a")
         page.keyboard.type(typed)
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("status")).to_have_text(ENDED)
@@ -292,3 +302,75 @@ def test_the_least_likely_text_is_readable_in_either_scheme(page, scheme):
     ink, paper = luminance(colour(".token", "color")), luminance(behind)
     assert (ink > paper) == (scheme == "dark")
     assert (max(ink, paper) + 0.05) / (min(ink, paper) + 0.05) >= 4.5
+
+
+def test_every_example_gets_the_right_answer_from_the_default_model(browser):
+    answers = {
+        "Regex": "1969-07-20",
+        "JSON schema": {"name": "Maria", "age": 34, "city": "Lisbon"},
+        "Choice": "Rome",
+        "Grammar": "SELECT name FROM users WHERE age > 30;",
+    }
+    with serving(SMOLLM2, threads=1) as server, visiting(browser, server) as page:
+        for mode, free in {"Completion": "evaporation, condensation, and precipitation", "Chat": "Paris"}.items():
+            page.get_by_text(mode, exact=True).click()
+            for kind, right in answers.items():
+                page.get_by_label("Constraint").select_option(label=kind)
+                text = run(page).get("prompt", "")
+                text = shown(page)[-1].removeprefix(text)
+                assert (json.loads(text) if kind == "JSON schema" else text) == right
+            page.get_by_label("Constraint").select_option(label="None")
+            fill(page, {"Max new tokens": 12})
+            run(page)
+            assert free in shown(page)[-1]
+            fill(page, {"Max new tokens": 128})
+        page.get_by_label("Tool calls").select_option(label="Required")
+        run(page)
+        assert json.loads(page.locator(".call").first.text_content()) == {"city": "Paris"}
+
+
+def test_an_example_replaces_the_users_own_text_only_when_asked_to(page):
+    fill(page, {"Prompt": "Mine"})
+    page.get_by_label("Constraint").select_option(label="Regex")
+    expect(page.locator("#prompt")).to_have_value("Mine")
+    press(page, "Example")
+    expect(page.locator("#prompt")).to_have_value(re.compile("Apollo"))
+    expect(page.locator("#pattern")).to_have_value(r"\d{4}-\d{2}-\d{2}")
+
+
+def test_an_error_in_a_constraint_is_pointed_at(page):
+    for kind, value, where in [
+        ("Regex", "a🦩b(c", "a🦩b(c\n   ^"),
+        ("JSON schema", '{\n "type": oops\n}', ' "type": oops\n         ^'),
+        ("JSON schema", '{\n "type": "string",\n}', "}\n^"),
+        ("JSON schema", '{"enum": [', '{"enum": [\n          ^'),
+    ]:
+        constrain(page, kind, value)
+        press(page, "Run")
+        expect(page.get_by_role("alert")).not_to_be_empty()
+        assert page.locator("#where").text_content() == where
+
+
+def test_reasoning_calls_and_warnings_stand_apart_from_the_text_and_calls_get_their_results(page):
+    def call(index, arguments, **start):
+        return {"tool_calls": [{"index": index, "id": f"id{index}", "function": {"arguments": arguments, **start}}]}
+
+    deltas = [{"reasoning_content": "Hm"}, {"reasoning_content": "m."}, {"content": "Looking."}]
+    deltas += [call(0, '{"a"', name="first"), call(0, ": 1}"), call(1, "{}", name="<b>second</b>")]
+    chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
+    chunks.append({"choices": [{"delta": {}, "finish_reason": "tool_calls"}], "warnings": ["Mind <b>this</b>."]})
+    stream = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=stream))
+    page.get_by_text("Chat", exact=True).click()
+    run(page)
+    assert page.locator(".reasoning").all_text_contents() == ["ReasoningHmm."]
+    assert page.locator(".call").all_text_contents() == ['{"a": 1}', "{}"]
+    assert page.locator("#warnings li").all_text_contents() == ["Warning: Mind <b>this</b>."]
+    fill(page, {"Result of first": "one"})
+    press(page, "Run")
+    fill(page, {"Result of <b>second": "two"})
+    _, turn, *results = run(page)["messages"]
+    assert (turn["content"], turn["reasoning_content"]) == ("Looking.", "Hmm.")
+    assert turn["tool_calls"][0]["function"] == {"name": "first", "arguments": '{"a": 1}'}
+    assert [(each["tool_call_id"], each["content"]) for each in results] == [("id0", "one"), ("id1", "two")]
+    assert page.locator("b").count() == 0
