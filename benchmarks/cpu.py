@@ -30,6 +30,7 @@ from benchmarks.workloads import (
     worst_gap,
 )
 from tokenloom.config import DEFAULT_MODEL, EngineConfig
+from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.loading import load_model
 
@@ -201,7 +202,7 @@ def accuracy(arguments: argparse.Namespace) -> None:
 
     def ours(quantize: str | None) -> Callable[[list[int]], torch.Tensor]:
         model = load_model(EngineConfig(model=arguments.model, device="cpu", dtype="bfloat16", quantize=quantize)).model
-        model.allocate(32)
+        model.allocate(CacheSize(32, 32))
         return lambda window: model.extend([Chunk(0, window, 0, 512, range(32), outputs=512)])
 
     exact = [logits.log_softmax(-1) for logits in map(theirs(torch.float32), windows)]

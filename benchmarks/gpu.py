@@ -18,6 +18,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # or continuous batching may look for attent
 
 import torch
 import transformers
+from tokenloom.models.weights import WeightReader
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, GPTJConfig, LlamaConfig
 
 from tokenloom.config import EngineConfig
@@ -29,7 +30,6 @@ from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.kernels.step import BLOCK
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.families import describe
-from tokenloom.models.weights import WeightReader
 
 DTYPE = torch.bfloat16
 ENDLESS = {"bos_token_id": None, "eos_token_id": None}

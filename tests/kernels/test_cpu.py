@@ -6,10 +6,12 @@ import random
 import pytest
 import torch
 
+from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cpu import CpuKernels, instruction_sets
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import BLOCK, Chunk, Step
+from tokenloom.kernels.weights import Linear
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2, "int8": 3e-2}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -33,7 +35,9 @@ def assert_near(actual, expected, dtype):
 
 def projection(ops, table, weight, bias=None, *, gated=False, residual=False, **options):
     """A function from token ids to the projections of their rows in `table`."""
-    packed_table, matrix = ops.pack(table, table=True), ops.pack(weight, bias, gated=gated)
+    whole, half = Linear(weight, bias), len(weight) // 2
+    halves = [whole[:half], whole[half:]]
+    packed_table, matrix = ops.pack([Linear(table)], table=True), ops.pack(halves if gated else [whole], gated=gated)
 
     def forward(batch):
         x = ops.embed(batch, packed_table, None)
@@ -88,7 +92,7 @@ class Attender:
     """Token i's queries, keys and values are row i of a table."""
 
     def __init__(self, ops, table, attention):
-        packed, (cache,) = ops.pack(table, table=True), ops.allocate(1, attention.kv_heads, attention.head_size, 200)
+        packed, (cache,) = ops.pack([Linear(table)], table=True), ops.allocate([attention.keeps], CacheSize(200, 200))
         self.run = ops.compile(lambda batch: ops.attend(batch, ops.embed(batch, packed, None), attention, cache))
 
     def __call__(self, *chunks):

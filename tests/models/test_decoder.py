@@ -12,6 +12,7 @@ from benchmarks.workloads import PROSE
 from tests.tiny import GPT2, PYTHIA, SMOLLM2, WIDTH, generate, save, tiny_network
 from tokenloom.config import EngineConfig
 from tokenloom.errors import RequestError, StartupError
+from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.loading import load_model
@@ -42,7 +43,7 @@ FAMILIES = [
 FALLBACKS = [
     ("bloom", {}),
     ("opt", {"ffn_dim": 50, "word_embed_proj_dim": 72}),
-    ("gemma2", {"head_dim": 12, "sliding_window": 9, "attn_logit_softcapping": None}),
+    ("cohere2", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
     ("mamba", {"state_size": 4}),
     ("llama", {"hidden_act": "relu2"}),
     ("llama", rope("dynamic")),
@@ -51,13 +52,16 @@ FALLBACKS = [
 
 def model_of(folder, **settings):
     model = load_model(EngineConfig(model=str(folder), device="cpu", **settings)).model
-    model.allocate(64)
+    model.allocate(CacheSize(64, 64, 1))
     return model
 
 
 @torch.inference_mode()
 def logits_in_steps(model, tokens, stops):
-    chunks = [Chunk(0, tokens, a, b, range(64), outputs=b - a) for a, b in zip([0, *stops], stops, strict=False)]
+    chunks = [
+        Chunk(0, tokens, a, b, range(64), outputs=b - a, state=0 if a else -1, saves=[(b, 0)])
+        for a, b in zip([0, *stops], stops, strict=False)
+    ]
     return torch.cat([model.extend([chunk]).clone() for chunk in chunks])
 
 
@@ -244,8 +248,8 @@ def test_int8_stays_close_to_float32():
 
 
 def test_the_rotary_table_is_correctly_rounded_so_that_every_start_has_the_same(tiny_llama):
-    model = model_of(tiny_llama)
-    table = model.weights.layers[0].attention.rotary
-    angles = torch.arange(len(table))[:, None] * model.architecture.rotary.frequencies
+    rotary = model_of(tiny_llama).architecture.layers[0].mixer.rotary
+    table = rotary.table(1024)
+    angles = torch.arange(len(table))[:, None] * rotary.frequencies
     exact = [[list(map(function, row)) for function in (math.cos, math.sin)] for row in angles.tolist()]
     assert torch.equal(table, torch.tensor(exact))

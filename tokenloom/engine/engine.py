@@ -8,6 +8,7 @@ from tokenloom.engine.output import Output
 from tokenloom.engine.scheduler import Batch, Policy, Scheduler
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import GenerationError
+from tokenloom.kernels.cache import CacheSize
 from tokenloom.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Engine:
         self.preemptions = 0
         self.step_rows = 0  # in the latest step
         self._outputs: list[Output] = []
-        model.allocate(policy.blocks)
+        model.allocate(CacheSize(policy.blocks, policy.blocks))
 
     @property
     def idle(self) -> bool:

@@ -10,7 +10,7 @@ from tokenloom.host import usable_cores
 from tokenloom.kernels import cpu
 from tokenloom.kernels.cuda.card import Card, CardKernels
 from tokenloom.kernels.cuda.kernels import CudaKernels
-from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> Kernels:
+def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> AnyKernels:
     """The fastest kernels that can honour the settings, for sequences of up to `context` positions."""
     device = choose_device(config)
     if config.kernels == "reference":
@@ -43,7 +43,7 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> Ke
     return cpu.CpuKernels(name, dtype, config.threads or usable_cores(), quantize=config.quantize is not None)
 
 
-def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> Kernels:
+def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> AnyKernels:
     for option, asked in (("--quantize", config.quantize), ("--deterministic", config.deterministic)):
         if asked:
             raise StartupError(f"{option} needs tokenloom's own kernels, and this model would run on torch's.")

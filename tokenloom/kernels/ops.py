@@ -1,28 +1,35 @@
-"""The operations that the decoder and the sampler are written in."""
+"""The operations that layers are written in. Each exists three times: in torch, in C and in Triton."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
 from tokenloom.kernels.step import Draw, Pick, Step
+from tokenloom.kernels.weights import Linear
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# clamped_swiglu is gpt-oss's, for gated matrices only: with the gate at most 7 and `up` within 7 of zero,
+# gate * sigmoid(1.702 * gate) * (up + 1).
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 HOST_CACHE_SHARE = 0.4  # of the memory that the weights leave, where the cache shares it with everything else
 
-# Each set of kernels has its own form of these, and only passes them back to itself.
-Batch = Any  # a Step, as `compile` hands it to the forward function
-Rows = Any  # activations, [rows, width]
-Matrix = Any  # packed weights
-Cache = Any  # one layer's keys and values
+# Each set of kernels has its own type for these, and layers only pass them back to it.
+Batch = TypeVar("Batch")  # a Step, as `compile` hands it to the forward function
+Rows = TypeVar("Rows")  # activations, [rows, width]
+Matrix = TypeVar("Matrix")  # packed weights
+Cache = TypeVar("Cache")  # the memory of one CacheSpec
+
+# Every tensor in the descriptions below is float32 and contiguous, on the kernels' device.
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm, or layer norm if `centered`. The tensors are float32, on the kernels' device."""
+    """RMS norm, or layer norm if `centered`."""
 
     weight: Tensor
     bias: Tensor | None
@@ -39,29 +46,102 @@ class Attention:
     head_size: int
     scale: float
     window: int  # a query sees this many positions, its own included; 0 is all
-    rotary: Tensor | None  # float32 [positions, 2, r / 2]: cosines, sines. Dimension i < r / 2 pairs with i + r / 2.
-    query_norm: Norm | None = None  # RMS norms over each head, before the rotation
+    # [rows, 2, r / 2]: cosines and sines, read at a row's position plus its chunk's `rotary_offset`.
+    # Dimension i < r / 2 pairs with i + r / 2.
+    rotary: Tensor | None
+    # RMS norms before the rotation: over each head or, if the weight is wider than a head, over all heads at once.
+    query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    query_scales: Tensor | None = None  # [positions]: multiplies `scale` for the query at each position
+    soft_cap: float = 0.0  # if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    shares_cache: bool = False  # the rows hold only queries, and an earlier layer has written the cache
+
+    @property
+    def keeps(self) -> KeysAndValues:
+        return KeysAndValues(self.kv_heads, self.head_size, self.window)
 
 
-class Kernels(Protocol):
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution over positions, for each channel by itself. The last tap meets the current row."""
+
+    weight: Tensor  # [taps, channels]
+    bias: Tensor | None
+    activation: Activation | None
+
+    @property
+    def keeps(self) -> State:
+        """The latest inputs, [taps - 1, channels], oldest first."""
+        return State((self.weight.shape[0] - 1) * self.weight.shape[1])
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, over rows laid out as [query heads | key heads | value heads] and gates as [b | a].
+
+    Queries and keys are divided by sqrt(sum of squares + 1e-6), and queries by sqrt(key_size) as well. Value head h
+    uses key head h // (value_heads / key_heads), and has a state S [key_size, value_size]. One position at a time:
+
+        S *= exp(-decay_rate[h] * softplus(a[h] + decay_bias[h]))
+        S += outer(k, sigmoid(b[h]) * (v - k @ S))
+        result = norm(q @ S)
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    decay_rate: Tensor  # [value heads]
+    decay_bias: Tensor  # [value heads]
+    norm: Norm  # over each value head
+
+    @property
+    def keeps(self) -> State:
+        return State(self.value_heads * self.key_size * self.value_size)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's router logits choose its experts. Among equal scores, the lowest number wins."""
+
+    experts: int
+    top_k: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # divide the chosen scores by their sum, plus 1e-20
+    bias: Tensor | None = None  # [experts]: added to the scores for choosing, and not for weighting
+    groups: int = 1  # a group is a run of experts, and its score is the sum of its best two, with the bias
+    top_groups: int = 1  # experts are chosen only from this many groups
+    scales: Tensor | None = None  # [experts]: multiplies the final weights
+
+
+class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
+    """An operation that takes a `residual` may overwrite it. No other argument is ever changed."""
+
     name: str
     repeatable: bool  # a row's result is bit-equal whatever else the step holds
     device: torch.device
-    dtype: torch.dtype  # of the weights, unless they are quantized, and of the cache
+    dtype: torch.dtype  # of the weights, unless they are quantized, and of the KV cache
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, table: bool = False) -> Matrix:
-        """Copy a host weight [outputs, inputs] into the kernels' own form.
+    def pack(
+        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+    ) -> Matrix:
+        """Copy projections of one input into the kernels' own form, with their outputs side by side.
 
-        A gated weight is the gate's rows, then the up projection's. A table is for `embed`, and is never quantized.
+        The parts may be stored in different formats. A gated matrix has two: the gate, then the up projection.
+        A table is for `embed`, and may also serve `project` as a tied head. `--quantize` spares what is `precise`.
         """
 
-    def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Cache]: ...
+    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Matrix:
+        """The same projection of `count` experts, for `experts`. They are read one at a time."""
+
+    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Cache]: ...
 
     def free_memory(self) -> int:
         """Bytes that the device can still hold."""
 
-    def cache_room(self, rehearse: Callable[[], object]) -> int:
+    def cache_room(self, rehearse: Callable[[], Tensor]) -> int:
         """Bytes to spare for the cache. `rehearse` runs the largest step, for kernels that need to measure one."""
 
     def compile(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], Tensor]:
@@ -70,7 +150,8 @@ class Kernels(Protocol):
         `forward` may be traced, so it must call the same operations for every step.
         """
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
+        """scale * (the token's row + the position's row)."""
 
     def project(
         self,
@@ -79,15 +160,53 @@ class Kernels(Protocol):
         *,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        scale: float = 1.0,
         residual: Rows | None = None,
     ) -> Rows:
-        """residual + activation(norm(x) @ matrix + bias). The result may overwrite `residual`."""
+        """residual + scale * activation(norm(x) @ matrix + bias). A gated matrix gives activation(gate) * up.
+
+        Each row also gets the low-rank term of its chunk's adapter, before the activation.
+        """
+
+    def experts(
+        self,
+        x: Rows,
+        logits: Rows,
+        routing: Routing,
+        up: Matrix,
+        down: Matrix,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """residual + scale * the weighted sum of each row's chosen gated MLPs of norm(x), best expert first."""
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Cache) -> Rows:
         """Rotate, write the keys and values to the cache, and attend over it."""
+
+    def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Cache) -> Rows:
+        """Each chunk goes on from its state slot, and saves the states that it names."""
+
+    def delta_rule(self, batch: Batch, qkv: Rows, gates: Rows, rule: DeltaRule, cache: Cache) -> Rows:
+        """Each chunk goes on from its state slot, and saves the states that it names."""
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def add(self, residual: Rows, x: Rows, *, norm: Norm | None = None, scale: float = 1.0) -> Rows:
+        """scale * (residual + norm(x))."""
+
+    def multiply(self, x: Rows, gate: Rows) -> Rows:
+        """Element by element. A gate of width 1 multiplies the whole row."""
+
+    def columns(self, x: Rows, start: int, width: int) -> Rows: ...
 
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keep the rows that need logits."""
 
     def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
         """One draw for each row of logits, among the first `size` tokens. The logits are left as they are."""
+
+
+AnyKernels = Kernels[Any, Any, Any, Any]  # for code that holds whichever kernels the machine has

@@ -1,7 +1,9 @@
 """The operations in plain torch: what the tuned kernels are tested against, and what serves without them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -9,47 +11,111 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.host import free_memory
-from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Norm
+from tokenloom.kernels import packed
+from tokenloom.kernels.cache import CacheSize, CacheSpec, State
+from tokenloom.kernels.ops import (
+    HOST_CACHE_SHARE,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Norm,
+    Routing,
+)
+from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference_sampler import sample
 from tokenloom.kernels.step import BLOCK, Chunk, Draw, Pick, Step
+from tokenloom.kernels.weights import Linear
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
 @dataclass(frozen=True)
-class Dense:
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
-    gated: bool
+class Rows:
+    values: Tensor  # float32 [rows, width]
+    adapters: Tensor  # [rows]: each row's adapter
+
+    def like(self, values: Tensor) -> "Rows":
+        return replace(self, values=values)
 
 
 class RaggedBatch:
     """A step's indices as tensors."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
+        def each_row(values: Iterable[int]) -> Tensor:
+            return torch.tensor(list(values)).repeat_interleave(torch.tensor(self.counts)).to(device)
+
         self.chunks = step.chunks
+        self.counts = [chunk.stop - chunk.start for chunk in self.chunks]
         self.tokens = torch.tensor(step.tokens, dtype=torch.long, device=device)
         self.outputs = torch.tensor(step.outputs, dtype=torch.long, device=device)
         self.positions = torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in self.chunks]).to(device)
-        self.read = [_slots(chunk).to(device) for chunk in self.chunks]
-        self.write = torch.cat([slots[chunk.start :] for chunk, slots in zip(self.chunks, self.read, strict=True)])
+        self.rotary_rows = self.positions + each_row(chunk.rotary_offset for chunk in self.chunks)
+        self.adapters = each_row(chunk.adapter for chunk in self.chunks)
+
+    def split(self, x: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
+        return zip(self.chunks, x.split(self.counts), strict=True)
+
+    def slots(self, window: int) -> Tensor:
+        """Where each row's key and value go, in a layer with this window."""
+        return torch.cat([_slots(chunk, window, chunk.start) for chunk in self.chunks]).to(self.tokens.device)
 
 
-def _slots(chunk: Chunk) -> Tensor:
-    return (torch.tensor(chunk.blocks)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[: chunk.stop]
+def _slots(chunk: Chunk, window: int, start: int) -> Tensor:
+    table = chunk.window_blocks if window and chunk.window_blocks is not None else chunk.blocks
+    return (torch.tensor(table)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[start : chunk.stop]
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """Over each run of values as long as the norm's weight."""
     if norm is None:
         return x
+    size = norm.weight.shape
+    runs = x.unflatten(-1, (-1, *size))
     if norm.centered:
-        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return functional.layer_norm(runs, size, norm.weight, norm.bias, norm.eps).flatten(-2)
+    return functional.rms_norm(runs, size, norm.weight, norm.eps).flatten(-2)
+
+
+def activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    if not gated:
+        return ACTIVATIONS[activation](y)
+    gate, up = y.chunk(2, -1)
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=SWIGLU_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, [rows, top_k], best first."""
+
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
+    ranking = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        grouped = ranking.unflatten(1, (routing.groups, -1))
+        group_scores = grouped.topk(2).values.sum(-1)
+        kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, best(group_scores, routing.top_groups), True)
+        ranking = grouped.masked_fill(~kept[..., None], -math.inf).flatten(1)
+    chosen = best(ranking, routing.top_k)
+    weights = scores.gather(1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -59,8 +125,40 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
+def _mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention) -> Tensor:
+    """One chunk's attention, from tensors [1, heads, rows or positions, head size]."""
+    if not attention.soft_cap and attention.sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=attention.scale, enable_gqa=True)
+    k, v = (each.repeat_interleave(attention.heads // attention.kv_heads, 1).float() for each in (k, v))
+    scores = q.float() @ k.mT * attention.scale
+    if attention.soft_cap:
+        scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
+    scores = scores.masked_fill(~visible, -math.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : v.shape[2]] @ v
+
+
+def _adapters(matrix: Matrix) -> Iterator[tuple[int, Tensor, Tensor]]:
+    if matrix.lora_a is not None and matrix.lora_b is not None:
+        yield from zip(itertools.count(1), matrix.lora_a, matrix.lora_b)
+
+
+def _expert(matrix: Matrix, index: int) -> Matrix:
+    bias = None if matrix.bias is None else matrix.bias[index]
+    return Matrix([weight[index] for weight in matrix.weights], bias, matrix.gated)
+
+
+def _state(chunk: Chunk, cache: Tensor) -> Tensor:
+    return torch.zeros_like(cache[0]) if chunk.state < 0 else cache[chunk.state].clone()
+
+
+def _added(y: Rows, scale: float, residual: Rows | None) -> Rows:
+    return y.like(y.values * scale if residual is None else residual.values + y.values * scale)
+
+
 class ReferenceKernels:
-    """Activations are float32 between operations; products and the cache are in `dtype`."""
+    """Activations are float32 between operations; products and the KV cache are in `dtype`."""
 
     name = "reference"
     repeatable = False
@@ -69,71 +167,156 @@ class ReferenceKernels:
         self.device = device
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, table: bool = False) -> Dense:
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+    def pack(
+        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+    ) -> Matrix:
+        return packed.pack(parts, self.device, self.dtype, gated=gated)
 
-        return Dense(copy(weight), None if bias is None else copy(bias), gated)
+    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Matrix:
+        return packed.pack_experts(experts, self.device, self.dtype, gated=gated)
 
-    def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Tensor]:
-        shape = (2, blocks * BLOCK, kv_heads, head_size)
-        return [torch.empty(shape, dtype=self.dtype, device=self.device) for _ in range(layers)]
+    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Tensor]:
+        def cache(spec: CacheSpec) -> Tensor:
+            if isinstance(spec, State):
+                return torch.empty(size.states, spec.size, dtype=torch.float32, device=self.device)
+            shape = (2, size.count(spec) * BLOCK, spec.kv_heads, spec.head_size)
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+        return [cache(spec) for spec in specs]
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()
 
-    def cache_room(self, rehearse: Callable[[], object]) -> int:
+    def cache_room(self, rehearse: Callable[[], Tensor]) -> int:
         return int(self.free_memory() * HOST_CACHE_SHARE)
 
-    def compile(self, forward: Callable[[RaggedBatch], Tensor]) -> Callable[[Step], Tensor]:
-        return lambda step: forward(RaggedBatch(step, self.device))
+    def compile(self, forward: Callable[[RaggedBatch], Rows]) -> Callable[[Step], Tensor]:
+        return lambda step: forward(RaggedBatch(step, self.device)).values
 
-    def embed(self, batch: RaggedBatch, tokens: Dense, positions: Dense | None) -> Tensor:
-        x = tokens.weight[batch.tokens].float()
-        return x if positions is None else x + positions.weight[batch.positions]
+    def embed(self, batch: RaggedBatch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
+        def look_up(table: Matrix, index: Tensor) -> Tensor:
+            x = table.weights[0][index].to(torch.float32)
+            for number, a, b in _adapters(table):
+                x = x.where(batch.adapters[:, None] != number, x + b[index].float() @ a.float())
+            return x
+
+        x = look_up(tokens, batch.tokens)
+        return Rows(scale * (x if positions is None else x + look_up(positions, batch.positions)), batch.adapters)
 
     def project(
         self,
-        x: Tensor,
-        matrix: Dense,
+        x: Rows,
+        matrix: Matrix,
         *,
         norm: Norm | None = None,
         activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        y = functional.linear(normalize(x, norm).to(self.dtype), matrix.weight, matrix.bias).float()
-        if activation and matrix.gated:
-            gate, up = y.chunk(2, -1)
-            y = ACTIVATIONS[activation](gate) * up
-        elif activation:
-            y = ACTIVATIONS[activation](y)
-        return y if residual is None else residual + y
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        inputs = normalize(x.values, norm).to(self.dtype)
+        weights = [weight.to(self.dtype) for weight in matrix.weights]
+        y = functional.linear(inputs, torch.cat(weights) if len(weights) > 1 else weights[0], matrix.bias).float()
+        for number, a, b in _adapters(matrix):
+            y = y.where(x.adapters[:, None] != number, y + inputs @ a.T @ b.T)
+        return _added(x.like(activate(y, activation, matrix.gated)), scale, residual)
 
-    def attend(self, batch: RaggedBatch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
-        heads = [attention.heads, attention.kv_heads, attention.kv_heads]
-        q, k, v = qkv.unflatten(1, (-1, attention.head_size)).split(heads, 1)  # [rows, heads, head size]
-        q, k = normalize(q, attention.query_norm), normalize(k, attention.key_norm)
-        if attention.rotary is not None:
-            angles = attention.rotary[batch.positions]
-            q, k = _rotate(q, angles), _rotate(k, angles)
-        cache[:, batch.write] = torch.stack([k, v]).to(self.dtype)
-        results = []
-        queries = q.to(self.dtype).split([chunk.stop - chunk.start for chunk in batch.chunks])
-        for chunk, slots, query in zip(batch.chunks, batch.read, queries, strict=True):
-            j = torch.arange(chunk.stop, device=self.device)
-            i = j[chunk.start :, None]
-            visible = (j <= i) | (j < chunk.prefix)
-            if attention.window:
-                visible &= j > i - attention.window
-            keys, values = cache[:, slots].transpose(1, 2)[:, None]  # [1, key heads, positions, head size]
-            mixed = functional.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], keys, values, visible, scale=attention.scale, enable_gqa=True
+    def experts(
+        self,
+        x: Rows,
+        logits: Rows,
+        routing: Routing,
+        up: Matrix,
+        down: Matrix,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        chosen, weights = route(logits.values, routing)
+        results = x.values.new_empty(*chosen.shape, x.values.shape[1])
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            inner = self.project(
+                Rows(x.values[rows], x.adapters[rows]), _expert(up, expert), norm=norm, activation=activation
             )
-            results.append(mixed[0].transpose(0, 1).flatten(1))
-        return torch.cat(results).float()
+            results[rows, ranks] = self.project(inner, _expert(down, expert)).values
+        return _added(x.like((results * weights[..., None]).sum(1)), scale, residual)
 
-    def outputs(self, batch: RaggedBatch, x: Tensor) -> Tensor:
-        return x[batch.outputs]
+    def attend(self, batch: RaggedBatch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        def heads(x: Tensor, norm: Norm | None, rotated: bool = True) -> Tensor:
+            x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
+            return _rotate(x, attention.rotary[batch.rotary_rows]) if rotated and attention.rotary is not None else x
+
+        width, window = attention.heads * attention.head_size, attention.window
+        q = heads(qkv.values[:, :width], attention.query_norm)
+        if attention.query_scales is not None:
+            q = q * attention.query_scales[batch.positions, None, None]
+        if not attention.shares_cache:
+            k, v = qkv.values[:, width:].chunk(2, 1)
+            k, v = heads(k, attention.key_norm), heads(v, attention.value_norm, rotated=False)
+            cache[:, batch.slots(window)] = torch.stack([k, v]).to(self.dtype)
+        results = []
+        for chunk, query in batch.split(q.to(self.dtype)):
+            oldest = max(0, chunk.start + 1 - window) if window else 0
+            j = torch.arange(oldest, chunk.stop, device=self.device)
+            i = j[chunk.start - oldest :, None]
+            visible = (j <= i) | (j < chunk.prefix)
+            if window:
+                visible &= j > i - window
+            keys, values = cache[:, _slots(chunk, window, oldest).to(self.device)].transpose(1, 2)[:, None]
+            mixed = _mix(query.transpose(0, 1)[None], keys, values, visible, attention)
+            results.append(mixed[0].transpose(0, 1).flatten(1))
+        return qkv.like(torch.cat(results).float())
+
+    def convolve(self, batch: RaggedBatch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
+        taps, channels = convolution.weight.shape
+        results = []
+        for chunk, rows in batch.split(x.values):
+            inputs = torch.cat([_state(chunk, cache).view(taps - 1, channels), rows])
+            results.append((inputs.unfold(0, taps, 1) * convolution.weight.T).sum(-1))
+            for positions, slot in chunk.saves:
+                cache[slot] = inputs[positions - chunk.start :][: taps - 1].flatten()
+        y = torch.cat(results)
+        return x.like(ACTIVATIONS[convolution.activation](y if convolution.bias is None else y + convolution.bias))
+
+    def delta_rule(self, batch: RaggedBatch, qkv: Rows, gates: Rows, rule: DeltaRule, cache: Tensor) -> Rows:
+        def unit_heads(x: Tensor) -> Tensor:
+            x = x.unflatten(1, (rule.key_heads, -1)).repeat_interleave(rule.value_heads // rule.key_heads, 1)
+            return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+        q, k, v = qkv.values.split([rule.key_heads * rule.key_size] * 2 + [rule.value_heads * rule.value_size], 1)
+        q, k, v = unit_heads(q) / rule.key_size**0.5, unit_heads(k), v.unflatten(1, (rule.value_heads, -1))
+        b, a = gates.values.chunk(2, 1)
+        beta, decay = b.sigmoid(), torch.exp(-rule.decay_rate * functional.softplus(a + rule.decay_bias))
+        results: list[Tensor] = []
+        for chunk in batch.chunks:
+            state = _state(chunk, cache).view(rule.value_heads, rule.key_size, rule.value_size)
+            saves = dict(chunk.saves)
+            for position in range(chunk.start, chunk.stop):
+                row = len(results)
+                state *= decay[row, :, None, None]
+                delta = beta[row, :, None, None] * (v[row, :, None] - k[row, :, None] @ state)
+                state += k[row, :, :, None] * delta
+                results.append((q[row, :, None] @ state).flatten())
+                if position + 1 in saves:
+                    cache[saves[position + 1]] = state.flatten()
+        return qkv.like(normalize(torch.stack(results), rule.norm))
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        return x.like(normalize(x.values, norm))
+
+    def add(self, residual: Rows, x: Rows, *, norm: Norm | None = None, scale: float = 1.0) -> Rows:
+        return x.like(scale * (residual.values + normalize(x.values, norm)))
+
+    def multiply(self, x: Rows, gate: Rows) -> Rows:
+        return x.like(x.values * gate.values)
+
+    def columns(self, x: Rows, start: int, width: int) -> Rows:
+        return x.like(x.values[:, start : start + width])
+
+    def outputs(self, batch: RaggedBatch, x: Rows) -> Rows:
+        return Rows(x.values[batch.outputs], x.adapters[batch.outputs])
 
     def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
         return sample(logits, size, draws)

@@ -19,13 +19,24 @@ class Chunk:
     blocks: Sequence[int]  # position p lives in block blocks[p // BLOCK]
     prefix: int = 0  # query i sees key j if j <= i or j < prefix
     outputs: int = 1  # how many of the last rows need logits
+    # The table of the layers with a window, if it is not `blocks`. Entries behind the window are never read.
+    window_blocks: Sequence[int] | None = None
+    state: int = -1  # the slot that holds the recurrent state after `start` positions; -1 is the empty state
+    saves: Sequence[tuple[int, int]] = ()  # (n, slot): write the state after n positions, where start < n <= stop
+    adapter: int = 0  # 0 is the base model
+    rotary_offset: int = 0  # where its positions begin in the rotary table, which may hold two sets of frequencies
+
+
+# The columns of Step.layout. `blocks` and `window_blocks` are offsets into Step.blocks.
+LAYOUT = ("row", "count", "start", "prefix", "blocks", "window_blocks", "state", "adapter", "rotary_offset")
 
 
 class Step:
     """Chunks packed into one ragged batch, as int32 arrays.
 
-    Every row's keys and values are written before any row attends, so a chunk may read
-    blocks that another chunk of the same step fills.
+    Every row's keys and values are written before any row attends, so a chunk may read blocks that another chunk of
+    the same step fills. That does not hold for states: a chunk may save to the slot that it reads, but to none that
+    another chunk of the step reads.
     """
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -33,13 +44,22 @@ class Step:
         self.tokens = array("i")  # [rows]
         self.outputs = array("i")  # the rows that need logits
         self.blocks = array("i")  # the chunks' block tables, end to end
-        self.layout = array("i")  # [chunks, 5]: first row, row count, first position, prefix, offset into blocks
+        self.layout = array("i")  # [chunks, len(LAYOUT)]
+        saves = []
         for chunk in chunks:
-            row, count = len(self.tokens), chunk.stop - chunk.start
-            self.layout.extend((row, count, chunk.start, chunk.prefix, len(self.blocks)))
+            row, count, table = len(self.tokens), chunk.stop - chunk.start, len(self.blocks)
             self.tokens.extend(chunk.tokens[chunk.start : chunk.stop])
             self.outputs.extend(range(row + count - chunk.outputs, row + count))
             self.blocks.extend(chunk.blocks)
+            window_table = table if chunk.window_blocks is None else len(self.blocks)
+            self.blocks.extend(chunk.window_blocks or ())
+            place = (row, count, chunk.start, chunk.prefix, table, window_table)
+            self.layout.extend((*place, chunk.state, chunk.adapter, chunk.rotary_offset))
+            if chunk.saves:
+                saves += [(row + positions - 1 - chunk.start, slot) for positions, slot in chunk.saves]
+        self.saves = array("i", [-1]) * len(self.tokens)  # [rows]: the slot for the state after each row, or -1
+        for row, slot in saves:
+            self.saves[row] = slot
 
 
 class Draw(NamedTuple):

@@ -1,66 +1,161 @@
 """The one decoder that runs every family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Generic
 
 from torch import Tensor
+from tqdm import tqdm
 
-from tokenloom.kernels.ops import Batch, Cache, Kernels, Rows
+from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
+from tokenloom.kernels.ops import Batch, Cache, Kernels, Matrix, Rows
 from tokenloom.kernels.step import BLOCK, Chunk, Step
-from tokenloom.models.families import Architecture
-from tokenloom.models.weights import Weights
+from tokenloom.kernels.weights import Linear
+from tokenloom.models.architecture import Architecture, Head
+from tokenloom.models.layers.part import ForwardPass
+from tokenloom.models.model import Task
+from tokenloom.models.reader import Projection, Reader, TensorSource
 
 
-class Decoder:
+class Decoder(Generic[Batch, Rows, Matrix, Cache]):
     paged = True
+    task: Task = "generate"
 
     def __init__(
-        self, architecture: Architecture, weights: Weights, kernels: Kernels, context: int, bidirectional: bool = False
+        self,
+        architecture: Architecture,
+        source: TensorSource,
+        kernels: Kernels[Batch, Rows, Matrix, Cache],
+        context: int,
+        *,
+        bidirectional: bool = False,
+        quantize: str | None = None,
     ) -> None:
+        """`quantize` is what the kernels do to the matrices that they pack."""
         self.architecture = architecture
-        self.weights = weights
         self.kernels = kernels
         self.width = architecture.width
         self.context = context
         self.bidirectional = bidirectional
         self.chunkable = not bidirectional
-        per_layer = 2 * architecture.kv_heads * architecture.head_size * kernels.dtype.itemsize
-        self.token_bytes = len(weights.layers) * per_layer
+        switch = architecture.rotary_switch
+        self.rotary_switch = switch if switch and switch < context else None
+
+        for pattern in architecture.unread:
+            source.ignore(pattern)
+        top = Reader(source, kernels, architecture.hidden, context)
+        read = top.under(_root(architecture, source))
+        self._tokens, self._head = _load_ends(architecture, top, read, quantize)
+        self._positions = None
+        if architecture.positions:
+            self._positions = kernels.pack(read.linears([architecture.positions], read.hidden), table=True)
+        self._embedding_norm = read.optional_norm(architecture.embedding_norm)
+        self._layer_inputs = architecture.layer_inputs.load(read) if architecture.layer_inputs else None
+        count = len(architecture.layers)
+        self._layers = [
+            layer.load(read.under(f"{architecture.layer_prefix}.{index}.", index), last=index == count - 1)
+            for index, layer in enumerate(tqdm(architecture.layers, "Loading layers", leave=False, disable=None))
+        ]
+        self._cache_specs = read.cache_specs
+        self.cache_layout = _cache_layout(read.cache_specs, kernels.dtype.itemsize)
+        self.token_bytes = self.cache_layout.token_bytes + self.cache_layout.window_token_bytes
 
     def _forward(self, batch: Batch) -> Rows:
-        ops, weights, shape = self.kernels, self.weights, self.architecture
-        x = ops.embed(batch, weights.tokens, weights.positions)  # [rows, hidden]
-        for layer, cache in zip(weights.layers, self._caches, strict=True):
-            qkv = ops.project(x, layer.qkv, norm=layer.attention_norm)
-            mixed = ops.attend(batch, qkv, layer.attention, cache)  # [rows, heads * head size]
-            if layer is weights.layers[-1]:
-                # With the last keys and values cached, only the rows that need logits matter.
-                x, mixed = ops.outputs(batch, x), ops.outputs(batch, mixed)
-            if not shape.parallel:
-                x = ops.project(mixed, layer.out, residual=x)
-            inner = ops.project(x, layer.up, norm=layer.mlp_norm, activation=shape.activation)
-            if shape.parallel:
-                x = ops.project(mixed, layer.out, residual=x)
-            x = ops.project(inner, layer.down, residual=x)
-        return ops.project(x, weights.head, norm=weights.final_norm)  # [output rows, width]
+        ops = self.kernels
+        x = ops.embed(batch, self._tokens, self._positions, scale=self.architecture.embedding_scale)  # [rows, hidden]
+        if self._embedding_norm:
+            x = ops.normalize(x, self._embedding_norm)
+        step = ForwardPass(batch, self._caches, self._layer_inputs(batch, x) if self._layer_inputs else ())
+        for layer in self._layers:
+            x = layer(step, x)
+        return self._head(x)  # [output rows, width]
 
     def cache_room(self, rows: int, outputs: int) -> int:
         def rehearse() -> Tensor:
             length = min(rows, self.context)
             blocks, count = range(-(-length // BLOCK)), -(-rows // length)
-            self.allocate(len(blocks))
+            self.allocate(CacheSize(len(blocks), len(blocks), 1))
             wanted = min(length, -(-outputs // count))
             return self.extend([Chunk(i, [0] * length, 0, length, blocks, outputs=wanted) for i in range(count)])
 
         return self.kernels.cache_room(rehearse)
 
-    def allocate(self, blocks: int) -> None:
-        shape = self.architecture
+    def allocate(self, size: CacheSize) -> None:
         self._caches: Sequence[Cache] = ()  # a rehearsal's cache makes way first
-        self._caches = self.kernels.allocate(len(self.weights.layers), shape.kv_heads, shape.head_size, blocks)
+        self._caches = self.kernels.allocate(self._cache_specs, size)
         self._run = self.kernels.compile(self._forward)
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
         return self._run(Step(chunks))
 
     def release(self, sequence: int) -> None:
-        """Everything is in the blocks."""
+        """Nothing to free: the cache manager owns this model's blocks and states."""
+
+
+def _root(architecture: Architecture, source: TensorSource) -> str:
+    """A checkpoint with none of the roots gets the first, so that an error gives a weight's usual name."""
+    norms = (architecture.final_norm, architecture.embedding_norm)
+    names = [architecture.tokens.name, *(norm.name for norm in norms if norm)]
+    found = (root for root in architecture.roots for name in names if f"{root}{name}.weight" in source)
+    return next(found, architecture.roots[0])
+
+
+def _load_ends(
+    architecture: Architecture,
+    top: Reader[Batch, Rows, Matrix, Cache],
+    read: Reader[Batch, Rows, Matrix, Cache],
+    quantize: str | None,
+) -> tuple[Matrix, Callable[[Rows], Rows]]:
+    """The token table and the head, which may be one matrix."""
+    ops, head, norm = read.kernels, architecture.head, read.optional_norm(architecture.final_norm)
+    if head is None:
+        table = ops.pack(read.linears([architecture.tokens], read.hidden), table=True)
+        return table, lambda x: ops.normalize(x, norm) if norm else x
+
+    embedding, output = _read_tied(architecture, head, top, read)
+    table = ops.pack([embedding], table=True)
+    if quantize == "int8" and isinstance(output.weight, Tensor):  # it spares tables, and the head is worth quantizing
+        matrix = ops.pack([output])
+    else:  # int4 keeps tables in eight bits, which a head needs too
+        matrix = table if output is embedding else ops.pack([output], table=True)
+    if not head.soft_cap:
+        return table, lambda x: ops.project(x, matrix, norm=norm, scale=head.scale)
+    assert norm
+    # The head is linear, so its result is divided by the cap if its input is.
+    divided = replace(norm, weight=norm.weight * head.scale / head.soft_cap)
+    return table, lambda x: ops.project(x, matrix, norm=divided, activation="tanh", scale=head.soft_cap)
+
+
+def _read_tied(
+    architecture: Architecture,
+    head: Head,
+    top: Reader[Batch, Rows, Matrix, Cache],
+    read: Reader[Batch, Rows, Matrix, Cache],
+) -> tuple[Linear, Linear]:
+    """One object twice, if the table and the head are equal. A tied matrix is stored under either name, or both."""
+    name = next((name for name in head.names if f"{name}.weight" in top), head.names[0])
+    has_table, has_head = f"{architecture.tokens.name}.weight" in read, f"{name}.weight" in top
+    if not head.tied or (has_table and has_head):
+        (embedding,) = read.linears([architecture.tokens], read.hidden)
+        (output,) = top.linears([Projection(name, architecture.width, head.bias)], read.hidden)
+    else:
+        owner, stored = (top, Projection(name, architecture.width)) if has_head else (read, architecture.tokens)
+        weight = owner.linears([stored], read.hidden)[0].weight
+        bias = top.tensor(f"{name}.bias", architecture.width) if head.bias else None
+        embedding = Linear(weight, None, read.adapters(architecture.tokens, read.hidden))
+        output = Linear(weight, bias, top.adapters(Projection(name, architecture.width), read.hidden))
+    one, other = embedding.weight, output.weight
+    equal = one is other or (head.tied and isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other))
+    plain = output.bias is None and not (embedding.adapters or output.adapters)
+    return embedding, embedding if equal and plain else output
+
+
+def _cache_layout(specs: Sequence[CacheSpec], value_bytes: int) -> CacheLayout:
+    paged = [spec for spec in specs if not isinstance(spec, State)]
+    sizes = [(spec.window, 2 * spec.kv_heads * spec.head_size * value_bytes) for spec in paged]
+    return CacheLayout(
+        token_bytes=sum(size for window, size in sizes if not window),
+        window=max((spec.window for spec in paged), default=0),
+        window_token_bytes=sum(size for window, size in sizes if window),
+        state_bytes=sum(4 * spec.size for spec in specs if isinstance(spec, State)),
+    )

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.cache import CacheLayout, CacheSize
+from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.step import Chunk
+from tokenloom.models.model import Task
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by transformers' version and family
 
@@ -21,8 +23,10 @@ class Fallback:
 
     paged = False
     bidirectional = False
+    task: Task = "generate"
+    rotary_switch: int | None = None
 
-    def __init__(self, network: nn.Module, kernels: Kernels, context: int) -> None:
+    def __init__(self, network: nn.Module, kernels: AnyKernels, context: int) -> None:
         self.network = network
         self.kernels = kernels
         self.context = context
@@ -37,6 +41,7 @@ class Fallback:
         self._switch = rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else context
         sizes = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         self.token_bytes = max(1, 2 * sizes * kernels.dtype.itemsize)
+        self.cache_layout = CacheLayout(token_bytes=self.token_bytes)
         with torch.inference_mode():
             self.width = self._call([0], None, 1)[0].shape[-1]
             self.chunkable = not self._growing and self._cache_takes_runs()
@@ -57,7 +62,7 @@ class Fallback:
     def cache_room(self, rows: int, outputs: int) -> int:
         return self.kernels.cache_room(lambda: None)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, size: CacheSize) -> None:
         """Caches grow with their sequences; the blocks only keep count."""
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:

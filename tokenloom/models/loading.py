@@ -11,13 +11,14 @@ from torch import nn
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
-from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.ops import AnyKernels
+from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
-from tokenloom.models.families import Architecture, UnsupportedError, describe
+from tokenloom.models.families import describe
 from tokenloom.models.model import Model
-from tokenloom.models.weights import WeightReader
+from tokenloom.models.unsupported import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -75,13 +76,12 @@ def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     return _decoder(checkpoint, architecture, config)
 
 
-def _decoder(checkpoint: Checkpoint, architecture: Architecture, config: EngineConfig) -> Decoder:
-    context = _context(architecture.context, config)
+def _decoder(checkpoint: Checkpoint, architecture: Architecture, config: EngineConfig) -> Model:
+    context = _context(architecture.longest_context if config.context_length else architecture.context, config)
     bidirectional = checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     kernels = choose_kernels(config, _dtype(checkpoint, config), context)
     _check_room(checkpoint, kernels, config)
-    weights = WeightReader(checkpoint, architecture, kernels, context).read(quantized=config.quantize is not None)
-    return Decoder(architecture, weights, kernels, context, bidirectional)
+    return Decoder(architecture, checkpoint, kernels, context, bidirectional=bidirectional, quantize=config.quantize)
 
 
 def _fallback(checkpoint: Checkpoint, config: EngineConfig) -> Fallback:
@@ -121,7 +121,7 @@ def _context(stated: int | None, config: EngineConfig) -> int:
     return config.context_length or stated or UNSTATED_CONTEXT
 
 
-def _check_room(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> None:
+def _check_room(checkpoint: Checkpoint, kernels: AnyKernels, config: EngineConfig) -> None:
     needed = checkpoint.parameter_count() * (1 if config.quantize else kernels.dtype.itemsize)
     if needed > (free := kernels.free_memory()):
         raise StartupError(

@@ -1,19 +1,25 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
-from tokenloom.kernels.ops import Kernels
+from tokenloom.kernels.cache import CacheLayout, CacheSize
+from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.step import Chunk
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Model(Protocol):
-    kernels: Kernels
+    task: Task
+    kernels: AnyKernels
     width: int  # logits in a row
     context: int  # most positions in a sequence
-    token_bytes: int  # of cache
+    token_bytes: int  # of KV cache for a position, in all layers
+    cache_layout: CacheLayout
+    rotary_switch: int | None  # a sequence of more tokens than this needs it as its chunks' `rotary_offset`
     bidirectional: bool  # the prompt is read in both directions
     paged: bool  # the cache is the chunks' blocks, so blocks can be shared and drafts taken back
     chunkable: bool  # a prompt may be split over steps
@@ -21,7 +27,7 @@ class Model(Protocol):
     def cache_room(self, rows: int, outputs: int) -> int:
         """Bytes to spare for the cache, beside a step of this size."""
 
-    def allocate(self, blocks: int) -> None: ...
+    def allocate(self, size: CacheSize) -> None: ...
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
         """One forward pass: float32 logits [output rows, width], valid until the next."""

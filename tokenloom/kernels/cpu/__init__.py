@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from tokenloom.host import free_memory
+from tokenloom.kernels.cache import CacheSize, CacheSpec, State
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.packing import FORMATS, Packed, Packer, pages, round_up
 from tokenloom.kernels.cpu.program import Program, Slot
-from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Norm
+from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Convolution, DeltaRule, Norm
 from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
+from tokenloom.kernels.weights import Linear
 
 
 def instruction_sets() -> list[str]:
@@ -61,13 +63,28 @@ class CpuKernels:
             raise MemoryError("The kernels could not start.")
         weakref.finalize(self, native.library().tl_close, self._context).atexit = False  # a step may be running then
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, table: bool = False) -> Packed:
-        return self._packer.pack(weight, bias, gated, self._quantize and not table)
+    def pack(
+        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+    ) -> Packed:
+        weights = [part.weight if isinstance(part.weight, Tensor) else part.weight.dequantize() for part in parts]
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts if part.bias is not None])
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return self._packer.pack(weight, bias, gated, self._quantize and not (table or precise))
 
-    def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Tensor]:
-        block_bytes = BLOCK * round_up(head_size, 16) * self.dtype.itemsize
-        shape = torch.Size((-(-blocks // native.SHELF), layers, 2, kv_heads, native.SHELF, block_bytes))
-        return pages(shape.numel()).view(shape).unbind(1)
+    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Tensor]:
+        """Layers of one kind share their memory, shelf by shelf, so that a little use touches few pages."""
+
+        def caches(spec: CacheSpec, layers: int) -> Sequence[Tensor]:
+            if isinstance(spec, State):
+                shape = torch.Size((layers, size.states, spec.size))
+                return pages(4 * shape.numel()).view(torch.float32).view(shape).unbind()
+            block_bytes = BLOCK * round_up(spec.head_size, 16) * self.dtype.itemsize
+            shelves = -(-size.count(spec) // native.SHELF)
+            shape = torch.Size((shelves, layers, 2, spec.kv_heads, native.SHELF, block_bytes))
+            return pages(shape.numel()).view(shape).unbind(1)
+
+        of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
+        return [next(of_kind[spec]) for spec in specs]
 
     def free_memory(self) -> int:
         return free_memory()
@@ -80,10 +97,10 @@ class CpuKernels:
         program.finish(forward(program))
         return program
 
-    def embed(self, batch: Program, tokens: Packed, positions: Packed | None) -> Slot:
+    def embed(self, batch: Program, tokens: Packed, positions: Packed | None = None, *, scale: float = 1.0) -> Slot:
         target = Slot(batch, tokens.matrix.inputs, False)
         tables = {"matrix": tokens.matrix, "positions": positions.matrix if positions else native.Matrix()}
-        return batch.record(native.EMBED, None, target, tokens, positions, **tables)
+        return batch.record(native.EMBED, None, target, tokens, positions, scale=scale, **tables)
 
     def project(
         self,
@@ -92,12 +109,13 @@ class CpuKernels:
         *,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        scale: float = 1.0,
         residual: Slot | None = None,
     ) -> Slot:
         target = residual or Slot(x.program, matrix.outputs, x.outputs_only)
         fields = {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
         return x.program.record(
-            native.PROJECT, x, target, matrix, norm, matrix=matrix.matrix, norm=_norm(norm), **fields
+            native.PROJECT, x, target, matrix, norm, matrix=matrix.matrix, norm=_norm(norm), scale=scale, **fields
         )
 
     def attend(self, batch: Program, qkv: Slot, attention: Attention, cache: Tensor) -> Slot:
@@ -105,8 +123,11 @@ class CpuKernels:
             keys=_address(cache[0, 0]),
             values=_address(cache[0, 1]),
             rotary=_address(attention.rotary),
+            query_scales=_address(attention.query_scales),
+            sinks=_address(attention.sinks),
             query_norm=_norm(attention.query_norm),
             key_norm=_norm(attention.key_norm),
+            value_norm=_norm(attention.value_norm),
             shelf_stride=cache.stride(0) // cache.shape[-1],
             format=FORMATS[self.dtype],
             heads=attention.heads,
@@ -114,10 +135,42 @@ class CpuKernels:
             head_size=attention.head_size,
             rotated=0 if attention.rotary is None else 2 * attention.rotary.shape[2],
             window=attention.window,
+            wide_norms=bool(attention.query_norm and len(attention.query_norm.weight) > attention.head_size),
+            shares_cache=attention.shares_cache,
             scale=attention.scale,
+            soft_cap=attention.soft_cap,
         )
         target = Slot(batch, attention.heads * attention.head_size, False)
         return batch.record(native.ATTEND, qkv, target, attention, cache, attention=described)
+
+    def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Tensor) -> Slot:
+        weight = convolution.weight
+        fields = {
+            "convolution": native.Convolution(*map(_address, (cache, weight, convolution.bias)), len(weight)),
+            "activation": native.ACTIVATIONS.index(convolution.activation),
+        }
+        return batch.record(native.CONVOLVE, x, Slot(batch, x.width, False), convolution, cache, **fields)
+
+    def delta_rule(self, batch: Program, qkv: Slot, gates: Slot, rule: DeltaRule, cache: Tensor) -> Slot:
+        addresses = map(_address, (cache, rule.decay_rate, rule.decay_bias))
+        described = native.DeltaRule(*addresses, rule.key_heads, rule.value_heads, rule.key_size, rule.value_size)
+        target = Slot(batch, rule.value_heads * rule.value_size, False)
+        return batch.record(
+            native.DELTA_RULE, qkv, target, rule, cache, other=gates, norm=_norm(rule.norm), delta_rule=described
+        )
+
+    def normalize(self, x: Slot, norm: Norm) -> Slot:
+        target = Slot(x.program, x.width, x.outputs_only)
+        return x.program.record(native.NORMALIZE, x, target, norm, norm=_norm(norm), scale=1.0)
+
+    def add(self, residual: Slot, x: Slot, *, norm: Norm | None = None, scale: float = 1.0) -> Slot:
+        return x.program.record(native.NORMALIZE, x, residual, norm, norm=_norm(norm), scale=scale, residual=True)
+
+    def multiply(self, x: Slot, gate: Slot) -> Slot:
+        return x.program.record(native.MULTIPLY, x, Slot(x.program, x.width, x.outputs_only), other=gate)
+
+    def columns(self, x: Slot, start: int, width: int) -> Slot:
+        return x.program.record(native.TAKE_COLUMNS, x, Slot(x.program, width, x.outputs_only), column=start)
 
     def outputs(self, batch: Program, x: Slot) -> Slot:
         return batch.record(native.OUTPUTS, x, Slot(batch, x.width, True))

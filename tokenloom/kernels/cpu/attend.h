@@ -1,7 +1,8 @@
 // Rotation, cache write and paged attention.
 //
-// The query heads that share a key head are a tile's rows. Positions are taken in spans at fixed places; each span
-// gives a softmax of its own, and those are merged in order. Positions that a query cannot see add exact zeros.
+// The query heads that share a key head are a tile's rows. This is split-KV attention with the splits ("spans") at
+// fixed positions: each gives a softmax of its own, and those are merged in order.
+// Positions that a query cannot see add exact zeros.
 
 enum { SPAN = 512, TASK_QUERIES = 48, WRITE_ROWS = 16 };
 
@@ -35,10 +36,18 @@ INLINE int place(const Attention *a, int kv_head, unsigned block) {
     return block / SHELF * a->shelf_stride + kv_head * SHELF + block % SHELF;
 }
 
-INLINE void read_head(const Attending *j, const float *from, const Norm *norm, const float *angles, float *to) {
+INLINE const int *block_table(const Attending *j, const Chunk *chunk) {
+    return j->context->step->blocks + (j->a->window ? chunk->window_blocks : chunk->blocks);
+}
+
+// Normalize and rotate one of a row's query, key or value heads. `wide` has the moments of a norm over all of them.
+INLINE void read_head(const Attending *j, const float *heads, int head, Norm norm, const Moments *wide,
+                      const float *angles, float *to) {
     int head_size = j->a->head_size, half = angles ? j->a->rotated / 2 : 0;
-    Moments m = moments(from, head_size, norm);
-    for (int i = 0; i < j->size; i += LANES) WRITE(to + i, normalized(from, i, head_size, norm, m));
+    const float *from = heads + head * head_size;
+    if (wide) norm.weight += head * head_size;
+    Moments m = wide ? *wide : moments(from, head_size, &norm);
+    for (int i = 0; i < j->size; i += LANES) WRITE(to + i, normalized(from, i, head_size, &norm, m));
     for (int i = 0; i < half; i++) {
         float x = to[i], y = to[half + i], cos = angles[i], sin = angles[half + i];
         to[i] = x * cos - y * sin;
@@ -68,19 +77,23 @@ static void write_rows(void *job, int index, int thread) {
     const Step *step = j->context->step;
     float query[j->size], key[j->size], value[j->size];
     for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
-        int position = row_position(j->context, row);
-        int block = step->blocks[j->context->row_chunks[row]->blocks + position / BLOCK];
-        const float *angles = a->rotary ? a->rotary + (size_t)position * a->rotated : NULL;
-        const float *qkv = j->qkv + row * j->qkv_stride;
+        const Chunk *chunk = j->context->row_chunks[row];
+        int position = row_position(j->context, row), block = block_table(j, chunk)[position / BLOCK];
+        const float *angles = a->rotary ? a->rotary + (size_t)(chunk->rotary_offset + position) * a->rotated : NULL;
+        const float *queries = j->qkv + row * j->qkv_stride, *keys = queries + a->heads * a->head_size;
+        float scale = a->scale * LOG2_E * (a->query_scales ? a->query_scales[position] : 1);
+        Moments of_queries = {0}, of_keys = {0};
+        if (a->wide_norms) of_queries = moments(queries, a->heads * a->head_size, &a->query_norm);
+        if (a->wide_norms && !a->shares_cache) of_keys = moments(keys, a->kv_heads * a->head_size, &a->key_norm);
         for (int h = 0; h < a->kv_heads; h++) {
             for (int g = 0; g < j->group; g++) {
-                read_head(j, qkv + (h * j->group + g) * a->head_size, &a->query_norm, angles, query);
+                read_head(j, queries, h * j->group + g, a->query_norm, a->wide_norms ? &of_queries : NULL, angles, query);
                 char *to = j->queries + (((size_t)h * step->rows + row) * j->group + g) * j->query_bytes;
-                for (int i = 0; i < j->size; i += LANES)
-                    write_a(to, i, load(query + i) * (a->scale * LOG2_E), a->format);
+                for (int i = 0; i < j->size; i += LANES) write_a(to, i, load(query + i) * scale, a->format);
             }
-            read_head(j, qkv + (a->heads + h) * a->head_size, &a->key_norm, angles, key);
-            read_head(j, qkv + (a->heads + a->kv_heads + h) * a->head_size, &(Norm){0}, NULL, value);
+            if (a->shares_cache) continue;
+            read_head(j, keys, h, a->key_norm, a->wide_norms ? &of_keys : NULL, angles, key);
+            read_head(j, keys + a->kv_heads * a->head_size, h, a->value_norm, NULL, NULL, value);
             // Unseen values are multiplied by zero, so the cache must never hold one that is not finite.
             // The key carries the fault instead, to the queries that do see it.
             vf faults = {0}, limit = splat(a->format == F16 ? 65520 : 3.39e38f);
@@ -140,8 +153,7 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
     int high = ROUND_UP(MIN((span + 1) * SPAN, visible_high(j, chunk, first + rows - 1)), BLOCK), count = high - low;
     if (count <= 0) return;
     int blocks[SPAN / BLOCK];
-    for (int i = 0; i < count / BLOCK; i++)
-        blocks[i] = place(a, w->kv_head, step->blocks[chunk->blocks + low / BLOCK + i]);
+    for (int i = 0; i < count / BLOCK; i++) blocks[i] = place(a, w->kv_head, block_table(j, chunk)[low / BLOCK + i]);
     const char *keys = a->keys, *values = a->values;
     int format = a->format, depth = depth_of(format), lane_bytes = depth * b_size(format);
 
@@ -170,6 +182,9 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
             memset(weights[r], 0, sizeof weights[r]);
             continue;
         }
+        float cap = a->soft_cap * LOG2_E;  // scores are in units of log 2
+        for (int i = 0; cap && i < count; i += LANES)
+            WRITE(scores[r] + i, cap * hyperbolic_tangent(load(scores[r] + i) / cap));
         for (int i = 0; i < from; i++) scores[r][i] = -INFINITY;
         for (int i = to; i < count; i++) scores[r][i] = -INFINITY;
         if (depth == 2) weigh(scores[r], count, (char *)weights[r], &tops[r], &totals[r], BF16);
@@ -195,7 +210,8 @@ static void write_results(const Attending *j, const Work *w, char *partials) {
     for (int i = 0; i < w->count; i++) {
         const Partial *partial = (Partial *)(partials + i * j->partial_bytes);
         int row = w->chunk->row + (w->first + i) / j->group, head = w->kv_head * j->group + (w->first + i) % j->group;
-        float *to = j->target + row * j->target_stride + head * j->a->head_size, inverse = 1 / partial->total;
+        float sink = j->a->sinks ? exp2f(j->a->sinks[head] * LOG2_E - partial->top) : 0;
+        float *to = j->target + row * j->target_stride + head * j->a->head_size, inverse = 1 / (partial->total + sink);
         for (int d = 0; d < j->a->head_size; d++) to[d] = partial->mixed[d] * inverse;
     }
 }
@@ -250,7 +266,7 @@ static bool attend(Context *context, const Op *op) {
     Attending j = {context, a, step->slots[op->source], step->slots[op->target]};
     j.size = ROUND_UP(a->head_size, 16);
     j.group = a->heads / a->kv_heads;
-    j.qkv_stride = ROUND_UP((a->heads + 2 * a->kv_heads) * a->head_size, GROUP);
+    j.qkv_stride = ROUND_UP(op->source_width, GROUP);
     j.target_stride = ROUND_UP(op->width, GROUP);
     j.query_bytes = j.size * a_size(a->format);
     j.block_bytes = BLOCK * j.size * b_size(a->format);

@@ -19,8 +19,8 @@ enum {
     MAX_TOP = 20,
 };
 enum Format { F32, F16, BF16, INT8 };
-enum Activation { NONE, SILU, GELU, GELU_TANH, RELU };
-enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS };
+enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU };
+enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS };
 
 // Panels of `Isa.columns` output columns, each laid out [inputs / depth][columns][depth] so that it streams.
 // In a gated matrix, each GROUP of columns is half gate and half up.
@@ -41,28 +41,48 @@ typedef struct {
     // On each shelf, [key heads][SHELF] blocks.
     // A block of keys is [size / depth][BLOCK][depth], and one of values [BLOCK / depth][size][depth].
     char *keys, *values;
-    const float *rotary;
-    Norm query_norm, key_norm;
+    const float *rotary, *query_scales, *sinks;
+    Norm query_norm, key_norm, value_norm;
     int shelf_stride;  // in blocks
     int format, heads, kv_heads, head_size, rotated, window;
-    float scale;
+    int wide_norms;  // the query and key norms run over all heads at once
+    int shares_cache;
+    float scale, soft_cap;
 } Attention;
+
+typedef struct {
+    float *states;
+    const float *weight, *bias;
+    int taps;
+} Convolution;
+
+typedef struct {
+    float *states;
+    const float *decay_rate, *decay_bias;
+    int key_heads, value_heads, key_size, value_size;
+} DeltaRule;
 
 // One traced operation, from the rows in slot `source` to those in slot `target`.
 typedef struct {
     int kind, source, target, width;  // width is the target's
     int outputs_only, activation, residual;
+    int source_width, other, other_width;  // `other` is the slot of a second operand
+    int column;                            // the first that TAKE_COLUMNS takes
+    float scale;
     Matrix matrix, positions;
     Norm norm;
     Attention attention;
+    Convolution convolution;
+    DeltaRule delta_rule;
 } Op;
 
+// A row of Step.layout in step.py.
 typedef struct {
-    int row, count, start, prefix, blocks;
+    int row, count, start, prefix, blocks, window_blocks, state, adapter, rotary_offset;
 } Chunk;
 
 typedef struct {
-    const int *tokens, *outputs, *blocks;
+    const int *tokens, *outputs, *blocks, *saves;
     const Chunk *chunks;
     float **slots;
     int rows, output_count, chunk_count;
@@ -118,8 +138,15 @@ struct Isa {
     bool (*embed)(Context *, const Op *);
     bool (*project)(Context *, const Op *);
     bool (*attend)(Context *, const Op *);
+    bool (*convolve)(Context *, const Op *);
+    bool (*delta_rule)(Context *, const Op *);
+    bool (*row_operation)(Context *, const Op *);
     bool (*sample)(Context *, const float *logits, size_t stride, int width, int size, const Draw *, Pick *, int rows);
 };
+
+static inline float *row_of(const Step *step, int slot, int width, int row) {
+    return step->slots[slot] + (size_t)row * ROUND_UP(width, GROUP);
+}
 
 static inline int row_position(const Context *context, int row) {
     return context->row_chunks[row]->start + row - context->row_chunks[row]->row;

@@ -13,8 +13,8 @@ GROUP = 64
 SHELF = 64
 MAX_TOP = 20
 F32, F16, BF16, INT8 = range(4)
-EMBED, PROJECT, ATTEND, OUTPUTS = range(4)
-ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
+EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS = range(9)
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu")
 
 
 def _structure(name: str, *runs: tuple[Any, str]) -> Any:
@@ -27,19 +27,28 @@ Matrix = _structure("Matrix", (c_void_p, "data bias"), (c_int, "inputs columns f
 Norm = _structure("Norm", (c_void_p, "weight bias"), (c_float, "eps"), (c_int, "centered"))
 Attention = _structure(
     "Attention",
-    (c_void_p, "keys values rotary"),
-    (Norm, "query_norm key_norm"),
-    (c_int, "shelf_stride format heads kv_heads head_size rotated window"),
-    (c_float, "scale"),
+    (c_void_p, "keys values rotary query_scales sinks"),
+    (Norm, "query_norm key_norm value_norm"),
+    (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache"),
+    (c_float, "scale soft_cap"),
+)
+Convolution = _structure("Convolution", (c_void_p, "states weight bias"), (c_int, "taps"))
+DeltaRule = _structure(
+    "DeltaRule", (c_void_p, "states decay_rate decay_bias"), (c_int, "key_heads value_heads key_size value_size")
 )
 Op = _structure(
     "Op",
-    (c_int, "kind source target width outputs_only activation residual"),
+    (c_int, "kind source target width outputs_only activation residual source_width other other_width column"),
+    (c_float, "scale"),
     (Matrix, "matrix positions"),
     (Norm, "norm"),
     (Attention, "attention"),
+    (Convolution, "convolution"),
+    (DeltaRule, "delta_rule"),
 )
-Step = _structure("Step", (c_void_p, "tokens outputs blocks chunks slots"), (c_int, "rows output_count chunk_count"))
+Step = _structure(
+    "Step", (c_void_p, "tokens outputs blocks saves chunks slots"), (c_int, "rows output_count chunk_count")
+)
 Draw = _structure(
     "Draw",
     (c_void_p, "edit_ids edits mask"),

@@ -23,14 +23,28 @@ INLINE vf gelu(vf x) {
     return x * choose(x < 0, tail, 1 - tail);
 }
 
+INLINE vf hyperbolic_tangent(vf x) {
+    vf falling = exponential(-2 * magnitude(x)), y = (1 - falling) / (1 + falling);
+    return choose(x < 0, -y, y);
+}
+
 INLINE vf activate(vf x, int activation) {
     switch (activation) {
     case SILU: return times_sigmoid(x, x);
     case GELU: return gelu(x);
     case GELU_TANH: return times_sigmoid(x, 1.5957691216f * x * (1 + 0.044715f * x * x));
     case RELU: return at_least(x, splat(0));
+    case SIGMOID: return times_sigmoid(splat(1), x);
+    case TANH: return hyperbolic_tangent(x);
     default: return x;
     }
+}
+
+INLINE vf activate_gated(vf gate, vf up, int activation) {
+    if (activation != CLAMPED_SWIGLU) return activate(gate, activation) * up;
+    const vf limit = splat(7);
+    gate = -at_least(-gate, -limit), up = at_least(-at_least(-up, -limit), -limit);
+    return times_sigmoid(gate, 1.702f * gate) * (up + 1);
 }
 
 typedef struct {

@@ -7,9 +7,12 @@
 
 #include "attend.h"
 #include "project.h"
+#include "recurrent.h"
+#include "rows.h"
 #include "sample.h"
 
-const Isa ISA = {ISA_NAME, COLUMNS, BF16_DEPTH, INT8_OFFSET, embed, project, attend, sample};
+const Isa ISA = {ISA_NAME, COLUMNS, BF16_DEPTH, INT8_OFFSET, embed, project, attend, convolve, delta_rule, row_operation,
+                 sample};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

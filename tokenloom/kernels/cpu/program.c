@@ -72,7 +72,17 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
         for (int i = 0; i < chunk->count; i++) context->row_chunks[chunk->row + i] = chunk;
 
     const Isa *isa = context->isa;
-    bool (*const operations[])(Context *, const Op *) = {isa->embed, isa->project, isa->attend, keep_outputs};
+    bool (*const operations[])(Context *, const Op *) = {
+        [EMBED] = isa->embed,
+        [PROJECT] = isa->project,
+        [ATTEND] = isa->attend,
+        [OUTPUTS] = keep_outputs,
+        [CONVOLVE] = isa->convolve,
+        [DELTA_RULE] = isa->delta_rule,
+        [NORMALIZE] = isa->row_operation,
+        [MULTIPLY] = isa->row_operation,
+        [TAKE_COLUMNS] = isa->row_operation,
+    };
     bool ok = true;
     pool_hold(context->pool, true);
     for (const Op *op = ops; ok && op < ops + count; op++) ok = operations[op->kind](context, op);

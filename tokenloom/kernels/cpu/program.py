@@ -39,9 +39,15 @@ class Program:
         self._ops: list[Any] = []
         self._owners: list[object] = [owner]  # of the memory that the operations point into
 
-    def record(self, kind: int, source: Slot | None, target: Slot, *owners: object, **fields: Any) -> Slot:
-        source_index = source.index if source else 0
-        self._ops.append(native.Op(kind, source_index, target.index, target.width, target.outputs_only, **fields))
+    def record(
+        self, kind: int, source: Slot | None, target: Slot, *owners: object, other: Slot | None = None, **fields: Any
+    ) -> Slot:
+        if source:
+            fields |= {"source": source.index, "source_width": source.width}
+        if other:
+            fields |= {"other": other.index, "other_width": other.width}
+        rows = {"target": target.index, "width": target.width, "outputs_only": target.outputs_only}
+        self._ops.append(native.Op(kind, **rows, **fields))
         self._owners += owners
         return target
 
@@ -67,7 +73,7 @@ class Program:
         rows, outputs = len(step.tokens), len(step.outputs)
         if rows > self._room[0] or outputs > self._room[1]:
             self._reserve(rows, outputs)
-        arrays = [each.buffer_info()[0] for each in (step.tokens, step.outputs, step.blocks, step.layout)]
+        arrays = [each.buffer_info()[0] for each in (step.tokens, step.outputs, step.blocks, step.saves, step.layout)]
         packed = native.Step(*arrays, ctypes.addressof(self._addresses), rows, outputs, len(step.chunks))
         if not native.library().tl_run(self._context, self._code, len(self._code), packed):
             raise MemoryError("The kernels could not allocate their scratch space.")

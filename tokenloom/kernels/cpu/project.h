@@ -89,8 +89,9 @@ static void project_group(void *job, int index, int thread) {
         for (int i = 0; matrix->bias && i < GROUP; i += LANES)
             WRITE(sum + i, load(sum + i) + load(matrix->bias + group * GROUP + i));
         for (int i = 0; i < width; i += LANES) {
-            vf y = activate(load(sum + i), op->activation);
-            if (matrix->gated) y *= load(sum + width + i);
+            vf y = matrix->gated ? activate_gated(load(sum + i), load(sum + width + i), op->activation)
+                                 : activate(load(sum + i), op->activation);
+            y *= op->scale;
             WRITE(to + i, op->residual ? load(to + i) + y : y);
         }
     }
@@ -138,6 +139,7 @@ static void embed_row(void *job, int row, int thread) {
     float *to = memset(e->context->step->slots[e->op->target] + row * stride, 0, stride * sizeof(float));
     add_column(&e->op->matrix, e->context->step->tokens[row], to);
     if (e->op->positions.data) add_column(&e->op->positions, row_position(e->context, row), to);
+    for (size_t i = 0; i < stride; i += LANES) WRITE(to + i, load(to + i) * e->op->scale);
 }
 
 static bool embed(Context *context, const Op *op) {

@@ -12,7 +12,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cuda.card import Card, CardKernels
 from tokenloom.kernels.ops import HOST_CACHE_SHARE, Attention, Batch, Rows
-from tokenloom.kernels.reference import Dense
+from tokenloom.kernels.packed import Matrix as Dense
 from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
 
 logger = logging.getLogger(__name__)

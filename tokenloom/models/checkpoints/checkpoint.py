@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from tokenloom.errors import StartupError
+from tokenloom.kernels.weights import LowRank, Weight
 
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
 _BUFFER = re.compile(r"\.(masked_bias|inv_freq)$")
@@ -96,6 +97,15 @@ class Checkpoint:
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+    def weight(self, name: str) -> Weight:
+        return self.tensor(name)
+
+    def adapters(self, name: str) -> dict[int, LowRank]:
+        return {}
+
+    def ignore(self, pattern: str) -> None:
+        """Tensors whose names hold a match of this regex are knowingly left unread."""
 
     def _weights(self) -> list[tuple[torch.dtype | None, torch.Size]]:
         stored = self._index.items()

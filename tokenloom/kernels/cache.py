@@ -1,0 +1,47 @@
+"""What a layer keeps from one step to the next, and how much of it there is room for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """A paged KV cache. With a window, it lives in the window's blocks, which are freed as they fall behind."""
+
+    kv_heads: int
+    head_size: int
+    window: int = 0  # 0 keeps every position
+
+
+@dataclass(frozen=True)
+class State:
+    """A recurrent state: this many float32 values in each slot, however long the sequence."""
+
+    size: int
+
+
+CacheSpec = KeysAndValues | State
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """The size of the three pools. A block or a slot has the same number in every layer that uses its pool."""
+
+    blocks: int
+    window_blocks: int = 0
+    states: int = 0
+
+    def count(self, spec: CacheSpec) -> int:
+        """The blocks or slots that a layer's cache needs."""
+        if isinstance(spec, State):
+            return self.states
+        return self.window_blocks if spec.window else self.blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheLayout:
+    """What all of a model's layers keep together. A pool that costs no bytes is not used."""
+
+    token_bytes: int  # for a position, in the layers that keep every position
+    window: int = 0  # the longest
+    window_token_bytes: int = 0  # for a position, in the layers that keep a window
+    state_bytes: int = 0  # for a slot

@@ -1,0 +1,73 @@
+"""Weights on their way from a checkpoint to the kernels, before any kernels' own layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+RowIndex = slice | Tensor
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix [outputs, inputs] with the values that its file holds.
+
+    weight[o, i] = scales[o, i // group] * level(codes[o, i]) + offsets[o, i // group], where a code's level is
+    `levels[code]`, or `code - zero` if there is no such table.
+    """
+
+    codes: Tensor  # uint8 [outputs, inputs], each below 2 ** bits
+    bits: int
+    group: int  # inputs that share a scale
+    scales: Tensor  # float32 [outputs, ceil(inputs / group)]
+    offsets: Tensor | None = None  # shaped like the scales
+    zero: int = 0
+    levels: Tensor | None = None  # float32 [2 ** bits], for IQ4_NL, MXFP4 and FP8
+    order: Tensor | None = None  # column i of the codes multiplies input order[i], for GPTQ's reordered groups
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def __getitem__(self, rows: RowIndex) -> Self:
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+
+    def dequantize(self) -> Tensor:
+        """The matrix in float32, with its inputs in their true order."""
+
+        def spread(per_group: Tensor) -> Tensor:
+            return per_group.repeat_interleave(self.group, 1)[:, : self.shape[1]]
+
+        levels = self.codes.float() - self.zero if self.levels is None else self.levels[self.codes.long()]
+        weight = levels * spread(self.scales)
+        if self.offsets is not None:
+            weight += spread(self.offsets)
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+
+Weight = Tensor | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What a LoRA adapter adds to a weight: b @ a. The adapter's scaling is already in `b`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One projection, or a table with a row for each token."""
+
+    weight: Weight  # [outputs, inputs]
+    bias: Tensor | None = None
+    adapters: Mapping[int, LowRank] = field(default_factory=dict)  # by the number that a Chunk gives, from 1
+
+    def __getitem__(self, rows: RowIndex) -> "Linear":
+        """Some of the outputs, in the order given."""
+        adapters = {number: LowRank(each.a, each.b[rows]) for number, each in self.adapters.items()}
+        return Linear(self.weight[rows], None if self.bias is None else self.bias[rows], adapters)

@@ -1,0 +1,67 @@
+"""GLM-4, dense with norms before and after each part, and GLM-4.5, with shared and routed experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.models.architecture import Architecture
+from tokenloom.models.families.common import (
+    activation,
+    architecture,
+    attention,
+    fused_gate_and_up,
+    gated_mlp,
+    rms,
+)
+from tokenloom.models.layers import (
+    ExpertWeights,
+    Layer,
+    MixtureOfExperts,
+    PostNorm,
+    Router,
+    Sum,
+)
+from tokenloom.models.reader import Projection
+from tokenloom.models.rotary import rotary_of
+from tokenloom.models.unsupported import UnsupportedError
+
+
+def glm4(config: Any) -> Architecture:
+    rotary = replace(rotary_of(config, partial=True), interleaved=True)
+    mixer = attention(config, bias=config.attention_bias, out_bias=False, rotary=rotary)
+    mlp = gated_mlp(config, **fused_gate_and_up("mlp.gate_up_proj", config.intermediate_size))
+    layer = Layer(
+        PostNorm(mixer, rms(config, "post_self_attn_layernorm")), PostNorm(mlp, rms(config, "post_mlp_layernorm"))
+    )
+    return architecture(config, [layer] * config.num_hidden_layers)
+
+
+def glm4_moe(config: Any) -> Architecture:
+    mixer = attention(config, bias=config.attention_bias, out_bias=False, rotary=rotary_of(config, partial=True))
+    if config.use_qk_norm:
+        mixer = replace(mixer, query_norm=rms(config, "self_attn.q_norm"), key_norm=rms(config, "self_attn.k_norm"))
+    router = Router(
+        logits=Projection("mlp.gate", config.n_routed_experts),
+        top_k=config.num_experts_per_tok,
+        scores="sigmoid",
+        bias="mlp.gate.e_score_correction_bias",
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
+    routed = MixtureOfExperts(
+        norm=rms(config, "post_attention_layernorm"),
+        router=router,
+        experts=ExpertWeights(prefix="mlp.experts", size=config.moe_intermediate_size),
+        activation=activation(config.hidden_act),
+    )
+    if not config.n_shared_experts:
+        raise UnsupportedError("n_shared_experts 0")
+    experts = Sum(
+        routed, gated_mlp(config, "mlp.shared_experts", config.n_shared_experts * config.moe_intermediate_size)
+    )
+    count = config.num_hidden_layers
+    layers = [Layer(mixer, gated_mlp(config) if n < config.first_k_dense_replace else experts) for n in range(count)]
+    # Layers for multi-token prediction follow the model's own.
+    drafting = range(count, count + (getattr(config, "num_nextn_predict_layers", 0) or 0))
+    return architecture(config, layers, unread=[rf"layers\.{n}\." for n in drafting])

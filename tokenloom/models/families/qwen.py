@@ -1,0 +1,66 @@
+"""Qwen2 has biases on queries, keys and values. Qwen3 has norms on queries and keys in their place."""
+
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.models.architecture import Architecture
+from tokenloom.models.families.common import (
+    activation,
+    architecture,
+    attention,
+    gated_mlp,
+    rms,
+    windows,
+)
+from tokenloom.models.layers import (
+    ExpertWeights,
+    Layer,
+    MixtureOfExperts,
+    Router,
+    SelfAttention,
+)
+from tokenloom.models.reader import Projection, RmsNorm
+from tokenloom.models.rotary import rotary_of
+
+
+def qwen2(config: Any) -> Architecture:
+    mixer = attention(config, rotary=rotary_of(config), bias=True, out_bias=False)
+    return architecture(config, [Layer(replace(mixer, window=size), gated_mlp(config)) for size in windows(config)])
+
+
+def qwen3(config: Any) -> Architecture:
+    mixer = _qwen3_attention(config)
+    return architecture(config, [Layer(replace(mixer, window=size), gated_mlp(config)) for size in windows(config)])
+
+
+def qwen3_moe(config: Any) -> Architecture:
+    mixer = replace(_qwen3_attention(config), window=config.sliding_window or 0)
+    experts = routed_experts(config, rms(config, "post_attention_layernorm"), config.norm_topk_prob)
+    layers = range(config.num_hidden_layers)
+    return architecture(config, [Layer(mixer, experts if is_sparse(config, n) else gated_mlp(config)) for n in layers])
+
+
+def is_sparse(config: Any, layer: int) -> bool:
+    return (
+        config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
+    )
+
+
+def routed_experts(config: Any, norm: RmsNorm, normalize: bool) -> MixtureOfExperts:
+    logits = Projection("mlp.gate", config.num_experts)
+    return MixtureOfExperts(
+        norm=norm,
+        router=Router(logits=logits, top_k=config.num_experts_per_tok, normalize=normalize),
+        experts=ExpertWeights(prefix="mlp.experts", size=config.moe_intermediate_size),
+        activation=activation(config.hidden_act),
+    )
+
+
+def _qwen3_attention(config: Any) -> SelfAttention:
+    return attention(
+        config,
+        rotary=rotary_of(config),
+        bias=config.attention_bias,
+        query_norm=rms(config, "self_attn.q_norm"),
+        key_norm=rms(config, "self_attn.k_norm"),
+    )
