@@ -274,7 +274,6 @@ def test_a_pattern_that_would_take_forever_is_refused(server):
         ({"regex": "(a+)b\\1"}, "regex", "reference"),
         ({"regex": "a" * 20_001}, "regex", "20,000"),
         ({"regex": "a", "choice": ["a"]}, "choice", "regex"),
-        ({"regex": "a", "stop": "b"}, "stop", "regex"),
         ({"regex": "a", "eos": 5}, "eos", "regex"),
         ({"json_schema": {"type": "pony"}}, "json_schema", "type"),
         ({"choice": []}, "choice", "choice"),

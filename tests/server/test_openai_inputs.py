@@ -157,7 +157,7 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "combined with regex"),
         ({"structured_outputs": {}}, "exactly one"),
         ({"structured_outputs": {"json": "null"}}, "JSON object"),
-        ({"stop": "a", "response_format": {"type": "json_object"}}, "combined with response_format"),
+        ({"stop_token_ids": [5], "response_format": {"type": "json_object"}}, "combined with response_format"),
         ({"stop_token_ids": [999]}, "999"),
         ({"max_tokens": -1}, "from 0"),
         ({"n": 0}, "1"),
@@ -166,7 +166,8 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"suffix": "end"}, "not supported"),
         ({"modalities": ["audio"]}, "not supported"),
         ({"reasoning_effort": "high"}, "not supported"),
-        ({"min_tokens": 3}, "not supported"),
+        ({"min_tokens": 3, "max_tokens": 2}, "more than max_tokens"),
+        ({"json_whitespace": "model", "disable_any_whitespace": True}, "contradicts"),
         ({"max_length": 3}, "not a field"),
     ],
 )

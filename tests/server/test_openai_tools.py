@@ -220,7 +220,6 @@ def tool(**function):
         ({"tool_choice": named("g"), "tools": tool()}, "one of the tools"),
         ({"response_format": {"type": "json_object"}, "tools": tool()}, "auto"),
         ({"regex": "a", "tools": tool(), "tool_choice": "required"}, "combined with tools"),
-        ({"stop": "a", "tools": tool(), "tool_choice": "required"}, "combined with tools"),
     ],
 )
 def test_tools_that_cannot_be_served_are_refused_by_name(served, fields, problem):

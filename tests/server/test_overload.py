@@ -68,7 +68,7 @@ def test_plain_requests_do_not_wait_behind_constraint_compiles(tiny_llama):
             compiler, "compile", side_effect=lambda *a, **k: go.wait(60) and compile_now(*a, **k)
         ) as slow:
             stuck = [post(server, {"prompt": "a", "regex": "b"}) for _ in range(12)]
-            until(lambda: server.runtime.worker.admitted == 12 and slow.call_count == 2)
+            until(lambda: server.runtime.worker.admitted == 12 and slow.call_count == 8)
             assert server.client.post("/generate", json=SHORT, timeout=20).status_code == 200
             late = server.client.post("/generate", json={"prompt": "a", "regex": "b", "timeout": 0.05})
             assert refusal(late, 408)["code"] == "timeout"
@@ -77,7 +77,7 @@ def test_plain_requests_do_not_wait_behind_constraint_compiles(tiny_llama):
             until(lambda: server.runtime.worker.admitted == 1)
             go.set()
             assert json.loads(read(stuck[0])[1])["text"] == "b"
-            assert slow.call_count <= 3  # those who left while waiting cost nothing
+            assert slow.call_count <= 9  # those who left while waiting cost nothing
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,16 @@
 """The ASGI application."""
 
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_type_hints
 
 from fastapi import FastAPI
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from tokenloom.server import native, playground
-from tokenloom.server.dialects import openai
+from tokenloom.server import dialects, native, playground
 from tokenloom.server.errors import translate
-from tokenloom.server.gate import Gate
+from tokenloom.server.gate import Endpoint, Gate
 from tokenloom.server.schemas import ErrorAnswer
 from tokenloom.server.service import Service
 
@@ -35,18 +34,22 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         responses={"4XX": errors, "5XX": errors},
-        exception_handlers={RequestValidationError: translate, HTTPException: translate},
+        exception_handlers={HTTPException: translate},
     )
     app.state.service = service
-    for routes in (native, openai, playground):
-        app.include_router(routes.router)
-    app.add_middleware(Gate, service=service)
+    endpoints = {}
+    for router in (native.router, *dialects.ROUTERS, playground.router):
+        app.include_router(router)
+        for route in router.routes:
+            if isinstance(route, APIRoute) and route.methods == {"POST"}:
+                endpoints[route.path] = Endpoint(get_type_hints(route.endpoint)["body"], route.endpoint)
+    app.add_middleware(Gate, service=service, endpoints=endpoints)
     if origins := service.config.cors_origin:
         app.add_middleware(  # outside the gate: a preflight has no key, and a page must be able to read its errors
             CORSMiddleware,
             allow_origins=[origin.removesuffix("/").lower() for origin in origins],
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After", "X-Should-Retry"],
         )
     return app

@@ -3,13 +3,16 @@
 import asyncio
 import json
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from tokenloom.config import ServerConfig
 from tokenloom.errors import DeadlineError, RequestError
-from tokenloom.server.errors import HttpError, Path, error_at
+from tokenloom.server.errors import HttpError, Path, error_at, explain
+
+Model = TypeVar("Model", bound=BaseModel)
 
 MAX_DEPTH = 128
 MAX_KEYS = 8192  # of one object
@@ -33,8 +36,18 @@ async def read_body(request: Request, config: ServerConfig) -> bytes:
     return bytes(body)
 
 
-def check_json(body: bytes) -> None:
-    """After this, every string in the body is text and every number is finite."""
+def parse_body(body: bytes, model: type[Model]) -> Model:
+    value = check_json(body) if body else None
+    if not isinstance(value, dict):
+        raise error_at((), "must be an object.")
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise explain(error.errors(include_url=False), value) from None
+
+
+def check_json(body: bytes) -> Any:
+    """The body's value, in which every string is text and every number is finite."""
     try:
         value = json.loads(body, object_pairs_hook=_object)
     except RequestError:
@@ -49,6 +62,7 @@ def check_json(body: bytes) -> None:
     except ValueError:
         raise error_at((), "holds a number that is too large.") from None
     _check(value, (), MAX_VALUES)
+    return value
 
 
 def _check(value: Any, path: Path, room: int) -> int:

@@ -2,13 +2,19 @@
 
 import asyncio
 import re
+from functools import partial
+from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from tokenloom.server.errors import HttpError, error_response
+from tokenloom.server.errors import ErrorFormat, HttpError
+from tokenloom.server.responses import WRITER
 
 MAX_HEAD_BYTES = 65_536
 
+_MOST_PIPELINED_BYTES = 2**20
+_MOST_PIPELINED = 64
 _CHECKS = 10  # in one timeout
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
@@ -19,11 +25,16 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head: int | None = None  # bytes so far, while a head is arriving
-        self._unsent = self._strikes = 0
+        self._answering: RequestResponseCycle | None = None  # `cycle` is the last to arrive, which may be a later one
+        self._unsent = self._strikes = self._pipelined_bytes = 0
         self._timer = self.loop.call_later(self.timeout / _CHECKS, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        if self._answering and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+        self._answering = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -31,6 +42,10 @@ class Connection(HttpToolsProtocol):
             # Java's HttpClient offers HTTP/2 this way by default, and the parser would then skip the body.
             data = _H2C_OFFER.sub(b"", data, 1)
         super().data_received(data)
+        # uvicorn stops reading behind a pipelined request, and so would not see the client leave.
+        self._pipelined_bytes = self._pipelined_bytes + len(data) if self.pipeline else 0
+        if 0 < len(self.pipeline) < _MOST_PIPELINED and self._pipelined_bytes < _MOST_PIPELINED_BYTES:
+            self.flow.resume_reading()
         if self._head is not None and not self.transport.is_closing():
             self._head += len(data)
             if self._head > MAX_HEAD_BYTES:
@@ -44,11 +59,16 @@ class Connection(HttpToolsProtocol):
         self._head, self._strikes = None, 0
         super().on_headers_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        cycle.scope[WRITER] = partial(_write_chunk, self.transport, self.flow)  # type: ignore[literal-required]
+        super()._start_asgi_task(cycle, app)
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(HttpError(400, "invalid_request", "This is not a valid HTTP/1.1 request."))
 
     def _refuse(self, error: HttpError) -> None:
-        response = error_response(error)
+        response = ErrorFormat().response(error)
         headers = [b"%b: %b\r\n" % pair for pair in (*response.raw_headers, (b"connection", b"close"))]
         self.transport.write(b"".join([STATUS_LINE[error.status], *headers, b"\r\n", response.body]))
         self.transport.close()
@@ -72,3 +92,11 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._strikes = 0
         super().resume_writing()
+
+
+def _write_chunk(transport: asyncio.Transport, flow: FlowControl, data: bytes) -> bool:
+    """Add to a chunked body that has begun, unless the client is behind or gone."""
+    if flow.write_paused or transport.is_closing():
+        return False
+    transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+    return True

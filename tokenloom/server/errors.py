@@ -1,20 +1,20 @@
-"""One error shape for every route."""
+"""Errors as HTTP answers, and pydantic's findings as errors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastapi import Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.errors import ContextLengthError, OverloadedError, RequestError, TokenloomError
+from tokenloom.server.events import DONE, Json, event
 
 Path = tuple[str | int, ...]
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+# Left to themselves, OpenAI's and Anthropic's SDKs ask twice more after a 408, and wait out the deadline each time.
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"X-Should-Retry": "false"}, 503: {"Retry-After": "1"}}
 _EXPECTED = {
     "string_type": "text",
     "int_type": "an integer",
@@ -34,6 +34,16 @@ class HttpError(TokenloomError):
         self.status, self.code, self.headers = status, code, headers
 
 
+class NotFoundError(RequestError):
+    """A field names something that is not here."""
+
+    status = 404
+
+    def __init__(self, param: str, problem: str, *, code: str = "not_found") -> None:
+        super().__init__(param, problem)
+        self.code = code
+
+
 class _NestedError(RequestError):
     """Its message keeps the path that it was made with, whatever `param` becomes."""
 
@@ -41,14 +51,32 @@ class _NestedError(RequestError):
         return f"{self.args[0]}: {self.problem}" if self.args[0] else self.problem
 
 
-def error_body(error: TokenloomError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+class ErrorFormat:
+    """How a protocol writes an error. This is OpenAI's way, which the native routes share."""
 
+    def __init__(self, request_id: str | None = None) -> None:
+        self.request_id = request_id
 
-def error_response(error: TokenloomError) -> JSONResponse:
-    headers = error.headers if isinstance(error, HttpError) else None
-    return JSONResponse(error_body(error), error.status, headers or _HEADERS.get(error.status))
+    def message(self, error: TokenloomError) -> str:
+        if isinstance(error, ContextLengthError):  # agents look for these words, to know that they must compact
+            return f"{error} This model's maximum context length is {error.context} tokens."
+        return str(error)
+
+    def body(self, error: TokenloomError) -> Json:
+        kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
+        return {"error": {"message": self.message(error), "type": kind, "param": error.param, "code": error.code}}
+
+    def response(self, error: TokenloomError) -> JSONResponse:
+        headers = _HEADERS.get(error.status)
+        if isinstance(error, OverloadedError):
+            headers = {"Retry-After": str(error.retry_after)}
+        elif isinstance(error, HttpError):
+            headers = error.headers or headers
+        return JSONResponse(self.body(error), error.status, headers)
+
+    def last_events(self, error: TokenloomError) -> bytes:
+        """The end of a stream that fails after its status has been sent."""
+        return event(self.body(error)) + DONE
 
 
 def error_at(path: Path, problem: str) -> RequestError:
@@ -61,24 +89,20 @@ def error_at(path: Path, problem: str) -> RequestError:
 
 async def translate(request: Request, error: Exception) -> JSONResponse:
     """Raise the framework's errors again as ours, for the gate to answer."""
-    if isinstance(error, RequestValidationError):
-        raise _explain(error.errors(), error.body)
     assert isinstance(error, HTTPException)
     if error.status_code == 404:
         raise HttpError(404, "not_found", "There is no such route. /docs lists them.")
     raise HttpError(error.status_code, "invalid_request", f"{error.detail}.", dict(error.headers or {}))
 
 
-def _explain(failures: Sequence[Any], body: Any) -> RequestError:
+def explain(failures: Sequence[Any], body: Any) -> RequestError:
     """A union fails once for each member. The member that got deepest is the one that the caller meant."""
     # A misspelt field says more than the required one that it leaves missing.
     first = next((each for each in failures if each["type"] == "extra_forbidden"), failures[0])
-    related = [each for each in failures if each["loc"][:2] == first["loc"][:2]]
+    related = [each for each in failures if each["loc"][:1] == first["loc"][:1]]
     found = [(_locate(each, body), each) for each in related[:100]]
-    path, failure = max(found, key=lambda pair: len(pair[0]))
+    path = max((place for place, _ in found), key=len)
     here = [each for place, each in found if place == path]
-    if not path and failure["type"] == "missing":
-        return error_at(path, "must be an object.")
     for each in here:
         if each["type"] not in (*_EXPECTED, "literal_error"):
             return error_at(path, _problem(each))
@@ -103,10 +127,10 @@ def _problem(failure: Any) -> str:
 
 def _locate(failure: Any, body: Any) -> Path:
     """pydantic mixes the names of union members in with keys, so keep the parts that lead to the value at fault."""
-    parts = tuple(failure["loc"][1:])
+    parts = tuple(failure["loc"])
     parts, absent = (parts[:-1], parts[-1:]) if failure["type"] == "missing" else (parts, ())
     routes = list(_routes(body, parts))
-    return next((path for path, value in routes if value is failure["input"]), routes[0][0]) + absent
+    return next((path for path, value in routes if value == failure["input"]), routes[0][0]) + absent
 
 
 def _routes(value: Any, parts: Path) -> Iterator[tuple[Path, Any]]:

@@ -3,22 +3,27 @@
 import asyncio
 import logging
 import re
+import secrets
 import time
-import uuid
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from starlette.datastructures import Headers, MutableHeaders
+from pydantic import BaseModel
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.errors import RequestError, TokenloomError, UnavailableError
 from tokenloom.server.access import PROBES
-from tokenloom.server.body import check_json, read_body
-from tokenloom.server.errors import error_body, error_response
+from tokenloom.server.body import parse_body, read_body
+from tokenloom.server.dialects import error_format
+from tokenloom.server.events import body_part
 from tokenloom.server.job import Ticket, current_ticket
 from tokenloom.server.metrics import failure_reason
-from tokenloom.server.responses import end_events
+from tokenloom.server.responses import json_response
 from tokenloom.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -27,26 +32,35 @@ _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _SMALL_BODY = 16_384  # bytes that are quicker to check than to hand to a thread
 
 
+class Endpoint(NamedTuple):
+    """A POST route. `answer` takes the body and the service, and returns a Response or a value to send as JSON."""
+
+    body: type[BaseModel]
+    answer: Callable[[Any, Service], Awaitable[Any]]
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self.app = app
-        self.service = service
+    """Calls POST routes itself. FastAPI would parse each body a second time, on the event loop."""
+
+    def __init__(self, app: ASGIApp, service: Service, endpoints: Mapping[str, Endpoint]) -> None:
+        self.app, self.service, self.endpoints = app, service, endpoints
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await _Exchange(self.app, self.service, scope, receive, send).run()
+            await _Exchange(self, scope, receive, send).run()
         else:
             await self.app(scope, receive, send)
 
 
 class _Exchange:
-    def __init__(self, app: ASGIApp, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self.app, self.service, self.scope, self._receive, self._send = app, service, scope, receive, send
+    def __init__(self, gate: Gate, scope: Scope, receive: Receive, send: Send) -> None:
+        self.gate, self.service, self.scope, self._receive, self._send = gate, gate.service, scope, receive, send
         self.headers = Headers(scope=scope)
         self.path: str = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         offered = self.headers.get("x-request-id", "")
-        self.id = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex
-        self.ticket = Ticket()
+        self.id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
+        self.errors = error_format(self.path, self.headers, self.id)
+        self.ticket = Ticket(self.errors.last_events)
         self.status: int | None = None
         self.complete = self.gone = False
 
@@ -64,9 +78,9 @@ class _Exchange:
             outcome = failure_reason(error)
             self.ticket.abort()
             if self.status is None:
-                await error_response(error)(self.scope, self._receive, self.send)
+                await self.errors.response(error)(self.scope, self._receive, self.send)
             elif not self.complete:
-                await end_events(self.send, error_body(error))
+                await self.send(body_part(self.ticket.last_events(error), more=False))
         finally:
             current_ticket.reset(token)
             self.ticket.close()
@@ -76,37 +90,44 @@ class _Exchange:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+            if self.path.startswith("/v1/messages"):  # where Anthropic's SDKs look
+                message["headers"].append((b"request-id", self.id.encode()))
             if self.service.draining:
                 message["headers"].append((b"connection", b"close"))
         await self._send(message)
         self.complete = message["type"] == "http.response.body" and not message.get("more_body")
 
     async def _serve(self) -> None:
-        self.service.keys.check(self.path, self.headers.get("authorization", ""))
-        if self.scope["method"] != "POST":
-            await self.app(self.scope, self._receive, self.send)
+        ticket, service = self.ticket, self.service
+        ticket.key = service.keys.check(self.path, self.headers)
+        if self.scope["method"] != "POST" or not (endpoint := self.gate.endpoints.get(self.path)):
+            await self.gate.app(self.scope, self._receive, self.send)
             return
-        body = await read_body(Request(self.scope, self._receive), self.service.config)
+        if ticket.key:
+            ticket.held.enter_context(ticket.key.request())
+        data = await read_body(Request(self.scope, self._receive), service.config)
+        ticket.body_bytes = len(data)
         # A page on any site may post other types to any address, unasked. For JSON, the browser consults CORS first.
         if "origin" in self.headers and not self.headers.get("content-type", "").lower().startswith("application/json"):
             raise RequestError(None, "A web page must send 'Content-Type: application/json'.")
-        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": body})
         try:
             async with asyncio.timeout(None) as presence:
                 watcher = asyncio.create_task(self._watch(presence))
                 try:
-                    if len(body) > _SMALL_BODY:
-                        await asyncio.to_thread(check_json, body)
-                    elif body:
-                        check_json(body)
-                    await self.app(self.scope, replay.get, self.send)
+                    parse = partial(parse_body, data, endpoint.body)
+                    body = await service.offload(parse) if len(data) > _SMALL_BODY else parse()
+                    answer = await endpoint.answer(body, service)
+                    response = answer if isinstance(answer, Response) else json_response(answer)
+                    await response(self.scope, self._receive, self.send)
                 finally:
                     watcher.cancel()
         except TimeoutError:
             if presence.expired():
                 raise ClientDisconnect from None
+            raise
+        except asyncio.CancelledError:
+            if service.draining:  # uvicorn has stopped waiting, for work on a thread that cannot be stopped
+                raise UnavailableError("The server is shutting down.") from None
             raise
 
     async def _watch(self, presence: asyncio.Timeout) -> None:
@@ -132,6 +153,8 @@ class _Exchange:
             "outcome": outcome,
             "duration_ms": round(1000 * (time.monotonic() - self.ticket.arrived), 1),
         }
+        if self.ticket.key:
+            fields["key"] = self.ticket.key.label
         if job:
             fields |= {"prompt_tokens": sum(map(len, job.prompts)), "completion_tokens": job.generated}
         logger.info("%s %s %s", method, fields["path"], fields["status"], extra={"fields": fields})

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,63 +10,93 @@ from dataclasses import dataclass, field
 from tokenloom.engine.output import Finish, Output, join
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Admission
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.server.access import Key
 from tokenloom.server.metrics import Metrics
 
 
 class Job:
-    def __init__(self, sequences: list[Sequence], metrics: Metrics) -> None:
+    """Collects outputs as the worker makes them. Its task sleeps until the last, so a token costs no task switch.
+
+    Each prompt has `n` answers in a row. `on_output`, if set, is called when there are new outputs to `take`.
+    """
+
+    def __init__(self, sequences: list[Sequence], n: int, metrics: Metrics, key: Key | None) -> None:
         self.prompts = [sequence.tokens[: sequence.prompt_length] for sequence in sequences]
+        self.prompt_tokens = sum(map(len, self.prompts[::n]))
         self.generated = 0
         self.finishes: list[Finish] = []
-        self._metrics = metrics
+        self.names: Mapping[str, str] = {}  # the caller's names for the engine's fields
+        self.error: BaseException | None = None
+        self.over = False
+        self.on_output: Callable[[], None] | None = None
+        self._metrics, self._key = metrics, key
         self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._arrived = sequences[0].arrived
-        self._latest: dict[int, float] = {}  # when each answer last grew
-        self._queue: asyncio.Queue[Output] = asyncio.Queue()
+        self._latest = [0.0] * len(sequences)  # when each answer last grew
+        self._outputs: list[tuple[int, Output]] = []
+        self._awake = asyncio.Event()
 
-    async def outputs(self) -> AsyncIterator[tuple[int, Output]]:
-        """Each output with its request's index, as they come. A failed answer raises."""
-        for _ in self._indices:
-            while True:
-                output = await self._queue.get()
-                if output.error:
-                    raise output.error
-                yield self._indices[output.id], output
-                if output.finish:
-                    break
-
-    async def answers(self) -> list[Output]:
-        parts: list[list[Output]] = [[] for _ in self._indices]
-        async for index, output in self.outputs():
-            parts[index].append(output)
-        return [join(outputs) for outputs in parts]
-
-    def receive(self, output: Output, now: float) -> None:
-        self._queue.put_nowait(output)
+    def receive(self, output: Output, now: float) -> float:
+        """Returns when this answer last grew, or 0 if this is its first output."""
         if output.error:
-            return
-        if output.id in self._latest:
-            self._metrics.inter_token.observe(now - self._latest[output.id])
-        else:
+            self.fail(output.error)
+        if self.over:
+            return 0
+        index, count = self._indices[output.id], len(output.token_ids)
+        self._outputs.append((index, output))
+        before, self._latest[index] = self._latest[index], now
+        if not before:
             self._metrics.first_token.observe(now - self._arrived)
-            self._metrics.prompt_tokens.inc(len(self.prompts[self._indices[output.id]]))
-        self._latest[output.id] = now
-        self.generated += len(output.token_ids)
-        self._metrics.generation_tokens.inc(len(output.token_ids))
+            self._metrics.prompt_tokens.inc(len(self.prompts[index]))
+        self.generated += count
+        if self._key:
+            self._key.charge(now, 0, count)
         if output.finish:
             self.finishes.append(output.finish)
+            if len(self.finishes) == len(self.prompts):
+                self.over = True
+                self.wake()
+        return before
 
-    def fail(self, error: TokenloomError) -> None:
+    def fail(self, error: BaseException) -> None:
         """Whatever has not finished by now ends with this error."""
-        self._queue.put_nowait(Output(-1, error=error))
+        if not self.over:
+            self.over, self.error = True, error.renamed(self.names) if isinstance(error, RequestError) else error
+            self.wake()
+
+    def take(self) -> list[tuple[int, Output]]:
+        """The outputs since the last call, each with its answer's index."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def wake(self) -> None:
+        self._awake.set()
+
+    async def wait(self) -> None:
+        """Until the job is over, or is woken."""
+        await self._awake.wait()
+        self._awake.clear()
+
+    async def answers(self) -> list[Output]:
+        while not self.over:
+            await self.wait()
+        if self.error:
+            raise self.error
+        parts: list[list[Output]] = [[] for _ in self.prompts]
+        for index, output in self.take():
+            parts[index].append(output)
+        return [join(outputs) for outputs in parts]
 
 
 @dataclass
 class Ticket:
     """What an HTTP request holds. The gate closes it, so no route can leak a place in the queue."""
 
+    last_events: Callable[[TokenloomError], bytes]  # how a stream that has begun ends with an error
     arrived: float = field(default_factory=time.monotonic)
+    key: Key | None = None
+    body_bytes: int = 0
     job: Job | None = None
     admission: Admission | None = None
     held: ExitStack = field(default_factory=ExitStack)

@@ -1,6 +1,8 @@
 """Prometheus metrics. After the prefix, the names are vLLM's, so that dashboards carry over."""
 
-from collections.abc import Iterator
+import collections
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,6 +11,7 @@ from prometheus_client.registry import Collector
 from tokenloom.engine.output import Finish
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.server.access import Key
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _REASONS = {
@@ -22,6 +25,12 @@ _REASONS = {
     500: "internal_error",
     503: "unavailable",
 }
+_KEY_COUNTERS = {
+    "requests": "POST requests of each key.",
+    "rate_limited": "Requests refused because of the key's own limits.",
+    "prompt_tokens": "Prompt tokens of each key's admitted requests.",
+    "generation_tokens": "New tokens of each key.",
+}
 
 
 def failure_reason(error: TokenloomError) -> str:
@@ -29,13 +38,20 @@ def failure_reason(error: TokenloomError) -> str:
     return error.code if isinstance(error, GenerationError) else _REASONS.get(error.status, _REASONS[400])
 
 
+class _Histogram(Histogram):
+    def observe_many(self, amount: float, count: int) -> None:
+        self._sum.inc(amount * count)
+        self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
+
+
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, keys: Iterable[Key]) -> None:
+        self._keys = list(keys)
         self.registry = CollectorRegistry()
         self.worker: Worker | None = None
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-            return Histogram(f"tokenloom_{name}", about, buckets=buckets, registry=self.registry)
+        def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> _Histogram:
+            return _Histogram(f"tokenloom_{name}", about, buckets=buckets, registry=self.registry)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"tokenloom_{name}", about, labels, registry=self.registry)
@@ -56,6 +72,13 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector("tokenloom", registry=self.registry)
 
+    def stepped(self, now: float, tokens: int, previous: list[float]) -> None:
+        """Count a step's outputs. `previous` holds when each answer last grew, which for most is the step before."""
+        self.generation_tokens.inc(tokens)
+        for before, count in collections.Counter(previous).items():
+            if before:
+                self.inter_token.observe_many(now - before, count)
+
     def ended(self, outcome: str, finishes: list[Finish]) -> None:
         """Count a request once it is over: an answer that never reached its client is no success."""
         if outcome != "ok":
@@ -68,6 +91,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """What the engine counts anyway is read at a scrape, and costs a step nothing."""
+        if self._keys:
+            yield from self._by_key()
         if self.worker is None:
             return
         engine = self.worker.engine
@@ -78,3 +103,14 @@ class Metrics(Collector):
         yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", engine.preemptions)
         yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", scheduler.cache_queries)
         yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", scheduler.cache_hits)
+
+    def _by_key(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {
+            name: CounterMetricFamily(f"tokenloom_key_{name}", about, labels=["key"])
+            for name, about in _KEY_COUNTERS.items()
+        }
+        families["open"] = GaugeMetricFamily("tokenloom_key_requests_open", "Requests under way.", labels=["key"])
+        for name, family in families.items():
+            for key in self._keys:
+                family.add_metric([key.label], getattr(key, name))
+            yield family

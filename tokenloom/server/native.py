@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from tokenloom.errors import UnavailableError
+from tokenloom.server.events import DONE, event
 from tokenloom.server.responses import EventResponse, WholeResponse
 from tokenloom.server.schemas import GenerateAnswer, GenerateBody
 from tokenloom.server.service import TheService
@@ -16,19 +16,19 @@ router = APIRouter()
 @router.post("/generate", responses={200: {"model": GenerateAnswer, "content": {"text/event-stream": {}}}})
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
+    service.runtime.require("generate")
     request = body.to_request()
     job = await service.start(1, lambda: [request], body.timeout)
     if body.stream:
-        return EventResponse(job, (output.as_json() async for _, output in job.outputs()))
+        return EventResponse(job, lambda _, output: event(output.as_json()), lambda: DONE)
     return WholeResponse(job, lambda answers: answers[0].as_json())
 
 
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
 async def health(service: TheService) -> dict[str, str]:
-    """The worker is alive, or has yet to start."""
-    if not service.healthy:
-        raise UnavailableError("The worker has stopped.")
+    """The worker is alive and has not stalled, or has yet to start."""
+    service.check_health()
     return {"status": "ok"}
 
 

@@ -26,9 +26,10 @@ from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import OverloadedError, TokenloomError, UnavailableError
 from tokenloom.server.app import create_app
 from tokenloom.server.body import read_body
-from tokenloom.server.errors import error_body, error_response
+from tokenloom.server.dialects import error_format
+from tokenloom.server.errors import ErrorFormat
+from tokenloom.server.events import body_part
 from tokenloom.server.logs import configure_logging
-from tokenloom.server.responses import end_events
 from tokenloom.server.run import warm_up
 from tokenloom.server.service import Service
 
@@ -36,6 +37,7 @@ __all__ = ["app"]
 
 
 _SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers", "client")
+_PROMPT_FIELDS = ("prompt", "system", "instructions", "messages", "input", "content", "text")
 _ROUTED_CHARACTERS = 8192
 _SCRAPE_SECONDS = 4
 
@@ -85,16 +87,19 @@ class Gateway:
         self.config = ServerConfig.from_environment()
 
     async def __call__(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix(request.scope["root_path"])
+        errors = error_format(path, request.headers)
         try:
-            if request.method == "GET" and request.scope["path"].removeprefix(request.scope["root_path"]) == "/metrics":
+            if request.method == "GET" and path == "/metrics":
                 return await self._metrics()
             body = await read_body(request, self.config)
         except TokenloomError as error:
-            return error_response(error)
+            return errors.response(error)
         except ClientDisconnect:
             return Response(status_code=499)
         scope = {key: request.scope[key] for key in _SCOPE}
-        return _Relay(self.replicas.options(stream=True).respond.remote(*_routing(body), scope=scope, body=body))
+        answer = self.replicas.options(stream=True).respond.remote(*_routing(body), scope=scope, body=body)
+        return _Relay(answer, errors)
 
     async def _metrics(self) -> Response:
         scrape = self.replicas.broadcast("metrics")
@@ -110,9 +115,9 @@ class Gateway:
 class _Relay(Response):
     """Writes a replica's answer, or the usual error if it breaks off. Ray cancels this when the client leaves."""
 
-    def __init__(self, answer: Any) -> None:
+    def __init__(self, answer: Any, errors: ErrorFormat) -> None:
         super().__init__()
-        self.answer = answer
+        self.answer, self.errors = answer, errors
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -127,11 +132,15 @@ class _Relay(Response):
                 if messages[-1]["type"] == "http.response.body" and not messages[-1].get("more_body"):
                     return
         except BackPressureError:
-            await error_response(OverloadedError("No replica has room. Try again shortly."))(scope, receive, send)
+            refusal = self.errors.response(OverloadedError("No replica has room. Try again shortly."))
+            await refusal(scope, receive, send)
         except (RayError, DeploymentUnavailableError):
             error = UnavailableError("The replica for this request has stopped. Try again.")
             # A plain answer's status and body travel together, so only a stream can have started.
-            await (end_events(send, error_body(error)) if started else error_response(error)(scope, receive, send))
+            if started:
+                await send(body_part(self.errors.last_events(error), more=False))
+            else:
+                await self.errors.response(error)(scope, receive, send)
         except asyncio.CancelledError:
             self.answer.cancel()
             raise
@@ -164,7 +173,7 @@ def _routing(body: bytes) -> list[SimpleNamespace]:
 def _pieces(value: Any) -> Iterator[str]:
     """The text, or token ids, of a prompt in any route's form."""
     if isinstance(value, dict):
-        yield from _pieces([value.get(key) for key in ("prompt", "messages", "content", "text")])
+        yield from _pieces([value.get(key) for key in _PROMPT_FIELDS])
     elif isinstance(value, list):
         for item in value:
             yield from _pieces(item)

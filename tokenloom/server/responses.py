@@ -1,26 +1,30 @@
 """Writing a job's answers, whole or as server-sent events. Errors rise to the gate, which writes them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 from fastapi import Response
-from pydantic_core import to_json
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.output import Output
+from tokenloom.server.events import body_part, encode
 from tokenloom.server.job import Job
 
 KEEP_ALIVE_SECONDS = 5.0
+WRITER = "tokenloom.writer"  # in an ASGI scope: our own server's way to write part of a body without awaiting
 
 _FEW_SCORES = 256  # spelling out more log-probabilities than this on the event loop would hold up other streams
-# Legal in JSON, but some clients split a stream into lines at these too.
-_LINE_BREAKS = {chr(code).encode(): rb"\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
+
+
+def json_response(value: Any) -> Response:
+    return Response(encode(value), media_type="application/json")
 
 
 class WholeResponse(Response):
@@ -32,57 +36,69 @@ class WholeResponse(Response):
         self.render_answers = render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def write() -> bytes:
-            return _encode(self.render_answers(answers))
+        def write() -> Response:
+            return json_response(self.render_answers(answers))
 
         answers = await self.job.answers()
         scores = sum(len(answer.scores or ()) + len(answer.prompt_scores or ()) for answer in answers)
-        body = await asyncio.to_thread(write) if scores > _FEW_SCORES else write()
-        await Response(body, media_type="application/json")(scope, receive, send)
+        response = await asyncio.to_thread(write) if scores > _FEW_SCORES else write()
+        await response(scope, receive, send)
 
 
 class EventResponse(Response):
-    """Sends each of `events`, which are drawn from the job's outputs, as JSON."""
+    """`write` turns an output, given with its answer's index, into events. `end` gives those that follow the last.
 
-    def __init__(self, job: Job, events: AsyncIterator[Any]) -> None:
+    While the client keeps up, each step's events go straight to its socket. Otherwise outputs wait in the job, and
+    this task sends them when it can.
+    """
+
+    def __init__(self, job: Job, write: Callable[[int, Output], bytes], end: Callable[[], bytes]) -> None:
         super().__init__()
-        self.job = job
-        self.events = events
+        self.job, self._write, self._end = job, write, end
+        self._backlog = b""
+        self._silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def keep_alive() -> None:
-            while True:
-                before = sent
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if sent == before:
-                    await send(_part(b": keep-alive\n\n"))
-
+        job, self._writer = self.job, scope.get(WRITER)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        sent, keeper = 0, asyncio.create_task(keep_alive())
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)
         try:
-            async for event in self.events:
-                sent += 1
-                await send(_part(_event(event)))
+            while not job.over:
+                job.on_output = job.wake  # so that nothing overtakes what is being sent
+                if events := self._take():
+                    await send(body_part(events))
+                    continue
+                job.on_output = self._write_now if self._writer else job.wake
+                await job.wait()
         finally:
-            keeper.cancel()
-        await end_events(send)
+            self._timer.cancel()
+            job.on_output = None
+        if job.error:
+            await send(body_part(self._take()))
+            raise job.error
+        await send(body_part(self._take() + self._end(), more=False))
 
+    def _take(self) -> bytes:
+        events, self._backlog = self._backlog, b""
+        events += b"".join(starmap(self._write, self.job.take()))
+        if events:
+            self._silent = False
+        return events
 
-async def end_events(send: Send, *last: Any) -> None:
-    await send(_part(b"".join(map(_event, last)) + b"data: [DONE]\n\n", more=False))
+    def _write_now(self) -> None:
+        try:
+            events = self._take()
+        except Exception as error:  # raised here, it would cost other jobs their outputs
+            self.job.fail(error)
+            return
+        if events and not self._writer(events):  # type: ignore[misc]
+            self._backlog = events
+            self.job.on_output = self.job.wake
+            self.job.wake()
 
-
-def _encode(value: Any) -> bytes:
-    return to_json(value, inf_nan_mode="null")
-
-
-def _event(value: Any) -> bytes:
-    data = _encode(value)
-    if not data.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
-    return b"data: %b\n\n" % data
-
-
-def _part(body: bytes, more: bool = True) -> Message:
-    return {"type": "http.response.body", "body": body, "more_body": more}
+    def _keep_alive(self) -> None:
+        if self._silent and not self._backlog:
+            self._backlog = b": keep-alive\n\n"
+            self.job.wake()
+        self._silent = True
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)

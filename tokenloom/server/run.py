@@ -102,12 +102,12 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
 
     threading.Thread(target=start, name="tokenloom-load", daemon=True).start()
     server.run([listener])
-    # Python can neither stop a thread that is inside a download or a kernel, nor exit cleanly around it.
+    # Python can neither stop a thread that is inside a download, a kernel or a tokenizer, nor exit cleanly around it.
     if not loaded:
         os._exit(0)
     if isinstance(runtime := loaded[-1], BaseException):
         raise runtime
-    if not runtime.worker.join(1):
+    if not (runtime.worker.join(1) and service.lanes.idle):
         os._exit(1 if runtime.worker.failure else 0)
     if runtime.worker.failure:
         raise UnavailableError(runtime.worker.failure)
@@ -115,7 +115,8 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
 
 def warm_up(runtime: "Runtime") -> None:
     """Tune a process whose one job is to serve this runtime."""
-    runtime.intake.compiler()  # so that the first constraint does not pay for its tables
+    if runtime.task == "generate":
+        runtime.intake.compiler()  # so that the first constraint does not pay for its tables
     # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
     sys.setswitchinterval(0.0005)
     gc.collect()

@@ -1,22 +1,28 @@
 """The bodies of the native routes. Types are checked here, and ranges by the engine's Request."""
 
-from typing import Any, Literal
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, field_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, create_model, model_validator
 from pydantic_core import CoreSchema
 
 from tokenloom.engine.output import Timing, Usage
 from tokenloom.engine.request import Request
+from tokenloom.errors import FieldName, RequestError
+from tokenloom.sampling.params import SamplingParams
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    @field_validator("*", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _whole(cls, value: Any) -> Any:
+    def _whole(cls, given: Any) -> Any:
         """Clients whose only numbers are floats write 8 as 8.0."""
-        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+        if not isinstance(given, dict) or float not in map(type, given.values()):
+            return given
+        whole = (name for name, value in given.items() if type(value) is float and value.is_integer())
+        return given | {name: int(given[name]) for name in whole if abs(given[name]) <= 2**53}
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
@@ -33,24 +39,53 @@ class Body(BaseModel):
         return schema
 
 
-class SamplingBody(Body):
+if TYPE_CHECKING:  # a type checker cannot see the fields that create_model adds
+
+    class _SamplingFields(Body):
+        stop: str | list[str] | None
+        temperature: float | None
+        top_p: float | None
+
+else:
+    _SamplingFields = create_model(
+        "SamplingFields",
+        __base__=Body,
+        **{each.name: (each.type, Field(None, description=each.metadata["help"])) for each in fields(SamplingParams)},
+    )
+
+
+class SamplingBody(_SamplingFields):
     """The fields that mean the same on every route. null means left out."""
 
-    temperature: float | None = Field(None, description="0 is greedy.")
-    top_k: int | None = Field(None, description="Keep the best k tokens; 0 and -1 are off.")
-    top_p: float | None = Field(None, description="Keep the best tokens that make up this much probability.")
-    min_p: float | None = Field(None, description="Keep tokens at least this share as likely as the best.")
-    repetition_penalty: float | None = Field(None, description="As in transformers; counts the prompt.")
-    presence_penalty: float | None = Field(None, description="As in OpenAI's API.")
-    frequency_penalty: float | None = Field(None, description="As in OpenAI's API.")
-    logit_bias: dict[str, float] | None = Field(None, description="From token id to a bias of -100 to 100.")
-    seed: int | None = Field(None, description="Random if left out.")
-    stop: str | list[str] | None = Field(None, description="Ends the answer, and is never part of it.")
     regex: str | None = Field(None, description="Python syntax. The new text satisfies re.fullmatch.")
     finish_match: bool | None = Field(None, description="Steer a constrained answer to a full match in time.")
+    json_whitespace: Literal["model", "compact"] | None = Field(
+        None, description="JSON keeps the model's own layout, or has no spaces at all."
+    )
+    disable_any_whitespace: bool | None = Field(None, description='vLLM\'s name for json_whitespace: "compact".')
+    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: to a prompt, not a chat.")
     cache_salt: str | None = Field(None, description="Requests share cached prefixes only if their salts are equal.")
+    priority: int | None = Field(None, description="Lower runs first, among one key's own requests.")
     stream: bool | None = Field(None, description="Answer with server-sent events.")
     timeout: float | None = Field(None, gt=0, description="Seconds from arrival until the request is given up.")
+
+    @property
+    def wants_compact_json(self) -> bool:
+        return bool(self.disable_any_whitespace)
+
+    def request_fields(self) -> dict[str, Any]:
+        """Those of the shared fields that were given, as arguments of the engine's Request."""
+        given = self._given(_SHARED)
+        if self.wants_compact_json and given.setdefault("json_whitespace", "compact") != "compact":
+            raise RequestError("json_whitespace", "contradicts ", FieldName("disable_any_whitespace"), "; give one.")
+        return given
+
+    def _given(self, names: frozenset[str]) -> dict[str, Any]:
+        return {name: value for name in names & self.model_fields_set if (value := getattr(self, name)) is not None}
+
+
+_REQUEST_FIELDS = frozenset(each.name for each in fields(Request))
+_SHARED = _REQUEST_FIELDS.intersection(SamplingBody.model_fields)
 
 
 class GenerateBody(SamplingBody):
@@ -69,10 +104,10 @@ class GenerateBody(SamplingBody):
     token_healing: bool | None = Field(None, description="Re-tokenize across the prompt's end.")
     echo: bool | None = Field(None, description="Put the prompt before the new text.")
     logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
+    adapter: str | None = Field(None, description="The name of an adapter that was given to --lora.")
 
     def to_request(self) -> Request:
-        given = {name: value for name, value in self if value is not None and name not in ("stream", "timeout")}
-        return Request(**given)
+        return Request(**self._given(_REQUEST_FIELDS) | self.request_fields())
 
 
 class GenerateAnswer(BaseModel):
@@ -84,6 +119,7 @@ class GenerateAnswer(BaseModel):
     seed: int
     usage: Usage
     timing: Timing
+    warnings: list[str] = []
 
 
 class ErrorDetail(BaseModel):

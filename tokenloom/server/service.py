@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import fastapi
@@ -17,7 +19,9 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import DeadlineError, UnavailableError
 from tokenloom.server.access import Keys
-from tokenloom.server.job import Job, current_ticket
+from tokenloom.server.errors import NotFoundError
+from tokenloom.server.job import Job, Ticket, current_ticket
+from tokenloom.server.lanes import Lanes
 from tokenloom.server.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -27,17 +31,20 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_STALL_SHARE = 0.1  # of --step-timeout
+
 
 class Service:
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
         self.keys = Keys(config)
-        self.metrics = Metrics()
+        self.metrics = Metrics(self.keys)
+        self.lanes = Lanes()
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
         self._runtime: Runtime | None = None
-        self._pool = ThreadPoolExecutor(4, "tokenloom-intake")
-        self._compilers = ThreadPoolExecutor(2, "tokenloom-compile")
+        self._steps: deque[tuple[list[Output], float]] = deque()  # from the worker, with the time of each
+        self._dispatch_due = False
 
     def attach(self, runtime: "Runtime") -> None:
         """Begin to serve a model. Until then, the routes that need one answer 503."""
@@ -56,9 +63,29 @@ class Service:
     def healthy(self) -> bool:
         return self._runtime is None or self._runtime.worker.alive
 
+    def check_health(self) -> None:
+        """A stall shows here long before the watchdog gives the worker up, and clears if the step ends."""
+        if self._runtime is None:
+            return
+        if not self.healthy:
+            raise UnavailableError("The worker has stopped.")
+        busy = time.monotonic() - (self._runtime.worker.busy_since or math.inf)
+        if busy > _STALL_SHARE * self.config.step_timeout:
+            raise UnavailableError(f"Generation has stalled: one step has been running for {busy:.1f} s.")
+
     @property
     def model_name(self) -> str:
         return self.config.served_model_name or self.runtime.config.model
+
+    def adapter_for(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the model itself."""
+        if model in self.runtime.intake.adapters:
+            return model
+        if model in (self.model_name, None, "", "dummy"):  # huggingface_hub, given only a URL, asks for "dummy"
+            return None
+        adapters = ", ".join(map(repr, self.runtime.intake.adapters))
+        served = f"the model's name is {self.model_name!r}" + (f", and its adapters are {adapters}" if adapters else "")
+        raise NotFoundError("model", f"{model!r:.200} is not served here; {served}.", code="model_not_found")
 
     def check_ready(self) -> None:
         self.runtime.worker.admit(0)
@@ -66,23 +93,34 @@ class Service:
             raise UnavailableError("The server is shutting down.")
 
     async def offload(self, work: Callable[[], T]) -> T:
-        """Run tokenizing or templating off the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+        """Parse, render or tokenize for the current request, off the event loop."""
+        return await self.lanes.pick(current_ticket.get().body_bytes).run(work)
 
-    async def start(self, count: int, build: Callable[[], list[Request]], timeout: float | None = None) -> Job:
-        """Queue the `count` requests that `build` makes, off the event loop. Every refusal is raised from here."""
+    async def start(
+        self, places: int, build: Callable[[], list[Request]], timeout: float | None = None, n: int = 1
+    ) -> Job:
+        """Take `places` in the queue for the requests that `build` makes off the event loop, `n` for each prompt.
+
+        Every refusal is raised from here.
+        """
         self.check_ready()
         self._loop = asyncio.get_running_loop()
         ticket, runtime = current_ticket.get(), self.runtime
-        ticket.admission = ticket.held.enter_context(runtime.worker.admit(count))
+        if key := ticket.key:
+            key.check_tokens()
+        ticket.admission = ticket.held.enter_context(runtime.worker.admit(places, key.label if key else None))
         limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
         late = f"The request passed its deadline of {limit:g} s."
         try:
             async with asyncio.timeout(ticket.arrived + limit - time.monotonic()):
-                sequences = await self._prepare(runtime.intake, build, ticket.arrived)
+                sequences = await self._prepare(runtime.intake, build, ticket)
         except TimeoutError:
             raise DeadlineError(late) from None
-        ticket.job = job = Job(sequences, self.metrics)
+        job = Job(sequences, n, self.metrics, key)
+        if key:
+            key.check_tokens()  # again, since the key's other requests may have been charged meanwhile
+            key.charge(time.monotonic(), job.prompt_tokens, 0)
+        ticket.job = job
         ids = [sequence.id for sequence in sequences]
 
         def expire() -> None:
@@ -111,29 +149,43 @@ class Service:
         if worker.admitted and worker.alive:
             logger.warning("The grace period is over, with %d answers unfinished.", worker.admitted)
         worker.end("The server is shutting down.")
+        self.lanes.close()
 
-    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], arrived: float) -> list[Sequence]:
-        """Constraints compile on threads of their own, so that plain requests never wait behind them."""
-
+    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:
-            return [each if each.constraint else intake.prepare(each, arrived) for each in build()]
+            return [each if each.constrained else intake.prepare(each, ticket.arrived) for each in build()]
 
         # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
+        compiler = self.lanes.pick(ticket.body_bytes, compiles=True)
         return [
-            await self._loop.run_in_executor(self._compilers, intake.prepare, each, arrived)
-            if isinstance(each, Request)
-            else each
+            await compiler.run(partial(intake.prepare, each, ticket.arrived)) if isinstance(each, Request) else each
             for each in await self.offload(prepare_plain)
         ]
 
     def _wake(self, outputs: list[Output]) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and its clients are gone with it
-            self._loop.call_soon_threadsafe(self._dispatch, outputs, time.monotonic())
+        """Called on the worker, once a step."""
+        self._steps.append((outputs, time.monotonic()))
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            with suppress(RuntimeError):  # the loop has closed, and its clients are gone with it
+                self._loop.call_soon_threadsafe(self._dispatch)
 
-    def _dispatch(self, outputs: list[Output], now: float) -> None:
-        for output in outputs:
-            if job := self.jobs.get(output.id):
-                job.receive(output, now)
+    def _dispatch(self) -> None:
+        """Hand out the outputs of the steps since the last call. A stream gets one write, however many there were."""
+        self._dispatch_due = False
+        grown: dict[Job, None] = {}
+        for _ in range(len(self._steps)):
+            outputs, now = self._steps.popleft()
+            tokens, previous = 0, []
+            for output in outputs:
+                if job := self.jobs.get(output.id):
+                    previous.append(job.receive(output, now))
+                    tokens += len(output.token_ids)
+                    grown[job] = None
+            self.metrics.stepped(now, tokens, previous)
+        for job in grown:
+            if job.on_output and not job.over:
+                job.on_output()
 
 
 async def _service(request: fastapi.Request) -> Service:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Response
@@ -11,6 +11,7 @@ from tokenloom.engine.output import Finish, Output
 from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody, StreamOptions
 from tokenloom.server.dialects.openai.calls import Reader
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
+from tokenloom.server.events import DONE, event
 from tokenloom.server.job import Job
 from tokenloom.server.responses import EventResponse, WholeResponse
 
@@ -110,16 +111,17 @@ def respond(job: Job, body: OpenAIBody, model: str, choices: Sequence[TextChoice
             written["usage"] = tally.as_json() if options.continuous_usage_stats else None
         return written
 
-    async def chunks() -> AsyncIterator[Json]:
-        # These wait for the first output, because some clients time the first token by the first chunk.
-        openings = [choice.opening() for choice in reversed(choices) if isinstance(choice, ChatChoice)]
-        async for index, output in job.outputs():
-            while openings:
-                yield chunk(openings.pop())
-            tally.add(index, output)
-            if written := choices[index].chunk(output):
-                yield chunk(written)
-        if options.include_usage:
-            yield {**head, "choices": [], "usage": tally.as_json()}
+    # These wait for the first output, because some clients time the first token by the first chunk.
+    openings = [choice.opening() for choice in choices if isinstance(choice, ChatChoice)]
 
-    return EventResponse(job, chunks()) if body.stream else WholeResponse(job, whole)
+    def write(index: int, output: Output) -> bytes:
+        events = b"".join(event(chunk(opening)) for opening in openings)
+        openings.clear()
+        tally.add(index, output)
+        written = choices[index].chunk(output)
+        return events + event(chunk(written)) if written else events
+
+    def end() -> bytes:
+        return event({**head, "choices": [], "usage": tally.as_json()}) + DONE if options.include_usage else DONE
+
+    return EventResponse(job, write, end) if body.stream else WholeResponse(job, whole)

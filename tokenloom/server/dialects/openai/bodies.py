@@ -1,49 +1,21 @@
 """The bodies of OpenAI's routes."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from tokenloom.chat.messages import LIMITS
 from tokenloom.chat.template import Chat
 from tokenloom.engine.request import MAX_TOP_LOGPROBS
-from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
-from tokenloom.server.schemas import Body, SamplingBody
+from tokenloom.server.dialects.translation import DialectBody
+from tokenloom.server.schemas import Body
 
-# Fields of OpenAI and vLLM that never change an answer.
-IGNORED = {
-    *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "request_id"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-}
-# Fields that we cannot honour, each with the value at which it asks for nothing.
-UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(["audio", "function_call", "moderation", "reasoning_effort", "web_search_options"]),
-    **dict.fromkeys(["allowed_token_ids", "chat_template", "documents", "prompt_logprobs", "truncate_prompt_tokens"]),
-    **dict.fromkeys(["echo", "include_stop_str_in_output", "return_token_ids", "use_beam_search"], False),
-    "suffix": "",
-    "functions": [],
-    "modalities": ["text"],
-    "verbosity": "medium",
-    "bad_words": [],
-    "length_penalty": 1,
-    "min_tokens": 0,
-    "priority": 0,
-    "skip_special_tokens": True,
-}
+# Fields of OpenAI's and vLLM's that never change an answer.
+HINTS = frozenset({"user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "request_id"})
+HINTS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 _OLDER = "vLLM's older spelling of a field of structured_outputs."
-
-
-class UnknownModelError(TokenloomError):
-    status = 404
-    code = "model_not_found"
-    param = "model"
-
-
-def check_model(asked: str | None, served: str) -> None:
-    """huggingface_hub, given only a URL, asks for "dummy"."""
-    if asked not in (served, None, "", "dummy"):
-        raise UnknownModelError(f"model: {asked!r:.200} is not served here; the model's name is {served!r}.")
 
 
 class StreamOptions(Body):
@@ -84,6 +56,7 @@ class StructuredOutputs(Body):
     json_object: bool | None = None
     choice: list[str] | None = None
     grammar: str | None = Field(None, description="In Lark.")
+    disable_any_whitespace: bool | None = None
 
     def constraint(self) -> Constraint:
         options = [
@@ -99,17 +72,31 @@ class StructuredOutputs(Body):
         return given[0]
 
 
-class OpenAIBody(SamplingBody):
+class OpenAIBody(DialectBody):
     """What completions and chat completions share."""
 
-    model_config = ConfigDict(extra="allow")  # `check_extras` sorts them
+    IGNORED = HINTS
+    UNSUPPORTED: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(["audio", "function_call", "moderation", "web_search_options"]),
+        **dict.fromkeys(["allowed_token_ids", "chat_template", "documents", "prompt_logprobs"]),
+        "truncate_prompt_tokens": None,
+        "reasoning_effort": "none",
+        "echo": False,
+        "use_beam_search": False,
+        "suffix": "",
+        "functions": [],
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "bad_words": [],
+        "length_penalty": 1,
+    }
 
-    model: str | None = Field(None, description="The served model's name.")
     max_tokens: int | None = Field(None, description="Most new tokens.")
     n: int | None = Field(None, ge=1, le=LIMITS["n"], description="Answers to each prompt. Answer i uses seed + i.")
     best_of: int | None = Field(None, description="Must equal n.")
     ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
     stop_token_ids: list[int] | None = Field(None, description="More end tokens.")
+    return_token_ids: bool | None = Field(None, description="Add the ids of the prompt and of the new tokens.")
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -118,18 +105,18 @@ class OpenAIBody(SamplingBody):
     guided_choice: list[str] | None = Field(None, description=_OLDER)
     guided_grammar: str | None = Field(None, description=_OLDER)
 
+    @property
+    def wants_compact_json(self) -> bool:
+        return super().wants_compact_json or bool(
+            self.structured_outputs and self.structured_outputs.disable_any_whitespace
+        )
+
     def check_extras(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in UNSUPPORTED:
-                if value is not None and value != UNSUPPORTED[name]:
-                    raise RequestError(name, "is not supported by this server; leave it out.")
-            elif name not in IGNORED:
-                raise RequestError(name[:80], "is not a field of this route.")
+        super().check_extras()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of", "is not supported unless it equals n; leave it out.")
 
     def constraints(self) -> dict[str, Constraint]:
-        """Those that the body asks for, by the field that does."""
         given = {
             "regex": Constraint("regex", self.regex),
             "guided_json": Constraint("json_schema", self.guided_json),

@@ -1,35 +1,35 @@
 """Completions, chat completions and models."""
 
-import time
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from tokenloom.chat.template import CALL_END
+from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError
 from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, respond
-from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, check_model
+from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.dialects.openai.tools import ToolUse
-from tokenloom.server.dialects.openai.translation import Translation
-from tokenloom.server.service import TheService
+from tokenloom.server.dialects.translation import Translation
+from tokenloom.server.service import Service, TheService
 
 router = APIRouter(prefix="/v1")
 
 _ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-_STARTED = int(time.time())
+_STARTED = datetime.now(UTC)
 
 
 @router.post("/completions", responses=_ANSWER)
 async def completions(body: CompletionBody, service: TheService) -> Response:
     """Continue one prompt or several."""
-    translation, vocabulary = Translation(body, service), service.runtime.vocabulary
+    translation, vocabulary = _translation(body, service), service.runtime.vocabulary
     scored = body.logprobs is not None
     translation.fields |= {"default_max_length": 16, "logprobs": scored, "top_logprobs": body.logprobs or 0}
     translation.fields["prompt_logprobs"] = scored and bool(body.echo)
-    translation.constrain(body.constraints())
     prompts, n = body.prompts, translation.n
-    job = await translation.start(len(prompts), lambda: prompts)
+    job = await translation.complete(prompts)
     echoes = [""] * len(prompts)
     if body.echo:
         echoes = await service.offload(lambda: [p if isinstance(p, str) else vocabulary.decode(p) for p in prompts])
@@ -37,13 +37,13 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
         TextChoice(index, echoes[index // n], TextScores(vocabulary, tokens, echoes[index // n]) if scored else None)
         for index, tokens in enumerate(job.prompts)
     ]
-    return respond(job, body, service.model_name, choices)
+    return respond(job, body, translation.model, choices)
 
 
 @router.post("/chat/completions", responses=_ANSWER)
 async def chat_completions(body: ChatBody, service: TheService) -> Response:
     """Write the assistant's next turn."""
-    translation, runtime = Translation(body, service), service.runtime
+    translation, runtime = _translation(body, service), service.runtime
     if body.max_completion_tokens is not None:
         if body.max_tokens not in (None, body.max_completion_tokens):
             raise RequestError("max_tokens", "differs from max_completion_tokens; give one of the two.")
@@ -55,28 +55,43 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
     translation.names["prompt"] = "messages"
     tools = ToolUse(body)
 
-    def prompts() -> list[list[int]]:
+    def prompts() -> list[Request]:
+        translation.fields |= dict.fromkeys(("json_schema", "regex", "choice", "grammar"))
         translation.constrain(tools.constraints(runtime.chat, body.constraints()))
         if tools.mode == "auto" and not tools.parallel:
             stop = translation.fields["stop"] or []
             translation.fields["stop"] = [*([stop] if isinstance(stop, str) else stop), CALL_END]
-        return [body.encode(runtime.chat, body.messages)]
+        return [Request(prompt=body.encode(runtime.chat, body.messages), **translation.fields)]
 
-    job = await translation.start(1, prompts)
+    job = await translation._start(1, prompts)
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None
     choices = [ChatChoice(index, tools.reader(), scores) for index in range(translation.n)]
-    return respond(job, body, service.model_name, choices)
+    return respond(job, body, translation.model, choices)
 
 
 @router.get("/models")
 async def models(service: TheService) -> dict[str, Any]:
-    """The one model that is served."""
-    return {"object": "list", "data": [await model(service.model_name, service)]}
+    """The model that is served, and its adapters."""
+    names = [service.model_name, *service.runtime.intake.adapters]
+    listed = {"object": "list", "data": [await model(name, service) for name in names]}
+    return listed | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
 
 
 @router.get("/models/{name:path}")
 async def model(name: str, service: TheService) -> dict[str, Any]:
-    """The model, by its name."""
-    check_model(name, service.model_name)
-    about = {"id": service.model_name, "object": "model", "created": _STARTED, "owned_by": "tokenloom"}
-    return about | {"max_model_len": service.runtime.context}
+    """The model or an adapter, by its name. Anthropic's route has the same path, so its fields are here too."""
+    adapter, context = service.adapter_for(name), service.runtime.context
+    name = adapter or service.model_name
+    about = {"id": name, "object": "model", "created": int(_STARTED.timestamp()), "owned_by": "tokenloom"}
+    about |= {"max_model_len": context, "parent": service.model_name if adapter else None}
+    about |= {"type": "model", "display_name": name, "created_at": _STARTED.isoformat(timespec="seconds")}
+    return about | {"lifecycle": "active", "max_input_tokens": context}
+
+
+def _translation(body: OpenAIBody, service: Service) -> Translation:
+    translation = Translation(body, service, body.n or 1)
+    translation.set("max_length", body.max_tokens, "max_tokens")
+    if body.ignore_eos or body.stop_token_ids:
+        own = () if body.ignore_eos else service.runtime.vocabulary.end_tokens
+        translation.set("eos", [*own, *(body.stop_token_ids or ())], "stop_token_ids")
+    return translation

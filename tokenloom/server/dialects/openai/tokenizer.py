@@ -3,12 +3,12 @@
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from tokenloom.chat.messages import LIMITS
 from tokenloom.errors import RequestError
-from tokenloom.server.dialects.openai.bodies import Conversation, check_model
+from tokenloom.server.dialects.openai.bodies import Conversation
+from tokenloom.server.responses import json_response
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService
 
@@ -31,7 +31,7 @@ class DetokenizeBody(Body):
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     """The token ids of a prompt, or of a conversation in its chat template."""
-    check_model(body.model, service.model_name)
+    service.adapter_for(body.model)
     runtime = service.runtime
     vocabulary = runtime.vocabulary
     if (body.prompt is None) == (body.messages is None):
@@ -47,7 +47,7 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
                     raise RequestError(name, "applies to messages, not to a prompt.")
             tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
         names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return JSONResponse(
+        return json_response(
             {"count": len(tokens), "max_model_len": runtime.context, "tokens": tokens, "token_strs": names}
         )
 
@@ -57,7 +57,7 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: TheService) -> dict[str, str]:
     """The text of token ids, special tokens included."""
-    check_model(body.model, service.model_name)
+    service.adapter_for(body.model)
     vocabulary = service.runtime.vocabulary
 
     def work() -> str:
