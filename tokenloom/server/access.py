@@ -15,7 +15,7 @@ from tokenloom.errors import OverloadedError, StartupError
 from tokenloom.server.errors import HttpError
 
 PROBES = frozenset({"/health", "/ready", "/metrics"})
-OPEN_PATHS = PROBES | {"/", "/docs", "/openapi.json"}
+OPEN_PATHS = PROBES | {"/", "/docs", "/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css", "/openapi.json"}
 
 _MINUTE = 60
 

@@ -30,8 +30,8 @@ def create_app(service: Service) -> FastAPI:
     app = _App(
         title="tokenloom",
         version=version("tokenloom"),
+        docs_url=None,  # the playground serves it, with its scripts
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         responses={"4XX": errors, "5XX": errors},
         exception_handlers={HTTPException: translate},
