@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("isa", instruction_sets() or ["the extensio
 
 
 def kernels(isa, dtype, threads=2):
-    return CpuKernels(isa, torch.float32 if dtype == "int8" else dtype, threads, quantize=dtype == "int8")
+    return CpuKernels(isa, torch.float32 if dtype == "int8" else dtype, threads, "int8" if dtype == "int8" else None)
 
 
 def random_norm(size, centered):

@@ -40,7 +40,8 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> An
         logger.warning("The C kernels are not built, or not for this CPU, so the slower torch reference serves.")
         return reference_kernels(config, dtype)
     name = available[0] if config.kernels == "auto" else config.kernels
-    return cpu.CpuKernels(name, dtype, config.threads or usable_cores(), quantize=config.quantize is not None)
+    threads = config.threads or usable_cores()
+    return cpu.CpuKernels(name, dtype, threads, config.quantize, keep_float32=config.dtype == "auto")
 
 
 def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> AnyKernels:

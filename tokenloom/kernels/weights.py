@@ -9,6 +9,22 @@ from torch import Tensor
 
 RowIndex = slice | Tensor
 
+SUPERBLOCK = 256  # inputs that share the coarse factor of their scales
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Scales or offsets in two levels, as K-quants store them: a float for each superblock, an int8 for each group."""
+
+    coarse: Tensor  # [outputs, ceil(inputs / SUPERBLOCK)]
+    fine: Tensor  # int8 [outputs, ceil(inputs / group)]
+
+    def __getitem__(self, rows: RowIndex) -> "Factors":
+        return Factors(self.coarse[rows], self.fine[rows])
+
+    def product(self, group: int) -> Tensor:
+        return self.coarse.float().repeat_interleave(SUPERBLOCK // group, 1)[:, : self.fine.shape[1]] * self.fine
+
 
 @dataclass(frozen=True)
 class QuantizedWeight:
@@ -26,14 +42,23 @@ class QuantizedWeight:
     zero: int = 0
     levels: Tensor | None = None  # float32 [2 ** bits], for IQ4_NL, MXFP4 and FP8
     order: Tensor | None = None  # column i of the codes multiplies input order[i], for GPTQ's reordered groups
+    # The same scales and offsets as products, for kernels that can store them in fewer bytes that way.
+    scale_factors: Factors | None = None
+    offset_factors: Factors | None = None
 
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
 
     def __getitem__(self, rows: RowIndex) -> Self:
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+        return replace(
+            self,
+            codes=self.codes[rows],
+            scales=self.scales[rows],
+            offsets=None if self.offsets is None else self.offsets[rows],
+            scale_factors=self.scale_factors and self.scale_factors[rows],
+            offset_factors=self.offset_factors and self.offset_factors[rows],
+        )
 
     def dequantize(self) -> Tensor:
         """The matrix in float32, with its inputs in their true order."""

@@ -1,18 +1,20 @@
 """The operations in C: packed weights, a fixed order for every sum, and one call for a whole forward pass."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.packing import FORMATS, Packed, Packer, pages, round_up
+from tokenloom.kernels.cpu.native import address
+from tokenloom.kernels.cpu.packing import Packed, Packer, pages, round_up
 from tokenloom.kernels.cpu.program import Program, Slot
-from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Convolution, DeltaRule, Norm
+from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Convolution, DeltaRule, Norm, Routing
 from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
 from tokenloom.kernels.weights import Linear
 
@@ -22,12 +24,8 @@ def instruction_sets() -> list[str]:
     return list(native.instruction_sets())
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
 def _norm(norm: Norm | None) -> Any:
-    return native.Norm(_address(norm.weight), _address(norm.bias), norm.eps, norm.centered) if norm else native.Norm()
+    return native.Norm(address(norm.weight), address(norm.bias), norm.eps, norm.centered) if norm else native.Norm()
 
 
 def _draw(draw: Draw) -> tuple[Any, ...]:
@@ -52,24 +50,26 @@ class CpuKernels:
     repeatable = True
     device = torch.device("cpu")
 
-    def __init__(self, name: str, dtype: torch.dtype, threads: int, quantize: bool = False) -> None:
+    def __init__(
+        self, name: str, dtype: torch.dtype, threads: int, quantize: str | None = None, keep_float32: bool = False
+    ) -> None:
+        """With `keep_float32`, a float32 matrix is not narrowed to `dtype`."""
         self.name = name
         self.dtype = dtype
-        self._quantize = quantize
         isa = native.instruction_sets()[name]
-        self._packer = Packer(isa, dtype)
         self._context = native.library().tl_open(isa, threads)
         if not self._context:
             raise MemoryError("The kernels could not start.")
         weakref.finalize(self, native.library().tl_close, self._context).atexit = False  # a step may be running then
+        self._packer = Packer(isa, self._context, dtype, quantize, keep_float32)
 
     def pack(
         self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
     ) -> Packed:
-        weights = [part.weight if isinstance(part.weight, Tensor) else part.weight.dequantize() for part in parts]
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts if part.bias is not None])
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self._packer.pack(weight, bias, gated, self._quantize and not (table or precise))
+        return self._packer.pack([parts], gated=gated, table=table, precise=precise)
+
+    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Packed:
+        return self._packer.pack(experts, gated=gated, table=False, precise=False)
 
     def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Tensor]:
         """Layers of one kind share their memory, shelf by shelf, so that a little use touches few pages."""
@@ -98,7 +98,7 @@ class CpuKernels:
         return program
 
     def embed(self, batch: Program, tokens: Packed, positions: Packed | None = None, *, scale: float = 1.0) -> Slot:
-        target = Slot(batch, tokens.matrix.inputs, False)
+        target = Slot(batch, tokens.inputs, False)
         tables = {"matrix": tokens.matrix, "positions": positions.matrix if positions else native.Matrix()}
         return batch.record(native.EMBED, None, target, tokens, positions, scale=scale, **tables)
 
@@ -118,18 +118,48 @@ class CpuKernels:
             native.PROJECT, x, target, matrix, norm, matrix=matrix.matrix, norm=_norm(norm), scale=scale, **fields
         )
 
+    def experts(
+        self,
+        x: Slot,
+        logits: Slot,
+        routing: Routing,
+        up: Packed,
+        down: Packed,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        scale: float = 1.0,
+        residual: Slot | None = None,
+    ) -> Slot:
+        described = native.Routing(
+            bias=address(routing.bias),
+            scales=address(routing.scales),
+            experts=routing.experts,
+            top_k=routing.top_k,
+            sigmoid=routing.scores == "sigmoid",
+            normalize=routing.normalize,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+        )
+        if not 0 < routing.top_k <= routing.experts // routing.groups * routing.top_groups <= routing.experts:
+            raise StartupError(f"The router cannot choose {routing.top_k} experts as the config describes.")
+        target = residual or Slot(x.program, down.outputs, x.outputs_only)
+        fields = {"matrix": up.matrix, "down": down.matrix, "routing": described, "norm": _norm(norm), "scale": scale}
+        fields |= {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
+        return x.program.record(native.EXPERTS, x, target, up, down, routing, norm, other=logits, **fields)
+
     def attend(self, batch: Program, qkv: Slot, attention: Attention, cache: Tensor) -> Slot:
         described = native.Attention(
-            keys=_address(cache[0, 0]),
-            values=_address(cache[0, 1]),
-            rotary=_address(attention.rotary),
-            query_scales=_address(attention.query_scales),
-            sinks=_address(attention.sinks),
+            keys=address(cache[0, 0]),
+            values=address(cache[0, 1]),
+            rotary=address(attention.rotary),
+            query_scales=address(attention.query_scales),
+            sinks=address(attention.sinks),
             query_norm=_norm(attention.query_norm),
             key_norm=_norm(attention.key_norm),
             value_norm=_norm(attention.value_norm),
             shelf_stride=cache.stride(0) // cache.shape[-1],
-            format=FORMATS[self.dtype],
+            format=native.FLOAT_FORMATS[self.dtype],
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_size=attention.head_size,
@@ -146,13 +176,13 @@ class CpuKernels:
     def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Tensor) -> Slot:
         weight = convolution.weight
         fields = {
-            "convolution": native.Convolution(*map(_address, (cache, weight, convolution.bias)), len(weight)),
+            "convolution": native.Convolution(*map(address, (cache, weight, convolution.bias)), len(weight)),
             "activation": native.ACTIVATIONS.index(convolution.activation),
         }
         return batch.record(native.CONVOLVE, x, Slot(batch, x.width, False), convolution, cache, **fields)
 
     def delta_rule(self, batch: Program, qkv: Slot, gates: Slot, rule: DeltaRule, cache: Tensor) -> Slot:
-        addresses = map(_address, (cache, rule.decay_rate, rule.decay_bias))
+        addresses = map(address, (cache, rule.decay_rate, rule.decay_bias))
         described = native.DeltaRule(*addresses, rule.key_heads, rule.value_heads, rule.key_size, rule.value_size)
         target = Slot(batch, rule.value_heads * rule.value_size, False)
         return batch.record(

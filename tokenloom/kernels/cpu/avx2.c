@@ -33,6 +33,20 @@ INLINE vi dot_int8(vi sum, vi a, vi weights) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)a), _mm256_sign_epi8((__m256i)weights, (__m256i)a));
     return sum + (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
+// Codes of up to six bits are summed in the two halves of each lane.
+#define NARROW_SUMS
+INLINE vi dot_codes(vi sum, vi a, vi codes) {
+    return (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)a));
+}
+INLINE vi finish_sum(vi sum) { return (vi)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+INLINE vi level_table(const uint8_t *levels) { return (vi)_mm256_broadcastsi128_si256(READ(__m128i, levels)); }
+INLINE vi look_up(vi table, vi codes) { return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
+INLINE vi from_int8(const int8_t *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)); }
+INLINE vh from_int8_to_int16(const int8_t *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from)); }
+INLINE vb low_bytes(vi x) {
+    vi bytes = (vi)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    return (vb)_mm256_permutevar8x32_epi32((__m256i)bytes, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0))[0];
+}
 
 #include "operations.h"
 #endif

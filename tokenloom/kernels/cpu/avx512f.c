@@ -39,7 +39,17 @@ INLINE vi dot_int8(vi sum, vi a, vi weights) {
     w = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), _mm512_setzero_si512(), w);
     return sum + (vi)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(x), w), _mm512_set1_epi16(1));
 }
+#define NARROW_SUMS
+INLINE vi dot_codes(vi sum, vi a, vi codes) {
+    return (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)codes, (__m512i)a));
+}
+INLINE vi finish_sum(vi sum) { return (vi)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
 #endif
+INLINE vi level_table(const uint8_t *levels) { return (vi)_mm512_broadcast_i32x4(READ(__m128i, levels)); }
+INLINE vi look_up(vi table, vi codes) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
+INLINE vi from_int8(const int8_t *from) { return (vi)_mm512_cvtepi8_epi32(READ(__m128i, from)); }
+INLINE vh from_int8_to_int16(const int8_t *from) { return (vh)_mm256_cvtepi8_epi16(READ(__m128i, from)); }
+INLINE vb low_bytes(vi x) { return (vb)_mm512_cvtepi32_epi8((__m512i)x); }
 
 #include "operations.h"
 #endif

@@ -11,6 +11,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+#define EXPORT __attribute__((visibility("default")))
 
 enum {
     BLOCK = 16,  // positions in a cache block
@@ -18,18 +19,10 @@ enum {
     SHELF = 64,  // cache blocks that lie together, for all layers, so that a little use touches few pages
     MAX_TOP = 20,
 };
-enum Format { F32, F16, BF16, INT8 };
 enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU };
-enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS };
+enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS };
 
-// Panels of `Isa.columns` output columns, each laid out [inputs / depth][columns][depth] so that it streams.
-// In a gated matrix, each GROUP of columns is half gate and half up.
-// In INT8, the columns' scales follow each GROUP of inputs.
-typedef struct {
-    const char *data;
-    const float *bias;
-    int inputs, columns, format, gated;
-} Matrix;
+#include "matrix.h"
 
 typedef struct {
     const float *weight, *bias;  // no weight, no norm
@@ -69,7 +62,8 @@ typedef struct {
     int source_width, other, other_width;  // `other` is the slot of a second operand
     int column;                            // the first that TAKE_COLUMNS takes
     float scale;
-    Matrix matrix, positions;
+    Matrix matrix, positions, down;
+    Routing routing;
     Norm norm;
     Attention attention;
     Convolution convolution;
@@ -127,6 +121,7 @@ typedef struct {
     size_t scratch_size[SCRATCH_COUNT];
     const Step *step;
     const Chunk **row_chunks;
+    int *adapters;  // each row's, and then each output row's
 } Context;
 
 void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if there is no memory
@@ -134,9 +129,10 @@ void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if th
 // Each instruction set compiles the same operations. They return false if there is no memory.
 struct Isa {
     const char *name;
-    int columns, bf16_depth, int8_offset;
+    int columns, lanes, bf16_depth, int8_offset;
     bool (*embed)(Context *, const Op *);
     bool (*project)(Context *, const Op *);
+    bool (*experts)(Context *, const Op *);
     bool (*attend)(Context *, const Op *);
     bool (*convolve)(Context *, const Op *);
     bool (*delta_rule)(Context *, const Op *);
@@ -146,6 +142,10 @@ struct Isa {
 
 static inline float *row_of(const Step *step, int slot, int width, int row) {
     return step->slots[slot] + (size_t)row * ROUND_UP(width, GROUP);
+}
+
+static inline const int *row_adapters(const Context *context, const Op *op) {
+    return context->adapters + (op->outputs_only ? context->step->rows : 0);
 }
 
 static inline int row_position(const Context *context, int row) {

@@ -2,19 +2,28 @@
 
 import ctypes
 import itertools
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_uint8, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+
+import torch
 
 from tokenloom.errors import StartupError
 
 GROUP = 64
 SHELF = 64
 MAX_TOP = 20
-F32, F16, BF16, INT8 = range(4)
-EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS = range(9)
+UNIT = 16
+RANK_STEP = 8
+F32, F16, BF16, INT8, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(11)
+FLOAT_FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
+EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(10)
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu")
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def _structure(name: str, *runs: tuple[Any, str]) -> Any:
@@ -22,8 +31,19 @@ def _structure(name: str, *runs: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-Isa = _structure("Isa", (c_char_p, "name"), (c_int, "columns bf16_depth int8_offset"))
-Matrix = _structure("Matrix", (c_void_p, "data bias"), (c_int, "inputs columns format gated"))
+Isa = _structure("Isa", (c_char_p, "name"), (c_int, "columns lanes bf16_depth int8_offset"))
+Scales = _structure("Scales", (c_int, "format count fine"))
+LowRank = _structure("LowRank", (c_void_p, "a b"), (c_int, "rank"))
+Part = _structure(
+    "Part",
+    (c_void_p, "data bias order"),
+    (POINTER(LowRank), "adapters"),
+    (c_int, "inputs outputs format staged_by adapter_count adapter_format max_rank span zero widened"),
+    (Scales, "scales offsets"),
+    (c_uint8 * 16, "levels"),
+)
+Matrix = _structure("Matrix", (POINTER(Part), "parts"), (c_int, "count gated"))
+Routing = _structure("Routing", (c_void_p, "bias scales"), (c_int, "experts top_k sigmoid normalize groups top_groups"))
 Norm = _structure("Norm", (c_void_p, "weight bias"), (c_float, "eps"), (c_int, "centered"))
 Attention = _structure(
     "Attention",
@@ -40,7 +60,8 @@ Op = _structure(
     "Op",
     (c_int, "kind source target width outputs_only activation residual source_width other other_width column"),
     (c_float, "scale"),
-    (Matrix, "matrix positions"),
+    (Matrix, "matrix positions down"),
+    (Routing, "routing"),
     (Norm, "norm"),
     (Attention, "attention"),
     (Convolution, "convolution"),
@@ -65,6 +86,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "tl_layout": (c_size_t, []),
     "tl_open": (c_void_p, [POINTER(Isa), c_int]),
     "tl_close": (None, [c_void_p]),
+    "tl_packed_size": (c_size_t, [POINTER(Part)]),
+    "tl_pack": (None, [c_void_p, POINTER(Part), *[c_void_p] * 5]),
     "tl_run": (c_bool, [c_void_p, c_void_p, c_int, POINTER(Step)]),
     "tl_sample": (c_bool, [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p, c_int]),
 }
@@ -79,7 +102,7 @@ def library() -> Any:
     loaded = ctypes.CDLL(spec.origin)
     for name, (result, arguments) in _SIGNATURES.items():
         getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
-    if loaded.tl_layout() != sum(map(ctypes.sizeof, (Op, Step, Draw, Pick))):
+    if loaded.tl_layout() != sum(map(ctypes.sizeof, (Op, Part, Step, Draw, Pick))):
         raise StartupError("The C kernels were built from other sources than these. Install tokenloom again.")
     return loaded
 

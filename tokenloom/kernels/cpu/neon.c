@@ -28,6 +28,13 @@ INLINE vi dot_int8(vi sum, vi a, vi weights) {
     return sum + vpaddq_s32(vpaddlq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(w))), vpaddlq_s16(vmull_high_s8(x, w)));
 #endif
 }
+INLINE vi level_table(const uint8_t *levels) { return (vi)vld1q_u8(levels); }
+INLINE vi look_up(vi table, vi codes) { return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+INLINE vh from_int8_to_int16(const int8_t *from) {
+    return (vh)vget_low_s16(vmovl_s8(vcreate_s8(READ(uint32_t, from))));
+}
+INLINE vi from_int8(const int8_t *from) { return vmovl_s16((int16x4_t)from_int8_to_int16(from)); }
+INLINE vb low_bytes(vi x) { return __builtin_convertvector(x, vb); }
 
 #include "operations.h"
 #endif

@@ -5,14 +5,20 @@
 #include "numerics.h"
 #include "tile.h"
 
+#include "quantized.h"
+#include "panel.h"
+#include "adapter.h"
+
 #include "attend.h"
+#include "embed.h"
 #include "project.h"
+#include "experts.h"
 #include "recurrent.h"
 #include "rows.h"
 #include "sample.h"
 
-const Isa ISA = {ISA_NAME, COLUMNS, BF16_DEPTH, INT8_OFFSET, embed, project, attend, convolve, delta_rule, row_operation,
-                 sample};
+const Isa ISA = {ISA_NAME, COLUMNS, LANES, BF16_DEPTH, INT8_OFFSET,
+                 embed, project, experts, attend, convolve, delta_rule, row_operation, sample};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

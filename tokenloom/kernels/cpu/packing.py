@@ -1,7 +1,9 @@
-"""Weights in the layout that the C kernels stream, on huge pages where the system has them."""
+"""Weights in the layouts of matrix.h, on huge pages where the system has them."""
 
 import contextlib
 import mmap
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.native import GROUP
-
-FORMATS = {torch.float32: native.F32, torch.float16: native.F16, torch.bfloat16: native.BF16}
+from tokenloom.kernels.cpu.native import FLOAT_FORMATS, GROUP
+from tokenloom.kernels.cpu.superblocks import pack_quantized
+from tokenloom.kernels.quantize import quantize_int4, quantize_int8
+from tokenloom.kernels.weights import Linear, LowRank, QuantizedWeight
 
 _HUGE_PAGE = 2 << 20
 _ARENA = 256 << 20
@@ -32,62 +36,129 @@ def round_up(size: int, unit: int = GROUP) -> int:
     return -(-size // unit) * unit
 
 
+class Arena:
+    """Zeroed memory. Matrices lie end to end in the order of their use, so that prefetching runs into the next."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._free):
+            self._free = pages(max(size, _ARENA))
+        data, self._free = self._free[:size], self._free[size:]
+        return data
+
+    def store(self, values: Tensor) -> Tensor:
+        return self.take(values.nbytes).copy_(values.contiguous().view(torch.uint8).flatten())
+
+
 @dataclass(frozen=True)
 class Packed:
-    matrix: Any  # a native.Matrix, which points into the tensors below
+    matrix: Any  # a native.Matrix
+    inputs: int
     outputs: int
-    data: Tensor
-    bias: Tensor | None
+    memory: list[object]  # everything that `matrix` points into
 
 
 class Packer:
-    def __init__(self, isa: Any, dtype: torch.dtype) -> None:
-        self.isa = isa
-        self.dtype = dtype
-        self._arena = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, isa: Any, context: int, dtype: torch.dtype, quantize: str | None, keep_float32: bool) -> None:
+        self._isa = isa
+        self._context = context
+        self._dtype = dtype
+        self._quantize = quantize
+        self._keep_float32 = keep_float32
+        self._weights = Arena()
+        self._adapters: dict[tuple[int, str], Arena] = defaultdict(Arena)  # a step reads only some of them
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, quantize: bool) -> Packed:
-        outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
-        if gated:
-            weight, bias = _interleave(weight), None if bias is None else _interleave(bias[:, None])[:, 0]
-        columns, height = round_up(len(weight)), round_up(inputs)
-        column_bytes = height + 4 * height // GROUP if quantize else height * self.dtype.itemsize
-        data = self._allocate(columns * column_bytes)
+    def pack(self, matrices: Iterable[Sequence[Linear]], *, gated: bool, table: bool, precise: bool) -> Packed:
+        """One matrix, or one for each expert."""
+        memory: list[object] = []
+        parts, shapes = [], set()
+        for linears in matrices:
+            packed = [self._part(linear, memory, table, precise) for linear in linears]
+            _share_staging(packed, linears)
+            parts += packed
+            shapes.add(tuple((part.outputs, part.inputs) for part in packed))
+        outputs, inputs = zip(*shapes.pop(), strict=True)
+        if shapes or len(set(inputs)) > 1 or (gated and outputs != (outputs[0], outputs[0])):
+            raise StartupError("The parts of a matrix, or its experts, have shapes that do not go together.")
+        array = (native.Part * len(parts))(*parts)
+        matrix = native.Matrix(array, len(outputs), gated)
+        return Packed(matrix, inputs[0], outputs[0] if gated else sum(outputs), [*memory, array])
+
+    def _part(self, linear: Linear, memory: list[object], table: bool, precise: bool) -> Any:
+        def keep(tensor: Tensor) -> int:
+            memory.append(tensor)
+            return tensor.data_ptr()
+
+        weight, quantize = linear.weight, None if precise else self._quantize
+        part = native.Part(outputs=weight.shape[0], inputs=weight.shape[1])
+        if isinstance(weight, Tensor) and quantize == "int4":
+            weight = quantize_int8(weight) if table else quantize_int4(weight)
+        if isinstance(weight, QuantizedWeight):
+            part.widened = self._dtype == torch.float32 and not self._quantize
+            memory.append(pack_quantized(part, weight, self._isa, self._context, self._weights.take))
+            if weight.order is not None:
+                part.order = keep(weight.order.to(torch.int32, copy=True))
+        elif quantize and not table:
+            part.format, part.data = native.INT8, keep(self._plain(weight, torch.int8))
+        else:
+            dtype = torch.float32 if self._keep_float32 and weight.dtype == torch.float32 else self._dtype
+            part.format, part.data = FLOAT_FORMATS[dtype], keep(self._plain(weight, dtype))
+        if linear.bias is not None:
+            part.bias = keep(pad(linear.bias.float(), (0, round_up(part.outputs) - len(linear.bias))).clone())
+        if linear.adapters:
+            adapters = (native.LowRank * max(linear.adapters))()
+            for number, adapter in linear.adapters.items():
+                a, b, rank = self._low_rank(number, adapter, part)
+                adapters[number - 1] = native.LowRank(keep(a), keep(b), rank)
+            memory.append(adapters)
+            part.adapters, part.adapter_count = adapters, len(adapters)
+            part.adapter_format, part.max_rank = FLOAT_FORMATS[self._dtype], max(each.rank for each in adapters)
+        return part
+
+    def _low_rank(self, number: int, adapter: LowRank, part: Any) -> tuple[Tensor, Tensor, int]:
+        rank = round_up(len(adapter.a), native.RANK_STEP)
+        if adapter.a.shape[1] != part.inputs or adapter.b.shape != (part.outputs, len(adapter.a)):
+            raise StartupError(f"An adapter does not fit its weight of shape {(part.outputs, part.inputs)}.")
+        a = _pad_to(adapter.a, rank, round_up(part.inputs)).to(self._dtype)
+        b = self._panels(_pad_to(adapter.b, round_up(part.outputs), rank), self._dtype)
+        return self._adapters[number, "a"].store(a), self._adapters[number, "b"].store(b), rank
+
+    def _plain(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        columns, height = round_up(len(weight)), round_up(weight.shape[1])
+        column_bytes = height * dtype.itemsize + (4 * height // GROUP if dtype == torch.int8 else 0)
+        data = self._weights.take(columns * column_bytes)
         step = round_up(_SLAB // height + 1)
         for start in range(0, columns, step):
-            slab = weight[start : start + step]
-            slab = pad(slab, (0, height - inputs, 0, -len(slab) % GROUP))
-            panels = (self._int8_panels if quantize else self._panels)(slab).view(torch.uint8).flatten()
-            data[start * column_bytes :][: len(panels)] = panels
-        if bias is not None:
-            bias = pad(bias.float(), (0, columns - len(bias))).clone()
-        form = native.INT8 if quantize else FORMATS[self.dtype]
-        matrix = native.Matrix(data.data_ptr(), None if bias is None else bias.data_ptr(), inputs, columns, form, gated)
-        return Packed(matrix, outputs, data, bias)
-
-    def _allocate(self, size: int) -> Tensor:
-        """Matrices lie end to end in the order of their use, so that prefetching runs on into the next."""
-        if size > len(self._arena):
-            self._arena = pages(max(size, _ARENA))
-        data, self._arena = self._arena[:size], self._arena[size:]
+            slab = _pad_to(weight[start : start + step], min(step, columns - start), height)
+            panels = self._int8_panels(slab) if dtype == torch.int8 else self._panels(slab, dtype)
+            data[start * column_bytes :][: panels.nbytes].view(panels.dtype).view(panels.shape).copy_(panels)
         return data
 
-    def _panels(self, slab: Tensor) -> Tensor:
-        depth = self.isa.bf16_depth if self.dtype == torch.bfloat16 else 1
-        values = slab.to(self.dtype).contiguous()
+    def _panels(self, slab: Tensor, dtype: torch.dtype) -> Tensor:
+        depth = self._isa.bf16_depth if dtype == torch.bfloat16 else 1
+        values = slab.to(dtype).contiguous()
         lanes = values.view(torch.int32) if depth == 2 else values
-        return lanes.view(-1, self.isa.columns, lanes.shape[1]).transpose(1, 2).contiguous()
+        return lanes.view(-1, self._isa.columns, lanes.shape[1]).transpose(1, 2)
 
     def _int8_panels(self, slab: Tensor) -> Tensor:
-        groups = slab.float().contiguous().view(-1, self.isa.columns, slab.shape[1] // GROUP, GROUP)
+        groups = slab.float().contiguous().view(-1, self._isa.columns, slab.shape[1] // GROUP, GROUP)
         scales = groups.abs().amax(-1, keepdim=True) / 127
-        values = ((groups / scales.clamp(min=1e-30)).round().to(torch.int16) + self.isa.int8_offset).to(torch.uint8)
+        values = ((groups / scales.clamp(min=1e-30)).round().to(torch.int16) + self._isa.int8_offset).to(torch.uint8)
         lanes = torch.cat([values.view(torch.int32), scales.view(torch.int32)], -1)  # [panels, columns, groups, 17]
-        return lanes.permute(0, 2, 3, 1).contiguous()
+        return lanes.permute(0, 2, 3, 1)
 
 
-def _interleave(rows: Tensor) -> Tensor:
-    """Half a group of gate rows, then the same rows of up, so that a tile ends with both in hand."""
-    halves: Tensor = rows.unflatten(0, (2, -1))
-    halves = pad(halves, (0, 0, 0, -halves.shape[1] % (GROUP // 2)))
-    return halves.reshape(2, -1, GROUP // 2, rows.shape[1]).transpose(0, 1).flatten(0, 2)
+def _pad_to(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    missing = (0, columns - matrix.shape[1], 0, rows - len(matrix))
+    return pad(matrix, missing) if any(missing) else matrix
+
+
+def _share_staging(parts: Sequence[Any], linears: Sequence[Linear]) -> None:
+    """Parts that take their inputs in the same form share one copy of them."""
+    forms = []
+    for part, linear in zip(parts, linears, strict=True):
+        order = None if isinstance(linear.weight, Tensor) else linear.weight.order
+        forms.append((part.format, part.span, part.widened, None if order is None else order.tolist()))
+        part.staged_by = forms.index(forms[-1])

@@ -9,8 +9,6 @@
 #include <sys/auxv.h>
 #endif
 
-#define EXPORT __attribute__((visibility("default")))
-
 extern const Isa avx512, avx512f, avx2, neon_dot, neon;
 
 // The instruction sets that this CPU runs, fastest first; NULL after the last.
@@ -30,7 +28,7 @@ EXPORT const Isa *tl_isa(int index) {
     return index < next - found ? found[index] : NULL;
 }
 
-EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Step) + sizeof(Draw) + sizeof(Pick); }
+EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Part) + sizeof(Step) + sizeof(Draw) + sizeof(Pick); }
 
 EXPORT Context *tl_open(const Isa *isa, int threads) {
     Context *context = malloc(sizeof(Context));
@@ -66,15 +64,19 @@ static bool keep_outputs(Context *context, const Op *op) {
 
 EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step) {
     context->step = step;
-    context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * sizeof(Chunk *));
+    context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * (sizeof(Chunk *) + 2 * sizeof(int)));
     if (!context->row_chunks) return false;
+    int *adapters = context->adapters = (int *)(context->row_chunks + step->rows);
     for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
-        for (int i = 0; i < chunk->count; i++) context->row_chunks[chunk->row + i] = chunk;
+        for (int row = chunk->row; row < chunk->row + chunk->count; row++)
+            context->row_chunks[row] = chunk, adapters[row] = chunk->adapter;
+    for (int i = 0; i < step->output_count; i++) adapters[step->rows + i] = adapters[step->outputs[i]];
 
     const Isa *isa = context->isa;
     bool (*const operations[])(Context *, const Op *) = {
         [EMBED] = isa->embed,
         [PROJECT] = isa->project,
+        [EXPERTS] = isa->experts,
         [ATTEND] = isa->attend,
         [OUTPUTS] = keep_outputs,
         [CONVOLVE] = isa->convolve,

@@ -1,148 +1,161 @@
-// Norm, product, bias, activation and residual as one operation; and looking tokens up in a packed matrix.
+// Norm, product, adapter, bias, activation and residual as one operation.
+//
+// It takes two parallel passes. The first stages each row: it is normalized, and written in the form that each part
+// multiplies. In the second, a task takes a block of rows and GROUP output columns.
 
-enum {
-    STAGE_ROWS = 16,  // in a task that prepares A
-    TASK_ROWS = 48,   // in a task that multiplies, beside GROUP columns
-    SLICE = 1024,     // inputs at a time, so that a panel of any height is reused from the cache
-    LEAD = 4096,      // bytes by which prefetching leads a lone tile
-};
+enum { STAGE_ROWS = 4 };  // in a task of the first pass
+
+// The rows that meet one matrix: all of them, or those that chose one expert.
+typedef struct {
+    Matrix matrix;
+    int first, rows;
+    int first_task;
+    char *staged;
+} Share;
 
 typedef struct {
-    const Op *op;
     const float *source;
+    const int *source_rows;  // where each row is in the source; NULL if they are in order
+    const int *adapters;     // each row's; NULL if none has one
+    const Norm *norm;
+    int activation, residual;
+    float scale;
     float *target;
-    char *staged;
-    size_t staged_stride;
-    int rows, row_blocks;
+    int width;  // of the target
+    Share *shares;
+    int share_count, rows;
+    const int *by_adapter;  // the rows, sorted so that one thread reads an adapter's weights for all its rows
 } Projection;
 
-// Each group of each row has a scale of its own. One for the batch would let neighbours change an answer.
-INLINE void quantize(const vf *x, Quantized *to) {
-    vf most = {0}, poison = {0}, total = {0};
-    for (int v = 0; v < GROUP / LANES; v++) most = at_least(magnitude(x[v]), most), poison += x[v] * 0;
-    float top = lane_max(most), inverse = top > 1e-30f ? 127 / top : 0;
-    for (int v = 0; v < GROUP / LANES; v++) {
-        vf rounded = x[v] * inverse + ROUNDER;
-        total += rounded - ROUNDER;
-        WRITE(to->values + v * LANES, __builtin_convertvector((vi)rounded, vb));
+// Each part has its shrunk rows and then, unless it uses an earlier part's, its A. This counts the bytes of one row.
+static size_t staged_before(const Matrix *matrix, int index) {
+    size_t bytes = 0;
+    for (int i = 0; i < index; i++) {
+        const Part *part = &matrix->parts[i];
+        bytes += shrunk_bytes(part);
+        if (part->staged_by == i) bytes += a_bytes(ROUND_UP(part->inputs, GROUP), a_format(part));
     }
-    to->scale = top / 127 + lane_sum(poison);
-    to->correction = to->scale == to->scale ? -INT8_OFFSET * (int)lane_sum(total) : 0;
+    return bytes;
+}
+INLINE char *shrunk_rows(const Share *share, int index) {
+    return share->staged + share->rows * staged_before(&share->matrix, index);
+}
+INLINE char *staged_rows(const Share *share, int index) {
+    int owner = share->matrix.parts[index].staged_by;
+    return shrunk_rows(share, owner) + share->rows * shrunk_bytes(&share->matrix.parts[owner]);
 }
 
-static void stage_rows(void *job, int index, int thread) {
-    const Projection *p = job;
-    const Norm *norm = &p->op->norm;
-    int size = p->op->matrix.inputs, format = p->op->matrix.format;
-    for (int row = index * STAGE_ROWS; row < MIN(p->rows, (index + 1) * STAGE_ROWS); row++) {
-        const float *x = p->source + (size_t)row * ROUND_UP(size, GROUP);
-        char *staged = p->staged + row * p->staged_stride;
-        Moments m = moments(x, size, norm);
-        for (int i = 0; i < size; i += GROUP) {
-            vf y[GROUP / LANES];
-            for (int v = 0; v < GROUP / LANES; v++) y[v] = normalized(x, i + v * LANES, size, norm, m);
-            if (format == INT8) quantize(y, (Quantized *)staged + i / GROUP);
-            else for (int v = 0; v < GROUP / LANES; v++) write_a(staged, i + v * LANES, y[v], format);
-        }
+static void stage_row(const Projection *p, int row) {
+    const Share *share = p->shares;
+    while (row >= share->first + share->rows) share++;
+    int size = share->matrix.parts->inputs, padded = ROUND_UP(size, GROUP), within = row - share->first;
+    const float *source = p->source + (size_t)(p->source_rows ? p->source_rows[row] : row) * padded;
+    _Alignas(64) float x[padded];
+    Moments m = moments(source, size, p->norm);
+    for (int i = 0; i < padded; i += LANES) WRITE(x + i, normalized(source, i, size, p->norm, m));
+    for (int i = 0; i < share->matrix.count; i++) {
+        const Part *part = &share->matrix.parts[i];
+        const LowRank *adapter = p->adapters ? low_rank(part, p->adapters[row]) : NULL;
+        if (part->staged_by == i) stage(part, x, staged_rows(share, i), within, share->rows);
+        if (adapter) shrink(part, adapter, x, shrunk_rows(share, i) + within * shrunk_bytes(part));
     }
 }
 
-// The bytes that `inputs`, a multiple of GROUP, take in a row of A; and the steps that they take in a panel.
-INLINE size_t a_bytes(int inputs, int format) {
-    return format == INT8 ? inputs / GROUP * sizeof(Quantized) : (size_t)inputs * a_size(format);
-}
-INLINE int b_steps(int inputs, int format) { return inputs / depth_of(format) + (format == INT8 ? inputs / GROUP : 0); }
-
-static void project_group(void *job, int index, int thread) {
+static void stage_task(void *job, int index, int thread) {
     const Projection *p = job;
-    const Op *op = p->op;
-    const Matrix *matrix = &op->matrix;
-    int group = index / p->row_blocks, block = index % p->row_blocks, format = matrix->format;
-    int all_tiles = CEIL_DIV(p->rows, ROWS), first_tile = block * all_tiles / p->row_blocks;
-    int tiles = (block + 1) * all_tiles / p->row_blocks - first_tile;
-    int bounds[TASK_ROWS / ROWS + 1];  // tiles are as even as they can be, since a short one runs no faster
-    for (int i = 0; i <= tiles; i++) bounds[i] = (int64_t)(first_tile + i) * p->rows / all_tiles;
+    if (p->adapters) stage_row(p, p->by_adapter[index]);
+    else for (int row = index * STAGE_ROWS; row < MIN(p->rows, (index + 1) * STAGE_ROWS); row++) stage_row(p, row);
+}
 
-    _Alignas(64) float sums[TASK_ROWS][GROUP];
-    int inputs = ROUND_UP(matrix->inputs, GROUP), lane_bytes = depth_of(format) * b_size(format);
-    Tile t = {.a_stride = p->staged_stride, .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT,
-              .segments = 1, .c_stride = GROUP};
-    const char *b = matrix->data + (size_t)group * b_steps(inputs, format) * GROUP * lane_bytes;
-    for (int column = 0; column < GROUP; column += COLUMNS)
-        for (int k = 0; k < inputs; k += SLICE, b += t.steps * t.b_step) {
-            t.steps = b_steps(MIN(SLICE, inputs - k), format);
-            t.resume = k > 0;
-            for (int v = 0; v < VECTORS; v++) t.b[v] = b + v * LANES * lane_bytes;
-            // Several tiles share the fetching of the next slice, which keeps memory busy while they compute.
-            t.ahead_step = t.b_step / tiles;
-            for (int i = 0; i < tiles; i++) {
-                t.ahead = tiles == 1 ? b + LEAD : b + t.steps * (t.b_step + i * t.ahead_step);
-                t.a = p->staged + bounds[i] * p->staged_stride + a_bytes(k, format);
-                t.c = &sums[bounds[i] - bounds[0]][column];
-                multiply(&t, bounds[i + 1] - bounds[i], format);
-            }
-        }
+static void multiply_part(const Projection *p, const Share *share, int index, const RowBlock *block, int group,
+                          float sums[][GROUP]) {
+    const Part *part = &share->matrix.parts[index];
+    int first = block->bounds[0], count = block->bounds[block->tiles] - first;
+    (coded(part->format) ? multiply_coded : multiply_plain)(part, staged_rows(share, index), block, group, sums);
+    if (p->adapters && part->max_rank) {
+        const char *shrunk = shrunk_rows(share, index) + first * shrunk_bytes(part);
+        expand(part, shrunk, p->adapters + share->first + first, count, group, sums);
+    }
+    for (int row = 0; part->bias && row < count; row++)
+        for (int i = 0; i < GROUP; i += LANES)
+            WRITE(sums[row] + i, load(sums[row] + i) + load(part->bias + group * GROUP + i));
+}
 
-    int width = matrix->gated ? GROUP / 2 : GROUP;
-    for (int row = bounds[0]; row < bounds[tiles]; row++) {
-        float *sum = sums[row - bounds[0]], *to = p->target + (size_t)row * ROUND_UP(op->width, GROUP) + group * width;
-        for (int i = 0; matrix->bias && i < GROUP; i += LANES)
-            WRITE(sum + i, load(sum + i) + load(matrix->bias + group * GROUP + i));
+INLINE int groups_of(const Part *part) { return CEIL_DIV(part->outputs, GROUP); }
+
+static void multiply_task(void *job, int index, int thread) {
+    const Projection *p = job;
+    const Share *share = p->shares;
+    while (share + 1 < p->shares + p->share_count && index >= share[1].first_task) share++;
+    const Matrix *matrix = &share->matrix;
+    int blocks = CEIL_DIV(share->rows, TASK_ROWS), group = (index - share->first_task) / blocks;
+    RowBlock block = row_block(share->rows, (index - share->first_task) % blocks);
+    int part = 0, column = 0;
+    for (; group >= groups_of(&matrix->parts[part]); part++)
+        group -= groups_of(&matrix->parts[part]), column += matrix->parts[part].outputs;
+
+    _Alignas(64) float sums[TASK_ROWS][GROUP], ups[TASK_ROWS][GROUP];
+    multiply_part(p, share, part, &block, group, sums);
+    if (matrix->gated) multiply_part(p, share, 1, &block, group, ups);
+
+    int width = MIN(GROUP, matrix->parts[part].outputs - group * GROUP);
+    for (int r = 0; r < block.bounds[block.tiles] - block.bounds[0]; r++) {
+        size_t row = share->first + block.bounds[0] + r;
+        float *to = p->target + row * ROUND_UP(p->width, GROUP) + column + group * GROUP;
         for (int i = 0; i < width; i += LANES) {
-            vf y = matrix->gated ? activate_gated(load(sum + i), load(sum + width + i), op->activation)
-                                 : activate(load(sum + i), op->activation);
-            y *= op->scale;
-            WRITE(to + i, op->residual ? load(to + i) + y : y);
+            vf y = matrix->gated ? activate_gated(load(sums[r] + i), load(ups[r] + i), p->activation)
+                                 : activate(load(sums[r] + i), p->activation);
+            y *= p->scale;
+            if (p->residual) y = load_some(to + i, width - i, 0) + y;
+            if (width - i >= LANES) WRITE(to + i, y);
+            else for (int lane = 0; lane < width - i; lane++) to[i + lane] = y[lane];
         }
     }
+}
+
+// Give each of `count` items its place in a stable order by key, where keys are below `limit`. Afterwards the items
+// of key k start at starts[k], and end at starts[k + 1].
+static void sort_by_key(const int *keys, int count, int limit, int *starts, int *sorted) {
+    memset(starts, 0, (limit + 1) * sizeof(int));
+    for (int i = 0; i < count; i++) starts[keys[i]]++;
+    for (int key = 1; key <= limit; key++) starts[key] += starts[key - 1];
+    for (int i = count - 1; i >= 0; i--) sorted[--starts[keys[i]]] = i;
+}
+
+static bool run_projection(Context *context, Projection p) {
+    size_t bytes = 0;
+    int tasks = 0, highest = 0;
+    bool adapted = false;
+    for (Share *share = p.shares; share < p.shares + p.share_count; share++) {
+        const Matrix *matrix = &share->matrix;
+        share->first_task = tasks;
+        for (int i = 0; i < matrix->count; i++) {
+            if (!(matrix->gated && i)) tasks += groups_of(&matrix->parts[i]) * CEIL_DIV(share->rows, TASK_ROWS);
+            adapted |= matrix->parts[i].max_rank > 0;
+        }
+        bytes += share->rows * staged_before(matrix, matrix->count);
+    }
+    char *staged = scratch(context, STAGED, bytes + p.rows * sizeof(int));
+    if (!staged) return false;
+    for (Share *share = p.shares; share < p.shares + p.share_count; share++)
+        share->staged = staged, staged += share->rows * staged_before(&share->matrix, share->matrix.count);
+
+    for (int row = 0; adapted && row < p.rows; row++) highest = MAX(highest, p.adapters[row]);
+    int starts[highest + 2];
+    if (highest) sort_by_key(p.adapters, p.rows, highest + 1, starts, (int *)staged);
+    else p.adapters = NULL;
+    p.by_adapter = (int *)staged;
+    parallel(context->pool, p.adapters ? p.rows : CEIL_DIV(p.rows, STAGE_ROWS), stage_task, &p);
+    parallel(context->pool, tasks, multiply_task, &p);
+    return true;
 }
 
 static bool project(Context *context, const Op *op) {
     const Step *step = context->step;
-    Projection p = {.op = op, .source = step->slots[op->source], .target = step->slots[op->target]};
-    p.rows = op->outputs_only ? step->output_count : step->rows;
-    p.row_blocks = CEIL_DIV(p.rows, TASK_ROWS);
-    p.staged_stride = a_bytes(ROUND_UP(op->matrix.inputs, GROUP), op->matrix.format);
-    if (!(p.staged = scratch(context, STAGED, p.rows * p.staged_stride))) return false;
-    parallel(context->pool, CEIL_DIV(p.rows, STAGE_ROWS), stage_rows, &p);
-    parallel(context->pool, op->matrix.columns / GROUP * p.row_blocks, project_group, &p);
-    return true;
-}
-
-// A table is packed like any matrix, so that a tied head shares its memory: a token is one of its columns.
-static void add_column(const Matrix *table, int column, float *to) {
-    int format = table->format, depth = depth_of(format), size = b_size(format);
-    int inputs = ROUND_UP(table->inputs, GROUP);
-    const char *top = table->data + ((size_t)(column / COLUMNS) * inputs * COLUMNS + column % COLUMNS * depth) * size;
-    for (int i = 0; i < inputs; i += LANES) {
-        vf x = {0};
-        vh narrow = {0};
-        for (int lane = 0; lane < LANES; lane++) {
-            int within = (i + lane) & (depth - 1);
-            const char *at = top + ((size_t)(i + lane - within) * COLUMNS + within) * size;
-            if (format == F32) x[lane] = READ(float, at);
-            else narrow[lane] = READ(uint16_t, at);
-        }
-        if (format != F32) x = format == F16 ? from_f16(narrow) : from_bf16(narrow);
-        WRITE(to + i, load(to + i) + swapped(x, format));
-    }
-}
-
-typedef struct {
-    const Context *context;
-    const Op *op;
-} Embedding;
-
-static void embed_row(void *job, int row, int thread) {
-    const Embedding *e = job;
-    size_t stride = ROUND_UP(e->op->width, GROUP);
-    float *to = memset(e->context->step->slots[e->op->target] + row * stride, 0, stride * sizeof(float));
-    add_column(&e->op->matrix, e->context->step->tokens[row], to);
-    if (e->op->positions.data) add_column(&e->op->positions, row_position(e->context, row), to);
-    for (size_t i = 0; i < stride; i += LANES) WRITE(to + i, load(to + i) * e->op->scale);
-}
-
-static bool embed(Context *context, const Op *op) {
-    parallel(context->pool, context->step->rows, embed_row, &(Embedding){context, op});
-    return true;
+    int rows = op->outputs_only ? step->output_count : step->rows;
+    Projection p = {.source = step->slots[op->source], .adapters = row_adapters(context, op), .norm = &op->norm,
+                    .activation = op->activation, .residual = op->residual, .scale = op->scale,
+                    .target = step->slots[op->target], .width = op->width,
+                    .shares = &(Share){op->matrix, 0, rows}, .share_count = 1, .rows = rows};
+    return run_projection(context, p);
 }

@@ -19,6 +19,18 @@ INLINE void write_a(char *row, int i, vf x, int format) {
     else WRITE(row + 4 * i, x);
 }
 
+INLINE vf read_b(const char *from, const int format) {
+    if (depth_of(format) * b_size(format) == 4) return READ(vf, from);
+    return format == F16 ? from_f16(READ(vh, from)) : from_bf16(READ(vh, from));
+}
+
+INLINE vf multiply_add(vf sum, vf a, vf b, const int format) {
+#if BF16_DEPTH == 2
+    if (format == BF16) return dot_bf16(sum, a, b);
+#endif
+    return fused(a, b, sum);
+}
+
 // A group of int8 inputs in A.
 typedef struct {
     int8_t values[GROUP];
@@ -60,19 +72,10 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
         for (const char *end = a + 4 * t->steps; a < end; a += 4, at += t->b_step, ahead += t->ahead_step) {
             prefetch(ahead, format);
             vf b[VECTORS];
-            UNROLLED for (int v = 0; v < VECTORS; v++) {
-                if (depth_of(format) * b_size(format) == 4) b[v] = READ(vf, t->b[v] + at);
-                else b[v] = format == F16 ? from_f16(READ(vh, t->b[v] + at)) : from_bf16(READ(vh, t->b[v] + at));
-            }
+            UNROLLED for (int v = 0; v < VECTORS; v++) b[v] = read_b(t->b[v] + at, format);
             UNROLLED for (int r = 0; r < rows; r++) {
                 vf x = (vf)(READ(int32_t, a + r * t->a_stride) + (vi){0});
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
-#if BF16_DEPTH == 2
-                    if (format == BF16) sums[r][v] = dot_bf16(sums[r][v], x, b[v]);
-                    else
-#endif
-                        sums[r][v] = fused(x, b[v], sums[r][v]);
-                }
+                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(sums[r][v], x, b[v], format);
             }
         }
     }

@@ -32,6 +32,13 @@ typedef int8_t vb __attribute__((vector_size(LANES)));
 #define READ(type, from) ({ type value_; memcpy(&value_, from, sizeof value_); value_; })
 #define WRITE(to, value) ({ __auto_type value_ = (value); memcpy(to, &value_, sizeof value_); })
 
+// Stops the compiler from regrouping a chain of integer sums into more values than there are registers.
+#ifdef __x86_64__
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define KEEP_IN_REGISTER(x) __asm__("" : "+w"(x))
+#endif
+
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vf load(const float *from) { return READ(vf, from); }
 INLINE vf choose(vi where, vf yes, vf no) { return (vf)(((vi)yes & where) | ((vi)no & ~where)); }

@@ -1,0 +1,131 @@
+// A block of rows times GROUP columns of one part, in any format.
+
+enum {
+    TASK_ROWS = 48,  // at most, in a block
+    SLICE = 1024,    // inputs at a time, so that a panel of any height is reused from the cache
+    LEAD = 4096,     // bytes by which prefetching leads a lone tile
+};
+
+// Rows that were staged together. Tile i of this block has those from bounds[i] up to bounds[i + 1].
+typedef struct {
+    int staged_rows, tiles, bounds[TASK_ROWS / ROWS + 1];
+} RowBlock;
+
+// Tiles are as even as they can be, since a short one runs no faster.
+INLINE RowBlock row_block(int rows, int index) {
+    int blocks = CEIL_DIV(rows, TASK_ROWS), all_tiles = CEIL_DIV(rows, ROWS), first_tile = index * all_tiles / blocks;
+    RowBlock block = {rows, (index + 1) * all_tiles / blocks - first_tile};
+    for (int i = 0; i <= block.tiles; i++) block.bounds[i] = (int64_t)(first_tile + i) * rows / all_tiles;
+    return block;
+}
+
+INLINE bool coded(int format) { return format >= CODES4; }
+INLINE int a_format(const Part *part) { return part->widened ? F32 : part->format; }
+
+// The bytes that `inputs`, a multiple of GROUP, take in a row of A; and the steps that they take in a panel.
+INLINE size_t a_bytes(int inputs, int format) {
+    if (coded(format)) return CEIL_DIV(inputs, SUPERBLOCK) * sizeof(QuantizedRow);
+    return format == INT8 ? inputs / GROUP * sizeof(Quantized) : (size_t)inputs * a_size(format);
+}
+INLINE int b_steps(int inputs, int format) { return inputs / depth_of(format) + (format == INT8 ? inputs / GROUP : 0); }
+
+// Each group of each row has a scale of its own. One for the batch would let neighbours change an answer.
+INLINE void quantize(const float *x, Quantized *to) {
+    vf most = {0}, poison = {0}, total = {0};
+    for (int i = 0; i < GROUP; i += LANES) most = at_least(magnitude(load(x + i)), most), poison += load(x + i) * 0;
+    float top = lane_max(most), inverse = top > 1e-30f ? 127 / top : 0;
+    for (int i = 0; i < GROUP; i += LANES) {
+        vf rounded = load(x + i) * inverse + ROUNDER;
+        total += rounded - ROUNDER;
+        WRITE(to->values + i, low_bytes((vi)rounded));
+    }
+    to->scale = top / 127 + lane_sum(poison);
+    to->correction = to->scale == to->scale ? -INT8_OFFSET * (int)lane_sum(total) : 0;
+}
+
+// Write `x`, which is padded with zeros, as one of the `rows` rows of the part's A.
+static void stage(const Part *part, const float *x, char *a, int row, int rows) {
+    int inputs = ROUND_UP(part->inputs, GROUP), format = a_format(part);
+    float reordered[part->order ? inputs : 1];
+    if (part->order) {
+        for (int i = 0; i < inputs; i++) reordered[i] = i < part->inputs ? x[part->order[i]] : 0;
+        x = reordered;
+    }
+    char *to = a + row * a_bytes(inputs, format);
+    if (coded(format)) quantize_row(part, x, (QuantizedRow *)a + row, rows);
+    else if (format == INT8) for (int i = 0; i < inputs; i += GROUP) quantize(x + i, (Quantized *)to + i / GROUP);
+    else for (int i = 0; i < inputs; i += LANES) write_a(to, i, load(x + i), format);
+}
+
+static void multiply_plain(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
+    int format = part->format, inputs = ROUND_UP(part->inputs, GROUP), lane_bytes = depth_of(format) * b_size(format);
+    int tiles = block->tiles;
+    const int *bounds = block->bounds;
+    Tile t = {.a_stride = a_bytes(inputs, format), .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT,
+              .segments = 1, .c_stride = GROUP};
+    const char *b = part->data + (size_t)group * b_steps(inputs, format) * GROUP * lane_bytes;
+    for (int column = 0; column < GROUP; column += COLUMNS)
+        for (int k = 0; k < inputs; k += SLICE, b += t.steps * t.b_step) {
+            t.steps = b_steps(MIN(SLICE, inputs - k), format);
+            t.resume = k > 0;
+            for (int v = 0; v < VECTORS; v++) t.b[v] = b + v * LANES * lane_bytes;
+            // Several tiles share the fetching of the next slice, which keeps memory busy while they compute.
+            t.ahead_step = t.b_step / tiles;
+            for (int i = 0; i < tiles; i++) {
+                t.ahead = tiles == 1 ? b + LEAD : b + t.steps * (t.b_step + i * t.ahead_step);
+                t.a = a + bounds[i] * t.a_stride + a_bytes(k, format);
+                t.c = &sums[bounds[i] - bounds[0]][column];
+                multiply(&t, bounds[i + 1] - bounds[i], format);
+            }
+        }
+}
+
+// Add the product of float32 rows, the first of which is the block's first, and `steps` inputs of a float32 panel.
+INLINE void add_product(const char *a, size_t a_stride, const float *b, int steps, const RowBlock *block, float *c,
+                        const char *ahead, size_t ahead_step) {
+    Tile t = {.a_stride = a_stride, .b_step = COLUMNS * sizeof(float), .steps = steps, .blocks = ONE_SEGMENT,
+              .segments = 1, .ahead_step = ahead_step, .c_stride = GROUP, .resume = true};
+    for (int v = 0; v < VECTORS; v++) t.b[v] = (const char *)(b + v * LANES);
+    for (int i = 0; i < block->tiles; i++) {
+        int row = block->bounds[i] - block->bounds[0];
+        t.a = a + row * a_stride, t.c = c + row * GROUP, t.ahead = ahead + i * steps * ahead_step;
+        multiply(&t, block->bounds[i + 1] - block->bounds[i], F32);
+    }
+}
+
+static void multiply_coded(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
+    int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
+    int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
+    // Prefetching runs at least a superblock ahead, and the tiles share it.
+    int lead = MAX(LEAD, header_size + SUPERBLOCK / UNIT * unit_size), step = CEIL_DIV(unit_size, tiles);
+    const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
+    Header header;
+    _Alignas(64) float wide[GROUP][COLUMNS];
+    CodeTile t = {.header = &header, .span = part->span, .levels = part->levels, .ahead_step = step};
+    memset(sums, 0, (block->bounds[tiles] - first) * sizeof sums[0]);
+    for (int column = 0; column < GROUP; column += COLUMNS)
+        for (int k = 0; k < inputs; k += SUPERBLOCK) {
+            int count = MIN(SUPERBLOCK, inputs - k), units = count / UNIT;
+            prefetch_bytes(b + lead, header_size);
+            read_header(part, b, &header);
+            t.codes = b + header_size, b = t.codes + units * unit_size;
+            if (part->widened) {
+                for (int i = 0; i < count; i += GROUP) {
+                    widen(part, t.codes, &header, i, wide);
+                    add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float), wide[0],
+                                GROUP, block, &sums[0][column], t.codes + lead + i / UNIT * unit_size, step / UNIT);
+                }
+                continue;
+            }
+            const QuantizedRow *rows = (const QuantizedRow *)a + k / SUPERBLOCK * block->staged_rows;
+            t.spans = part->span == 32 ? units / 2 : units;
+            for (int i = 0; i < tiles; i++) {
+                t.a = rows + block->bounds[i], t.c = (void *)&sums[block->bounds[i] - first][column];
+                t.ahead = t.codes + lead + i * units * step;
+                multiply_codes(&t, block->bounds[i + 1] - block->bounds[i], part->format);
+            }
+            if (has_offsets(part))
+                add_product((const char *)rows[first].sums, sizeof *rows, header.offsets[0], t.spans, block,
+                            &sums[0][column], b, 0);
+        }
+}
