@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and ways to run requests through them."""
 
+import copy
 import queue
 
 import torch
@@ -26,18 +27,30 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", bos_token="<|end|>")
 
 
-def tiny_network(family="llama", **options):
-    """No size is a round number, and no norm or bias is left at a value that would hide its absence."""
+def tiny_config(family="llama", **options):
+    """No size is a round number."""
     shape = {"vocab_size": WIDTH, "hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6}
     shape |= {"max_position_embeddings": 1024, "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
     if family not in ("gpt2", "gptj"):
         shape |= {"intermediate_size": 100}
     if family not in ("gpt2", "gptj", "gpt_neox"):
         shape |= {"num_key_value_heads": 2}
+    return AutoConfig.for_model(family, **shape | copy.deepcopy(options))
+
+
+def tiny_network(family="llama", **options):
+    return random_network(tiny_config(family, **options))
+
+
+def random_network(config, kind=AutoModelForCausalLM):
+    """No norm or bias is left at a value that would hide its absence."""
     torch.manual_seed(0)
-    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | options)).eval()
+    # Only the eager attention caps Gemma 2's scores.
+    eager = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    network = kind.from_config(config, **eager).eval()
+    trained_buffers = [each for name, each in network.named_buffers() if name.endswith(("scalar", "correction_bias"))]
     with torch.no_grad():
-        for parameter in network.parameters():
+        for parameter in [*network.parameters(), *trained_buffers]:
             parameter.add_(torch.randn_like(parameter) * 0.12)
     return network
 

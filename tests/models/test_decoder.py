@@ -1,6 +1,5 @@
 import json
 import math
-import random
 from pathlib import Path
 
 import pytest
@@ -9,37 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads import PROSE
-from tests.tiny import GPT2, PYTHIA, SMOLLM2, WIDTH, generate, save, tiny_network
-from tokenloom.config import EngineConfig
+from tests.families import rope
+from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of, random_tokens
+from tests.tiny import GPT2, PYTHIA, SMOLLM2, generate, save, tiny_network
 from tokenloom.errors import RequestError, StartupError
-from tokenloom.kernels.cache import CacheSize
-from tokenloom.kernels.cpu import instruction_sets
-from tokenloom.kernels.step import Chunk
-from tokenloom.models.loading import load_model
 
 PREFIX_LM = Path(__file__).parents[1] / "data/prefix-lm"
-KERNELS = ["reference", *instruction_sets()]
-SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
-
-
-def rope(kind, **options):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **options}}
-
-
-FAMILIES = [
-    ("gpt2", {}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
-    ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "reorder_and_upcast_attn": True}),
-    ("gptj", {"rotary_dim": 8}),
-    ("gpt_neox", {"rotary_pct": 0.5}),
-    ("gpt_neox", {"rotary_pct": 1.0, "use_parallel_residual": False, "attention_bias": False}),
-    ("llama", {"tie_word_embeddings": True}),
-    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20, **rope("linear")}),
-    ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)),
-    ("mistral", {"sliding_window": 9}),
-    ("qwen2", SLIDING),
-    ("qwen3", {"head_dim": 24, **SLIDING, **rope("yarn", original_max_position_embeddings=256)}),
-]
 FALLBACKS = [
     ("bloom", {}),
     ("opt", {"ffn_dim": 50, "word_embed_proj_dim": 72}),
@@ -50,42 +24,15 @@ FALLBACKS = [
 ]
 
 
-def model_of(folder, **settings):
-    model = load_model(EngineConfig(model=str(folder), device="cpu", **settings)).model
-    model.allocate(CacheSize(64, 64, 1))
-    return model
-
-
-@torch.inference_mode()
-def logits_in_steps(model, tokens, stops):
-    chunks = [
-        Chunk(0, tokens, a, b, range(64), outputs=b - a, state=0 if a else -1, saves=[(b, 0)])
-        for a, b in zip([0, *stops], stops, strict=False)
-    ]
-    return torch.cat([model.extend([chunk]).clone() for chunk in chunks])
-
-
-@torch.inference_mode()
-def expected_logits(network, tokens):
-    return network(torch.tensor([tokens])).logits[0].float()
-
-
-def random_tokens(count):
-    return random.Random(0).choices(range(WIDTH), k=count)
-
-
-@pytest.mark.parametrize(("family", "options"), FAMILIES + FALLBACKS)
-def test_any_split_into_steps_gives_transformers_logits(family, options, tmp_path, caplog):
+@pytest.mark.parametrize(("family", "options"), FALLBACKS)
+def test_any_split_into_steps_gives_transformers_logits_on_the_fallback(family, options, tmp_path, caplog):
     network, tokens = tiny_network(family, **options), random_tokens(70)
-    save(network, tmp_path)
-    falls_back = (family, options) in FALLBACKS
-    for kernels in ["auto"] if falls_back else KERNELS:
-        model = model_of(tmp_path, kernels=kernels)
-        assert model.paged != falls_back
-        assert ("fallback serves" in caplog.text) == falls_back
-        for stops in ([70], [1, 2, 19, 32, 33, 69, 70]):
-            actual = logits_in_steps(model, tokens, stops)
-            torch.testing.assert_close(actual, expected_logits(network, tokens), atol=3e-4, rtol=0)
+    model = model_of(save(network, tmp_path))
+    assert not model.paged
+    assert "fallback serves" in caplog.text
+    for stops in ([70], [1, 2, 19, 32, 33, 69, 70]):
+        actual = logits_in_steps(model, tokens, stops)
+        torch.testing.assert_close(actual, expected_logits(network, tokens), atol=3e-4, rtol=0)
 
 
 def test_a_long_neighbour_does_not_change_a_dynamic_rotary_model(tmp_path):
@@ -95,8 +42,8 @@ def test_a_long_neighbour_does_not_change_a_dynamic_rotary_model(tmp_path):
     assert logits_in_steps(model, random_tokens(20), [20]).equal(alone)
 
 
-def test_a_longrope_model_is_right_on_both_sides_of_its_original_length(tmp_path):
-    options = rope("longrope", short_factor=[1.0] * 6, long_factor=[4.0] * 6)
+def test_a_longrope_model_on_the_fallback_is_right_on_both_sides_of_its_original_length(tmp_path):
+    options = rope("longrope", short_factor=[1.0] * 6, long_factor=[4.0] * 6) | {"hidden_act": "relu2"}
     network, tokens = tiny_network("phi3", original_max_position_embeddings=16, **options), random_tokens(20)
     actual = logits_in_steps(model_of(save(network, tmp_path)), tokens, range(14, 21))[13:]
     expected = torch.stack([expected_logits(network, tokens[:stop])[-1] for stop in range(14, 21)])

@@ -1,0 +1,38 @@
+"""Running a model without the engine."""
+
+import random
+
+import torch
+
+from tests.tiny import WIDTH
+from tokenloom.config import EngineConfig
+from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.cpu import instruction_sets
+from tokenloom.kernels.step import Chunk
+from tokenloom.models.loading import load_model
+
+KERNELS = ["reference", *instruction_sets()]
+
+
+def model_of(folder, **settings):
+    model = load_model(EngineConfig(model=str(folder), device="cpu", **settings)).model
+    model.allocate(CacheSize(64, 64, 4))
+    return model
+
+
+@torch.inference_mode()
+def logits_in_steps(model, tokens, stops):
+    chunks = [
+        Chunk(0, tokens, start, stop, range(64), outputs=stop - start, state=0 if start else -1, saves=[(stop, 0)])
+        for start, stop in zip([0, *stops], stops, strict=False)
+    ]
+    return torch.cat([model.extend([chunk]).clone() for chunk in chunks])
+
+
+@torch.inference_mode()
+def expected_logits(network, tokens):
+    return network(torch.tensor([tokens])).logits[0].float()
+
+
+def random_tokens(count):
+    return random.Random(0).choices(range(WIDTH), k=count)
