@@ -26,6 +26,7 @@ from tokenloom.models.layers import (
 from tokenloom.models.layers.part import Part
 from tokenloom.models.reader import Projection, RmsNorm
 from tokenloom.models.rotary import rotary_of
+from tokenloom.models.unsupported import require
 
 
 def qwen3_next(config: Any) -> Architecture:
@@ -53,6 +54,7 @@ def qwen3_5_moe(config: Any) -> Architecture:
 
 
 def _hybrid(config: Any, delta_net: GatedDeltaNet, feed_forwards: Sequence[Part]) -> Architecture:
+    require(config, attn_output_gate=(True,), output_gate_type=("silu", "swish"))
     mixers: dict[str, Part] = {"linear_attention": delta_net, "full_attention": _gated_attention(config)}
     layers = [Layer(mixers[kind], each) for kind, each in zip(layer_types(config, *mixers), feed_forwards, strict=True)]
     return architecture(

@@ -70,7 +70,7 @@ class SelfAttention:
             kv_heads=kv_heads,
             head_size=size,
             scale=size**-0.5 if self.scale is None else self.scale,
-            window=self.window,
+            window=self.window if self.window < read.context else 0,
             rotary=read.rotary_table(self.rotary) if self.rotary else None,
             query_norm=read.optional_norm(self.query_norm, query_size),
             key_norm=None if shared else read.optional_norm(self.key_norm, key_size),
