@@ -5,7 +5,7 @@ import random
 import shlex
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaC
 
 from benchmarks import contenders, limits
 from benchmarks.chart import bar_chart
-from benchmarks.contenders import Server
+from benchmarks.comparison import Measure, compare, heading, in_turns, row
 from benchmarks.workloads import (
     PROSE,
     Body,
@@ -33,39 +33,6 @@ from tokenloom.config import DEFAULT_MODEL, EngineConfig
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.loading import load_model
-
-Measure = Callable[[str, random.Random], float]
-RUN = random.random()  # new prompts for every run, or a peer would answer from the last run's cache
-
-
-def row(*cells: object) -> None:
-    shown = [f"{cell:,.{2 if cell < 100 else 0}f}" if isinstance(cell, float) else str(cell or "-") for cell in cells]
-    print("| " + " | ".join(shown) + " |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|" + "---|" * len(cells))
-
-
-def in_turns(name: str, servers: Iterable[Server], measure: Measure, rounds: int) -> list[list[float]]:
-    """[round][server]. Within a round, all get the same requests."""
-
-    def turn(server: Server, number: int) -> float:
-        with server.turn() as url:
-            return measure(url, random.Random(f"{RUN} {name} {number}"))
-
-    return [[turn(server, number) for server in servers] for number in range(rounds)]
-
-
-def compare(name: str, servers: Iterable[Server], measure: Measure, rounds: int, lower: bool = False) -> list[float]:
-    """Print each server's figure, and how many times better the first is than the best of the rest."""
-    results = in_turns(name, servers, measure, rounds)
-    ratios = [min(rest) / first if lower else first / max(rest) for first, *rest in results if rest]
-    medians = [statistics.median(figures) for figures in zip(*results, strict=True)]
-    row(name, *medians, ratios and f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-    return medians
 
 
 def standard(name: str) -> Measure:

@@ -142,7 +142,10 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    logger.info("Serving %(model)s in %(dtype)s on %(device)s, with %(kernels)s kernels.", service.runtime.info())
+    logger.info(
+        "Serving %(model)s in %(dtype)s on %(device)s, by the %(backend)s, with %(kernels)s kernels.",
+        service.runtime.info(),
+    )
     logger.info("Ready at %s", address)
     key = ' -H "Authorization: Bearer $KEY"' if service.keys else ""
     body = '{"prompt": "The capital of France is", "max_length": 8}'
