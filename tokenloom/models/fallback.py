@@ -4,7 +4,8 @@ Packing sequences together silently gives wrong logits for some families, and le
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.step import Chunk
+from tokenloom.kernels.weights import LowRank
 from tokenloom.models.model import Task
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # by transformers' version and family
@@ -26,10 +28,20 @@ class Fallback:
     task: Task = "generate"
     rotary_switch: int | None = None
 
-    def __init__(self, network: nn.Module, kernels: AnyKernels, context: int) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        kernels: AnyKernels,
+        context: int,
+        adapters: Mapping[nn.Module, Mapping[int, LowRank]] | None = None,
+    ) -> None:
         self.network = network
         self.kernels = kernels
         self.context = context
+        self._adapter = 0  # that of the sequence being run
+        for module, terms in (adapters or {}).items():
+            placed = {n: LowRank(term.a.to(kernels.device), term.b.to(kernels.device)) for n, term in terms.items()}
+            module.register_forward_hook(partial(self._adapt, placed))
         self._caches: dict[int, tuple[Any, int]] = {}  # each with the count of positions in it
         config = getattr(network, "config", None)
         config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
@@ -45,6 +57,15 @@ class Fallback:
         with torch.inference_mode():
             self.width = self._call([0], None, 1)[0].shape[-1]
             self.chunkable = not self._growing and self._cache_takes_runs()
+
+    def _adapt(self, terms: Mapping[int, LowRank], module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if (term := terms.get(self._adapter)) is None:
+            return output
+        if isinstance(module, nn.Embedding):
+            added = term.b[inputs[0]] @ term.a * getattr(module, "embed_scale", 1.0)
+        else:
+            added = inputs[0].float() @ term.a.T @ term.b.T
+        return (output + added).to(output.dtype)
 
     def _cache_takes_runs(self) -> bool:
         """Some networks, such as Mamba, are right only for a whole prompt and then one token at a time."""
@@ -72,6 +93,7 @@ class Fallback:
         self._caches.pop(sequence, None)
 
     def _extend(self, chunk: Chunk) -> Tensor:
+        self._adapter = chunk.adapter
         cache, start = self._caches.pop(chunk.sequence, (None, 0))
         if cache is None or start != chunk.start or start <= self._switch < chunk.stop:
             cache, start = None, 0

@@ -1,8 +1,7 @@
 """From settings to a model: the decoder where it can run the checkpoint, the fallback otherwise."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,15 +13,20 @@ from tokenloom.kernels.choose import choose_kernels, reference_kernels
 from tokenloom.kernels.ops import AnyKernels
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
+from tokenloom.models.checkpoints.network import read_adapters, read_network
+from tokenloom.models.checkpoints.pretrained import Pretrained
+from tokenloom.models.checkpoints.stored import one_line
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import describe
 from tokenloom.models.model import Model
+from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 2048  # for a network that names no limit
+_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}  # for each value, at least
 
 
 @dataclass(frozen=True)
@@ -30,45 +34,56 @@ class LoadedModel:
     model: Model
     tokenizer: Any
     end_tokens: list[int]
+    adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
+    default_adapter: int = 0  # for a request that names none
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
 
 
 def load_model(config: EngineConfig) -> LoadedModel:
     try:
-        checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code)
-        return LoadedModel(_build(checkpoint, config), checkpoint.tokenizer(), checkpoint.end_tokens())
+        checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code, config.lora)
+        tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens()  # their faults show before a long load
+        return LoadedModel(
+            _build(checkpoint, config),
+            tokenizer,
+            end_tokens,
+            checkpoint.adapter_numbers,
+            checkpoint.default_adapter,
+            checkpoint.generation_config(),
+        )
     except StartupError:
         raise
     except Exception as error:
         # Files from anywhere go through four libraries, each with exceptions of its own.
         logger.debug("Loading failed", exc_info=True)
-        raise StartupError(f"Cannot load {config.model}: {_explain(error, config)}") from error
+        raise StartupError(f"Cannot load {config.model}: {_explain(error)}") from error
 
 
 def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limit: int | None = None) -> LoadedModel:
     """Serve a caller's own module where it lies, in the precision it has."""
     weight = next(network.parameters(), torch.empty(0))
     kernels = reference_kernels(config, weight.dtype, weight.device)
-    stated = getattr(network, "max_seq_len", None) or _stated_context(getattr(network, "config", None))
+    stated = getattr(network, "max_seq_len", None) or _stated_context(getattr(network, "config", None), config)
     context = _context(min(filter(None, (stated, limit)), default=None), config)
     ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, as_token_list(ends))
 
 
-def _explain(error: Exception, config: EngineConfig) -> str:
-    text = " ".join(str(error).split()) or type(error).__name__
+def _explain(error: Exception) -> str:
+    text = str(error)
     if "trust_remote_code" in text:
         return "it needs Python code of its own. Read that code, then give --trust-remote-code."
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
         return "there is too little memory. Try a narrower --dtype, or a smaller model."
-    if isinstance(error, OSError) and not Path(config.model).is_dir():
-        return f"it is no folder, and the Hub did not give it (a gated model needs HF_TOKEN). {text[:300]}"
-    return text[:300]
+    return one_line(error)
 
 
 def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     try:
         if config.trust_remote_code and "AutoModelForCausalLM" in getattr(checkpoint.config, "auto_map", {}):
             raise UnsupportedError("the model's own code")
+        if isinstance(checkpoint.format, Pretrained) and checkpoint.format.unread_scheme:
+            raise UnsupportedError(checkpoint.format.unread_scheme)
         architecture = describe(checkpoint.config)
     except UnsupportedError as missing:
         logger.warning("The decoder does not implement %s, so the slower transformers fallback serves.", missing)
@@ -81,7 +96,13 @@ def _decoder(checkpoint: Checkpoint, architecture: Architecture, config: EngineC
     bidirectional = checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     kernels = choose_kernels(config, _dtype(checkpoint, config), context)
     _check_room(checkpoint, kernels, config)
-    return Decoder(architecture, checkpoint, kernels, context, bidirectional=bidirectional, quantize=config.quantize)
+    with checkpoint.showing_progress():
+        model = Decoder(
+            architecture, checkpoint, kernels, context, bidirectional=bidirectional, quantize=config.quantize
+        )
+    checkpoint.refuse_unread()
+    checkpoint.refuse_unapplied_adapters()
+    return model
 
 
 def _fallback(checkpoint: Checkpoint, config: EngineConfig) -> Fallback:
@@ -91,16 +112,13 @@ def _fallback(checkpoint: Checkpoint, config: EngineConfig) -> Fallback:
     suspect = config.attention == "auto" and checkpoint.config.model_type == "gptj"
     if config.attention == "prefix" or (suspect and checkpoint.is_bidirectional()):
         raise StartupError("The fallback cannot read a prompt in both directions. To go on, give --attention causal.")
-    context = _context(_stated_context(checkpoint.config.get_text_config()), config)
-    kernels = reference_kernels(config, _dtype(checkpoint, config))
+    context = _context(_stated_context(checkpoint.config.get_text_config(), config), config)
+    # A network computes in one type, and only float32 holds each value of a mixed checkpoint.
+    mixed = config.dtype == "auto" and len(checkpoint.stored_dtypes()) > 1 and not checkpoint.is_quantized()
+    kernels = reference_kernels(config, torch.float32 if mixed else _dtype(checkpoint, config))
     _check_room(checkpoint, kernels, config)
-    loader: Any = AutoModelForCausalLM
-    network, report = loader.from_pretrained(
-        checkpoint.name, dtype=kernels.dtype, output_loading_info=True, **checkpoint.options
-    )
-    if report["missing_keys"]:
-        raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
-    return Fallback(network.to(kernels.device).eval(), kernels, context)
+    network = read_network(checkpoint, AutoModelForCausalLM, kernels.dtype).to(kernels.device)
+    return Fallback(network, kernels, context, read_adapters(checkpoint, network))
 
 
 def _dtype(checkpoint: Checkpoint, config: EngineConfig) -> torch.dtype:
@@ -108,9 +126,12 @@ def _dtype(checkpoint: Checkpoint, config: EngineConfig) -> torch.dtype:
     return dtype
 
 
-def _stated_context(config: Any) -> int | None:
+def _stated_context(config: Any, settings: EngineConfig) -> int | None:
+    """The length that rotary scaling reaches counts only if --context-length asks for it."""
     names = ("max_position_embeddings", "max_seq_len", "seq_length")
     stated = next((size for name in names if (size := getattr(config, name, None)) and size > 0), None)
+    if settings.context_length and stated and stated == getattr(config, names[0], None):
+        stated = scaled_context(config)
     rotary = getattr(config, "rope_parameters", None) or {}
     return int(stated * rotary["factor"]) if stated and rotary.get("rope_type") == "dynamic" else stated
 
@@ -122,7 +143,7 @@ def _context(stated: int | None, config: EngineConfig) -> int:
 
 
 def _check_room(checkpoint: Checkpoint, kernels: AnyKernels, config: EngineConfig) -> None:
-    needed = checkpoint.parameter_count() * (1 if config.quantize else kernels.dtype.itemsize)
+    needed = checkpoint.weight_bytes(_QUANTIZED_BYTES[config.quantize] if config.quantize else kernels.dtype.itemsize)
     if needed > (free := kernels.free_memory()):
         raise StartupError(
             f"The weights of {checkpoint.name} need {needed / 1e9:.1f} GB, and the {kernels.device.type} has "

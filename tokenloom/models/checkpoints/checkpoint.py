@@ -1,25 +1,34 @@
-"""A model's files, from a folder or the Hub, read one tensor at a time."""
+"""A model's files, whatever their format: named tensors that are read one at a time, and must all be accounted for."""
 
-import json
 import re
-import zipfile
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import LowRank, Weight
+from tokenloom.kernels.weights import LowRank, QuantizedWeight, Weight
+from tokenloom.models.checkpoints import adapters as peft
+from tokenloom.models.checkpoints.gguf import Gguf
+from tokenloom.models.checkpoints.gguf.names import find_gguf
+from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights, read_tokenizer
+from tokenloom.models.checkpoints.progress import Progress
+from tokenloom.models.checkpoints.stored import Format, StoredTensor, dense, reading
 
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
-_BUFFER = re.compile(r"\.(masked_bias|inv_freq)$")
-_FLOATS = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Tensors that take no part in predicting the next token from text.
+_HARMLESS = (
+    _MASK.pattern,
+    r"\.(masked_bias|causal_mask|inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|_extra_state)$",
+    r"(^|\.)(vision_\w+|audio_\w+|visual|embed_vision|embed_audio|multi_modal_projector|mm_projector|image_newline)\b",
+    r"^(model\.)?(mtp|v_head|multiple_choice_head|cls\.seq_relationship)\.",
+    r"(^|\.)pooler\.",
+)
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def as_token_list(ids: int | list[int] | None) -> list[int]:
@@ -27,106 +36,192 @@ def as_token_list(ids: int | list[int] | None) -> list[int]:
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+    """`name` is a folder or a Hub name, of a model or an adapter; a GGUF file; or REPOSITORY:TYPE for one of those.
+
+    Adapters are numbered from 1: the checkpoint's own if it has one, then those of `lora` in order.
+    """
+
+    def __init__(
+        self, name: str, revision: str | None = None, trust_remote_code: bool = False, lora: Sequence[str] = ()
+    ) -> None:
         self.name = name
-        self.revision = revision
-        self.options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-        self.config: Any = AutoConfig.from_pretrained(name, **self.options)
-        self._pickle: tuple[Path, dict[str, Tensor]] | None = None
+        self._trust_remote_code = trust_remote_code
+        named = peft.named_adapters(lora)
+        self._own_adapter: peft.Adapter | None = None
+        self.format = self._open(name, revision)
+        self.config: Any = self.format.config
+        self._tensors = dict(self.format.tensors)
+        self._adapters = [*filter(None, [self._own_adapter]), *named.values()]
+        self.default_adapter = int(self._own_adapter is not None)
+        self.adapter_numbers = {name: number for number, name in enumerate(named, self.default_adapter + 1)}
+        alone = self._adapters == [self._own_adapter]
+        for adapter in self._adapters:
+            adapter.replace_saved(self._tensors, self.config, alone)
+        self._ignored = re.compile("|".join(_HARMLESS))
+        self._ignore_prediction_layers()
+        self._read: set[str] = set()
+        self._adapted: set[str] = set()
+        self._progress: Progress | None = None
+
+    def _open(self, name: str, revision: str | None) -> Format:
+        self.source, paths = find_gguf(name, revision)
+        if paths:
+            return Gguf(paths)
+        if self.source.file(peft.CONFIG):
+            if self._own_adapter:
+                raise StartupError(f"The base of the adapter {self.name} is {name}, which holds an adapter too.")
+            self._own_adapter = peft.Adapter(self.source)
+            if not has_weights(self.source):
+                return self._open(*self._own_adapter.base())
+        return Pretrained(self.source, self._trust_remote_code)
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self._adapters)
+
+    def file(self, name: str) -> Path | None:
+        """A file beside the weights. A GGUF file stands alone."""
+        return self.source.file(name) if isinstance(self.format, Pretrained) else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        return self.source.json(name) if self.file(name) else {}
 
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.name, **self.options)
+        """An adapter's own comes first, since fine-tuning often adds a chat template or tokens."""
+        own = self._own_adapter and self._own_adapter.source
+        if own and own is not self.source and (own.file("tokenizer.json") or own.file("tokenizer.model")):
+            tokenizer = read_tokenizer(own, self._trust_remote_code)
+        else:
+            tokenizer = self.format.tokenizer()
+        # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
+        if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 3:
+            raise StartupError(
+                f"The tokenizer of {self.name} has no vocabulary. It needs a file such as tokenizer.json."
+            )
+        return tokenizer
 
     def end_tokens(self) -> list[int]:
         """Those of the generation config, or of the config where there is none."""
-        path = self._file("generation_config.json")
-        ends = json.loads(path.read_bytes()).get("eos_token_id") if path else None
+        ends = self.generation_config().get("eos_token_id")
         if ends is None:
             ends = getattr(self.config.get_text_config(), "eos_token_id", None)
-        return as_token_list(ends)
+        if not all(type(token) is int and token >= -1 for token in as_token_list(ends)):
+            raise StartupError(
+                f"eos_token_id in generation_config.json of {self.name} must be token ids, not {ends!r}."
+            )
+        return [token for token in as_token_list(ends) if token >= 0]
 
-    def _file(self, name: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name, name)
-            return path if path.is_file() else None
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except EntryNotFoundError:
-            return None
-
-    def _shards(self) -> list[Path]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if whole := self._file(name):
-                return [whole]
-            if index := self._file(f"{name}.index.json"):
-                shards = {shard: self._file(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()}
-                if missing := [shard for shard, path in shards.items() if path is None]:
-                    raise StartupError(f"{self.name} lacks {missing[0]}, which its index lists.")
-                return [path for path in shards.values() if path]
-        raise StartupError(f"{self.name} has neither model.safetensors nor pytorch_model.bin, whole or sharded.")
-
-    @cached_property
-    def _index(self) -> dict[str, tuple[Path, torch.dtype | None, torch.Size]]:
-        index: dict[str, tuple[Path, torch.dtype | None, torch.Size]] = {}
-        for path in self._shards():
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        stored = file.get_slice(name)
-                        index[name] = (path, _FLOATS.get(stored.get_dtype()), torch.Size(stored.get_shape()))
-            else:
-                for name, tensor in self._unpickle(path).items():
-                    index[name] = (path, tensor.dtype if tensor.is_floating_point() else None, tensor.shape)
-        return index
-
-    def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        if self._pickle is None or self._pickle[0] != path:
-            self._pickle = (path, torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-        return self._pickle[1]
+    def generation_config(self) -> dict[str, Any]:
+        own = self._own_adapter and self._own_adapter.source
+        if own and own.file("generation_config.json"):
+            return own.json("generation_config.json")
+        return self.format.generation_config()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._index
+        return name in self._tensors
 
-    def tensor(self, name: str) -> Tensor:
-        """Mapped from its file for only as long as it is held, so a packed weight is never in memory twice."""
-        if name not in self._index:
-            raise StartupError(f"{self.name} lacks the weight {name}.")
-        path = self._index[name][0]
-        if path.suffix != ".safetensors":
-            return self._unpickle(path)[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+    def names(self) -> list[str]:
+        return list(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
 
     def weight(self, name: str) -> Weight:
-        return self.tensor(name)
+        """Mapped from its file for only as long as it is held, so a packed weight is never in memory twice."""
+        stored = self._stored(name)
+        if stored.dtype not in (*_FLOATS, None) and not self._ignored.search(name):
+            raise StartupError(f"{name} of {self.name} is {stored.dtype}, and no quantization config gives its scales.")
+        with reading(f"the weight {name} of {self.name}"):
+            weight = stored.read()
+            if isinstance(weight, QuantizedWeight):
+                _check_quantized(weight, stored.shape)
+        if self._progress is not None and name not in self._read:
+            self._progress.update(stored.size)
+        self._read.add(name)
+        return weight.float() if isinstance(weight, Tensor) and weight.dtype == torch.float64 else weight
+
+    def tensor(self, name: str) -> Tensor:
+        return dense(self.weight(name))
 
     def adapters(self, name: str) -> dict[int, LowRank]:
-        return {}
+        """What each adapter adds to a weight, by the adapter's number. Always [outputs, inputs], like a Linear's."""
+        self._adapted.add(peft.common_name(name))
+        found = {}
+        for number, adapter in enumerate(self._adapters, 1):
+            if term := adapter.low_rank(name):
+                shape = (len(term.b), term.a.shape[1])
+                if name in self and sorted(shape) != sorted(self.shape(name)):  # GPT-2 stores its matrices transposed
+                    raise StartupError(
+                        f"The adapter {adapter.name} is for another model: it gives {name} the shape {shape}, "
+                        f"and {self.name} has {self.shape(name)}."
+                    )
+                found[number] = term
+        return found
 
     def ignore(self, pattern: str) -> None:
-        """Tensors whose names hold a match of this regex are knowingly left unread."""
+        """Leave the tensors whose names hold this regular expression unread, knowingly."""
+        self._ignored = re.compile(f"{self._ignored.pattern}|(?:{pattern})")
 
-    def _weights(self) -> list[tuple[torch.dtype | None, torch.Size]]:
-        stored = self._index.items()
-        return [
-            (dtype, shape) for name, (_, dtype, shape) in stored if not (_MASK.search(name) or _BUFFER.search(name))
-        ]
+    def refuse_unread(self, unread: Iterable[str] | None = None) -> None:
+        """Stop if a tensor was neither read nor ignored. transformers gives its own list of those it did not read."""
+        if unread is None:
+            unread = [name for name in self._tensors if name not in self._read]
+        if left := sorted(name for name in unread if not self._is_harmless(name)):
+            listed = ", ".join(left[:3]) + (f" and {len(left) - 3:,} more" if len(left) > 3 else "")
+            raise StartupError(
+                f"{self.name} holds tensors that its config has no place for: {listed}. "
+                "Without them the model would answer wrongly."
+            )
 
-    def parameter_count(self) -> int:
-        return sum(shape.numel() for _, shape in self._weights())
+    def refuse_unapplied_adapters(self) -> None:
+        for adapter in self._adapters:
+            for name, module in adapter.modules.items():
+                if name not in self._adapted and not self._ignored.search(f"{module}.weight"):
+                    raise StartupError(
+                        f"The adapter {adapter.name} changes {module}, which {self.name} has no place for."
+                    )
+
+    def _is_harmless(self, name: str) -> bool:
+        # AutoGPTQ gives every projection a bias, which is zero where the model has none.
+        return bool(self._ignored.search(name)) or (
+            name.endswith(".bias") and name in self and not self._tensors[name].dense().any()
+        )
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        with Progress(desc="Loading weights", total=sum(stored.size for stored in self._weights())) as self._progress:
+            yield
+        self._progress = None
+
+    def weight_bytes(self, dense_bytes: float) -> int:
+        """The memory that the weights need, if each value that is not quantized takes so many bytes."""
+        return int(sum(stored.count * dense_bytes if stored.dtype else stored.size for stored in self._weights()))
+
+    def stored_dtypes(self) -> list[torch.dtype]:
+        """The types of the dense weights, whatever the config claims. The one with the most values comes first."""
+        counts: Counter[torch.dtype] = Counter()
+        for stored in self._weights():
+            if stored.dtype in _FLOATS:
+                counts[torch.float32 if stored.dtype == torch.float64 else stored.dtype] += stored.count
+        return [dtype for dtype, _ in counts.most_common()]
+
+    def is_quantized(self) -> bool:
+        return any(stored.dtype is None for stored in self._weights())
 
     def dtype(self) -> torch.dtype:
-        """The narrowest type that holds every stored weight exactly, whatever the config claims."""
-        stored = {dtype for dtype, _ in self._weights() if dtype}
-        return stored.pop() if stored in ({torch.float16}, {torch.bfloat16}) else torch.float32
+        """The type of most weights. Of a quantized model only the norms may be dense, so float32 does not count."""
+        dtypes = self.stored_dtypes()
+        if self.is_quantized():
+            return next((dtype for dtype in dtypes if dtype.itemsize == 2), torch.bfloat16)
+        # The kernels keep float32 matrices beside narrower ones, but neither 16-bit type can hold the other.
+        return dtypes[0] if dtypes and not {torch.float16, torch.bfloat16} <= {*dtypes} else torch.float32
 
     def is_bidirectional(self) -> bool:
         """GPT-JT says that it reads its prompt both ways only by storing all-ones attention masks."""
         kinds = set()
-        for name, (_, _, shape) in self._index.items():
-            if _MASK.search(name) and len(shape) == 4 and shape[-1] > 1:
-                mask = self.tensor(name).bool()
+        for name, stored in self._tensors.items():
+            if _MASK.search(name) and len(stored.shape) == 4 and stored.shape[-1] > 1:
+                mask = stored.dense().bool()
                 kinds.add("prefix" if mask.all() else "causal" if mask.equal(torch.ones_like(mask).tril()) else name)
         if len(kinds) > 1 or kinds - {"prefix", "causal"}:
             raise StartupError(
@@ -134,3 +229,29 @@ class Checkpoint:
                 "To ignore them, give --attention causal or --attention prefix."
             )
         return kinds == {"prefix"}
+
+    def _stored(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
+            raise StartupError(f"{self.name} lacks the weight {name}.")
+        return self._tensors[name]
+
+    def _weights(self) -> list[StoredTensor]:
+        return [stored for name, stored in self._tensors.items() if not self._ignored.search(name)]
+
+    def _ignore_prediction_layers(self) -> None:
+        """Layers that predict further tokens, for speculative decoding, are numbered on from the model's own."""
+        text = self.config.get_text_config()
+        for extra in range(getattr(text, "num_nextn_predict_layers", 0) or 0):
+            self.ignore(rf"\blayers\.{text.num_hidden_layers + extra}\.")
+
+
+def _check_quantized(weight: QuantizedWeight, shape: tuple[int, ...]) -> None:
+    """The kernels trust these shapes."""
+    groups = (*shape[:-1], -(-shape[-1] // weight.group))
+    if weight.codes.shape != shape or weight.codes.dtype != torch.uint8:
+        raise ValueError(f"its values have the shape {tuple(weight.shape)}, and should have {shape}")
+    for part in (weight.scales, weight.offsets):
+        if part is not None and part.shape != groups:
+            raise ValueError(f"its scales have the shape {tuple(part.shape)}, and should have {groups}")
+        if part is not None and not part.sum().isfinite():
+            raise ValueError("its scales are not finite, so the file is damaged")

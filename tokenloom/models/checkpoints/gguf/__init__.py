@@ -1,0 +1,39 @@
+"""GGUF, llama.cpp's format: one file with the config, the tokenizer and the weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenloom.models.checkpoints.gguf.config import read_config
+from tokenloom.models.checkpoints.gguf.file import read_parts
+from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
+from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
+from tokenloom.models.checkpoints.stored import reading
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class Gguf:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._path = paths[0]
+        self._metadata, tensors = read_parts(paths)
+        with reading(self._path):
+            self.config = read_config(self._metadata, tensors)
+            self.tensors = rename_tensors(tensors, self._metadata, self.config)
+
+    def tokenizer(self) -> Any:
+        with reading(f"the tokenizer in {self._path}"):
+            return read_tokenizer(self._metadata, self.config.vocab_size)
+
+    def generation_config(self) -> dict[str, Any]:
+        stated = {name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+        # The file holds float32, in which 0.7 is 0.699999988.
+        settings = {name: round(value, 6) for name, value in stated.items() if isinstance(value, int | float)}
+        with reading(f"the tokenizer in {self._path}"):
+            return {**settings, "eos_token_id": read_end_tokens(self._metadata)}

@@ -1,0 +1,63 @@
+"""From a model's name to its GGUF files."""
+
+import re
+from pathlib import Path
+
+from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints.source import Source
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
+
+
+def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
+    """Where the model's files lie, and the parts of its GGUF file in order. There are none if it has another format."""
+    path = Path(name)
+    if path.is_file():
+        source, file = Source(str(path.parent)), path.name
+    elif ":" in name and not path.exists():
+        repository, _, tag = name.rpartition(":")
+        source = Source(repository, revision)
+        file = _choose(source, tag)
+    elif path.suffix.lower() == ".gguf" and not path.is_dir():
+        if path.parent.is_dir() or name.startswith(".") or not (parts := _IN_REPOSITORY.fullmatch(name)):
+            raise StartupError(f"Cannot load {name}: there is no such file.")
+        source, file = Source(parts[1], revision), parts[2]
+    else:
+        source = Source(name, revision)
+        if source.file("config.json") or source.file("adapter_config.json"):
+            return source, []
+        file = _choose(source, None)
+    names = [file]
+    if split := _PART.search(file):
+        names = [_PART.sub(f"-{number:05}-of-{split[2]}", file) for number in range(1, max(1, int(split[2])) + 1)]
+    found = {each: source.file(each) for each in names}
+    if missing := [each for each, path in found.items() if path is None]:
+        raise StartupError(f"Cannot load {name}: {missing[0]} is missing.")
+    return source, [path for path in found.values() if path]
+
+
+def _choose(source: Source, tag: str | None) -> str:
+    """The one model whose name has the tag. A multimodal projector or an importance matrix is no model."""
+    files = [each for each in source.listing() if each.endswith(".gguf") and not re.search("mmproj|imatrix", each)]
+    models = {_PART.sub("", each): each for each in sorted(files)}  # a whole file wins over the same one in parts
+    if not models:
+        raise StartupError(
+            f"Cannot load {source.name}: it has {'no' if tag else 'neither config.json nor a'} .gguf file."
+        )
+    found = list(models)
+    if tag:
+        wanted = re.escape(tag.strip().removesuffix(".gguf"))
+        last, anywhere = rf"(?i)(^|[-._/]){wanted}\.gguf$", rf"(?i)(^|[-./]){wanted}[-./]"
+        found = [each for each in found if re.search(last, each)] or [
+            each for each in found if re.search(anywhere, each)
+        ]
+        # Unsloth's UD-Q4_K_M is a type of its own, beside the plain one.
+        found = [each for each in found if not re.search(rf"(?i)UD-{wanted}", each)] or found
+    if len(found) != 1:
+        problem = f"no .gguf file of type {tag}" if not found else "several .gguf files"
+        raise StartupError(
+            f"{source.name} has {problem}. Give {source.name}:TYPE, with the end of one of these names as the type: "
+            + ", ".join(sorted(found or models))
+        )
+    return models[found[0]]

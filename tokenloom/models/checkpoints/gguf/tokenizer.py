@@ -1,0 +1,170 @@
+"""A tokenizer, its chat templates and its end tokens, from a GGUF file's metadata."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+# A file only names the way in which byte-level BPE cuts text into words. These are the models' own patterns.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2")
+_QWEN = ("qwen2", "deepseek-r1-qwen")
+_WORDS = {
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "granite-docling"), (_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2)),
+    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_gpt4(r"\p{N}{1,3}"),)),
+    **dict.fromkeys((*_QWEN, "stablelm2"), (_gpt4(r"\p{N}"),)),
+    "qwen35": (_gpt4(r"\p{N}", r"\p{L}\p{M}"),),
+    "tekken": (_by_case(r"\p{N}"),),
+    "gpt-4o": (_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),),
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"),
+}
+_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also begin a text with a start token, unless the file says not to
+
+# The converter keeps only one of a model's end tokens, so llama.cpp knows the others by name.
+_ENDS = {
+    *(
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end|>",
+        "<|return|>",
+        "<|call|>",
+    ),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>", "<｜end▁of▁sentence｜>"),
+}
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    settings, tokens, types = _vocabulary(metadata)
+    if len(tokens) > width:
+        raise ValueError(f"it has {len(tokens):,} tokens, and token_embd.weight has {width:,} rows")
+    named = {
+        role: tokens[settings[f"{key}_token_id"]] for role, key in _NAMED.items() if _has_id(settings, key, tokens)
+    }
+    kind = settings.get("model")
+    if kind == "gpt2":
+        tokenizer = _byte_level(settings, tokens)
+    elif kind in ("llama", "gemma4"):
+        tokenizer = _sentencepiece(settings, tokens, types, named.get("unk_token"))
+    else:
+        raise ValueError(f"tokenizer.ggml.model is {kind}, and tokenloom reads gpt2, llama and gemma4")
+    # Phi-3's tokenizer drops the white space after a marker. The file says so only by the model's name.
+    strips = kind == "llama" and metadata.get("general.architecture") in ("phi3", "phimoe")
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                token,
+                normalized=False,
+                special=own != TokenType.USER_DEFINED,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for token, own in zip(tokens, types, strict=False)
+            if own not in (TokenType.NORMAL, TokenType.BYTE)
+        ]
+    )
+    if "bos_token" in named and settings.get("add_bos_token", kind != "gpt2" or settings["pre"] in _WHOLE_WORDS_FIRST):
+        start = [("start", settings["bos_token_id"])]
+        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_chat_templates(metadata), **named)
+
+
+def read_end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+    settings, tokens, types = _vocabulary(metadata)
+    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS and types[index] != TokenType.NORMAL}
+    if "<|return|>" in ends:
+        ends.pop("<|end|>", None)  # in gpt-oss it ends a message, and the turn goes on
+    stated = [settings[f"{key}_token_id"] for key in ("eos", "eot", "eom") if _has_id(settings, key, tokens)]
+    return sorted({*stated, *ends.values()})
+
+
+def _vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], list[int]]:
+    settings = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if not (tokens := settings.get("tokens")):
+        raise ValueError("it has no vocabulary (tokenizer.ggml.tokens)")
+    types = settings.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    for key in ("token_type", "scores"):
+        if len(settings.get(key, tokens)) != len(tokens):
+            raise ValueError(f"tokenizer.ggml.{key} has {len(settings[key]):,} entries for {len(tokens):,} tokens")
+    size = len(tokens)
+    while size > 1 and types[size - 1] == TokenType.UNUSED:  # the converter pads the list to the model's width
+        size -= 1
+    return settings, tokens[:size], types[:size]
+
+
+def _has_id(settings: Mapping[str, Any], key: str, tokens: list[str]) -> bool:
+    index = settings.get(f"{key}_token_id")
+    if index is not None and key in ("bos", "eos") and not 0 <= index < len(settings["tokens"]):
+        raise ValueError(f"tokenizer.ggml.{key}_token_id is {index:,}, and there are {len(tokens):,} tokens")
+    return index is not None and 0 <= index < len(tokens)
+
+
+def _stated_merges(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "merges" not in settings:
+        raise ValueError("it lacks tokenizer.ggml.merges")
+    return [(merge[: (space := merge.index(" ", 1))], merge[space + 1 :]) for merge in settings["merges"]]
+
+
+def _byte_level(settings: Mapping[str, Any], tokens: list[str]) -> Tokenizer:
+    if (pre := settings.get("pre")) not in _WORDS:
+        raise ValueError(f"tokenizer.ggml.pre is {pre or 'missing'}, and tokenloom reads {', '.join(_WORDS)}")
+    ids = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(ids, _stated_merges(settings), ignore_merges=pre in _WHOLE_WORDS_FIRST))
+    if pre in (*_QWEN, "qwen35"):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _WORDS[pre]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(settings: Mapping[str, Any], tokens: list[str], types: list[int], unknown: str | None) -> Tokenizer:
+    ids = {token: index for index, token in enumerate(tokens)}
+    merges = _stated_merges(settings) if settings["model"] == "gemma4" else _merges_by_score(settings, tokens, types)
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if settings.get("add_space_prefix", settings["model"] == "llama"):
+        encoding.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _merges_by_score(settings: Mapping[str, Any], tokens: list[str], types: list[int]) -> list[tuple[str, str]]:
+    """SentencePiece joins any two neighbours that make a token, and the token with the best score first."""
+    scores, known = settings.get("scores") or [0] * len(tokens), set(tokens)
+    ranked = sorted((i for i, own in enumerate(types) if own == TokenType.NORMAL), key=lambda i: -scores[i])
+    return [
+        (token[:cut], token[cut:])
+        for token in map(tokens.__getitem__, ranked)
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    default: str | None = metadata.get("tokenizer.chat_template")
+    named = {name: metadata[f"tokenizer.chat_template.{name}"] for name in metadata.get("tokenizer.chat_templates", ())}
+    return ({"default": default} if default else {}) | named if named else default

@@ -1,0 +1,118 @@
+"""The format that transformers saves: config.json, tokenizer files, and safetensors or pickled weights."""
+
+import math
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints.quantized import read_quantized
+from tokenloom.models.checkpoints.source import Source
+from tokenloom.models.checkpoints.stored import StoredTensor, UnreadSchemeError, one_line, reading
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+}  # any other type is as good as bytes: it is never a dense weight
+
+
+class Pretrained:
+    def __init__(self, source: Source, trust_remote_code: bool) -> None:
+        from transformers import AutoConfig
+
+        self.source = source
+        self.options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": trust_remote_code}
+        source.json("config.json")  # for an error that names the file
+        self.config: Any = AutoConfig.from_pretrained(source.name, **self.options)
+        self.tensors: dict[str, StoredTensor] = {}
+        files = TensorFiles()
+        for path in self._shards():
+            self.tensors |= files.index(path)
+        self.unread_scheme: str | None = None  # a way of quantizing that is left to transformers
+        try:
+            self.tensors = read_quantized(self.tensors, self.config, source)
+        except UnreadSchemeError as scheme:
+            self.unread_scheme = str(scheme)
+
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.source, self.options["trust_remote_code"])
+
+    def generation_config(self) -> dict[str, Any]:
+        return self.source.json("generation_config.json")
+
+    def _shards(self) -> list[Path]:
+        source = self.source
+        for name in _WEIGHT_FILES:
+            if whole := source.file(name):
+                return [whole]
+            if source.file(index := f"{name}.index.json"):
+                with reading(f"{index} of {source.name}"):
+                    shards = {shard: source.file(shard) for shard in source.json(index)["weight_map"].values()}
+                if missing := [shard for shard, path in shards.items() if path is None]:
+                    raise StartupError(f"{source.name} lacks {missing[0]}, which its index lists.")
+                return [path for path in shards.values() if path]
+        raise StartupError(f"{source.name} has neither model.safetensors nor pytorch_model.bin, whole or sharded.")
+
+
+def has_weights(source: Source) -> bool:
+    return any(source.file(name) or source.file(f"{name}.index.json") for name in _WEIGHT_FILES)
+
+
+def read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    source.json("tokenizer_config.json")  # transformers would take an outage for a missing file
+    try:
+        return AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise
+        for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
+            source.json(name)  # a parser's error does not say which file it was reading
+        raise StartupError(f"Cannot read the tokenizer of {source.name}: {one_line(error)}") from error
+
+
+class TensorFiles:
+    """Safetensors files and pickles. A pickle can only be opened whole, so the latest one is kept."""
+
+    def __init__(self) -> None:
+        self._pickle: tuple[Path, dict[str, Tensor]] | None = None
+
+    def index(self, path: Path) -> dict[str, StoredTensor]:
+        with reading(f"{path}, which may be truncated or damaged"):
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+                    found = [(name, s.get_shape(), _DTYPES.get(s.get_dtype(), torch.uint8)) for name, s in slices]
+            else:
+                found = [(name, tensor.shape, tensor.dtype) for name, tensor in self._unpickle(path).items()]
+        return {
+            name: StoredTensor(tuple(shape), dtype, math.prod(shape) * dtype.itemsize, partial(self._read, path, name))
+            for name, shape, dtype in found
+        }
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        if self._pickle is None or self._pickle[0] != path:
+            self._pickle = (path, torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+        return self._pickle[1]

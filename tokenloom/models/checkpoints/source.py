@@ -1,0 +1,90 @@
+"""Where a model's files lie: in a folder, or in a repository on the Hub."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints.progress import Progress
+from tokenloom.models.checkpoints.stored import one_line
+
+logger = logging.getLogger(__name__)
+
+# Nearly every repository has these, and a model would load without them and then answer wrongly.
+_EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
+
+
+class Source:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.revision = revision
+        self._folder = Path(name) if Path(name).is_dir() else None
+        self._found: dict[str, Path | None] = {}
+        self._outage: BaseException | None = None
+
+    def file(self, name: str) -> Path | None:
+        """The file, downloaded if need be, or None if there is none."""
+        if self._folder:
+            return path if (path := self._folder / name).is_file() else None
+        if name not in self._found:
+            self._found[name] = self._download(name)
+        return self._found[name]
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object that a file holds, which is empty if there is no such file."""
+        if (path := self.file(name)) is None:
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise StartupError(f"{name} of {self.name} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{name} of {self.name} must hold a JSON object.")
+        return content
+
+    def listing(self) -> list[str]:
+        """The names of all files. When the Hub cannot be reached, those that are cached."""
+        folder = self._folder
+        if folder is None:
+            try:
+                return list_repo_files(self.name, revision=self.revision)
+            except Exception as error:  # the HTTP client's exceptions differ between versions of huggingface_hub
+                try:
+                    folder = Path(
+                        snapshot_download(self.name, revision=self.revision, local_files_only=True, allow_patterns=[])
+                    )
+                except (OSError, HFValidationError):
+                    raise self._unavailable(error) from error
+        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+    def _download(self, name: str) -> Path | None:
+        try:
+            # Each request to a Hub that is down is retried for a long time, so it is asked only once.
+            cached_only = self._outage is not None
+            options: dict[str, Any] = {"local_files_only": cached_only, "tqdm_class": Progress}
+            return Path(hf_hub_download(self.name, name, revision=self.revision, **options))
+        except LocalEntryNotFoundError as error:
+            if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # a mirror's answer, without the header by which the Hub says what is missing
+            self._outage = self._outage or error.__cause__ or error
+            if try_to_load_from_cache(self.name, name, revision=self.revision) is not None:
+                return None  # the cache remembers that the repository has no such file
+            if name in _EXPECTED and not is_offline_mode():
+                raise self._unavailable(self._outage, name) from error
+            logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)
+        except EntryNotFoundError:
+            pass
+        except (OSError, HFValidationError) as error:
+            raise self._unavailable(error, name) from error
+        return None
+
+    def _unavailable(self, error: BaseException, name: str = "config.json") -> StartupError:
+        if name == "config.json":
+            cause = "it is no folder, and the Hub did not give it (a gated model needs HF_TOKEN)"
+        else:
+            cause = f"the Hub did not give {name}, and it is not cached (HF_HUB_OFFLINE=1 makes do with the cache)"
+        return StartupError(f"Cannot load {self.name}: {cause}. {one_line(error)}")
