@@ -36,6 +36,9 @@ class Server:
         finally:
             self._signal(signal.SIGSTOP)
 
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._family())
+
     def peak_bytes(self) -> int | None:
         """The sum of its processes' resident high-water marks, which Linux keeps."""
         files = [Path(f"/proc/{process.pid}/status") for process in self._family()]

@@ -4,27 +4,27 @@ import argparse
 import random
 import shlex
 import statistics
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks import contenders, limits
+from benchmarks import contenders
 from benchmarks.chart import bar_chart
-from benchmarks.comparison import Measure, compare, heading, in_turns, row
+from benchmarks.comparison import compare, heading, in_turns, row
+from benchmarks.limit_share import random_checkpoint, share_of_limit
 from benchmarks.workloads import (
     PROSE,
     Body,
     Load,
     chat,
     completion,
-    filler,
     mixed,
     order,
     send,
+    standard,
     standard_loads,
     throughput,
     worst_gap,
@@ -33,10 +33,6 @@ from tokenloom.config import DEFAULT_MODEL, EngineConfig
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.loading import load_model
-
-
-def standard(name: str) -> Measure:
-    return lambda url, rng: throughput(url, standard_loads(rng)[name])
 
 
 def peers(arguments: argparse.Namespace) -> None:
@@ -62,38 +58,6 @@ def peers(arguments: argparse.Namespace) -> None:
         Path(arguments.chart).write_text(bar_chart(figures))
 
 
-def share_of_limit(model: str, rounds: int) -> None:
-    """Counts only the work that no implementation could skip, and times it from outside the server."""
-    config = AutoConfig.from_pretrained(model)
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(config)
-    head = network.get_output_embeddings().weight.numel()
-    body = network.base_model.num_parameters(exclude_embeddings=True)
-
-    def decoding(url: str, rng: random.Random) -> float:
-        (reply,) = send(url, [completion(filler(rng, 32), 128)])[1]
-        return 127 * 2 * (body + head) / (reply.end - reply.events[0])
-
-    def prompt(url: str, rng: random.Random) -> float:
-        seconds, (reply,) = send(url, [completion(filler(rng, 2000), 1)])
-        count = reply.usage["prompt_tokens"]
-        # Of the last layer, only the last row is needed.
-        layers = config.num_hidden_layers
-        return count * 2 * (body + layers * config.hidden_size * count) * (layers - 1) / layers / seconds
-
-    heading(f"{(body + head) / 1e6:,.0f}M parameters, no speculation", "tokenloom", "the machine", "share")
-    with contenders.tokenloom(model, "--no-speculation") as server:
-        for name, measure, limit in (
-            ("one user decoding, GB/s", decoding, lambda: limits.read_bandwidth(2 * (body + head))),
-            ("a 2,000-token prompt, GFLOP/s", prompt, limits.flops),
-        ):
-            pairs = [(in_turns(f"{name} {i}", [server], measure, 1)[0][0], limit()) for i in range(rounds)]
-            medians = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
-            row(name, *medians, f"{statistics.median(ours / most for ours, most in pairs):.0%}")
-        for name in ("solo", "batch"):
-            row(f"{name}, tokens/s", in_turns(name, [server], standard(name), 1)[0][0], None, None)
-
-
 def limit(arguments: argparse.Namespace) -> None:
     """Our share of the machine's bandwidth and arithmetic."""
     share_of_limit(arguments.model, arguments.rounds)
@@ -101,12 +65,9 @@ def limit(arguments: argparse.Namespace) -> None:
 
 def large(arguments: argparse.Namespace) -> None:
     """The same for random weights of 1.1B parameters, in another shape."""
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 16}
-    config = LlamaConfig(**shape, num_key_value_heads=4, vocab_size=len(tokenizer), tie_word_embeddings=True)
-    with tempfile.TemporaryDirectory() as folder:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+    config = LlamaConfig(**shape, num_key_value_heads=4, vocab_size=49152, tie_word_embeddings=True)
+    with random_checkpoint(config) as folder:
         share_of_limit(folder, arguments.rounds)
 
 

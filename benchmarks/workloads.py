@@ -6,6 +6,7 @@ import random
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -93,6 +94,10 @@ def send(url: str, bodies: list[Body], clients: int = 1) -> tuple[float, list[Re
 def throughput(url: str, load: Load) -> float:
     seconds, replies = send(url, load.bodies, load.clients)
     return sum(reply.usage["completion_tokens"] if load.unit == "tokens/s" else 1 for reply in replies) / seconds
+
+
+def standard(name: str) -> Callable[[str, random.Random], float]:
+    return lambda url, rng: throughput(url, standard_loads(rng)[name])
 
 
 def worst_gap(url: str, rng: random.Random) -> float:

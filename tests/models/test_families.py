@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from benchmarks.workloads import PROSE
 from tests.families import GRANITE_4, TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of, random_tokens
-from tests.tiny import generate, random_network, save, tiny_config, tiny_network
+from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network
 from tokenloom.errors import StartupError
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.families import FAMILIES, MULTIMODAL
@@ -141,4 +142,12 @@ def test_a_longrope_model_is_right_on_both_sides_of_its_original_length(tmp_path
     for prompt, answer in zip(prompts, answers, strict=True):
         for count, score in enumerate(answer.scores):
             expected = expected_logits(network, prompt + answer.token_ids[:count])[-1].log_softmax(-1)
-            assert (score.token, score.logprob) == (expected.argmax(), pytest.approx(expected.max(), abs=3e-4))
+            assert score.token == expected[: END + 1].argmax().item()
+            assert score.logprob == pytest.approx(expected[score.token].item(), abs=3e-4)
+
+
+def test_a_trained_granite_gives_transformers_log_probabilities():
+    tokens = AutoTokenizer.from_pretrained(GRANITE).encode(PROSE[:300])
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32), tokens)
+    actual = logits_in_steps(model_of(GRANITE, dtype="float32"), tokens, [20, len(tokens)])
+    torch.testing.assert_close(actual.log_softmax(-1), expected.log_softmax(-1), atol=1e-3, rtol=0)

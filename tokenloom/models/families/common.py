@@ -50,7 +50,7 @@ def windows(config: Any) -> list[int]:
 def attention(config: Any, *, bias: bool = False, out_bias: bool | None = None, **options: Any) -> SelfAttention:
     """Grouped-query attention under Llama's names. `options` replace or add to its fields."""
     size = head_size(config)
-    fields = {
+    fields: dict[str, Any] = {
         "query": Projection("self_attn.q_proj", config.num_attention_heads * size, bias),
         "key": Projection("self_attn.k_proj", config.num_key_value_heads * size, bias),
         "value": Projection("self_attn.v_proj", config.num_key_value_heads * size, bias),
@@ -65,7 +65,7 @@ def attention(config: Any, *, bias: bool = False, out_bias: bool | None = None, 
 def gated_mlp(config: Any, name: str = "mlp", size: int | None = None, *, bias: bool = False, **options: Any) -> Mlp:
     """A gated MLP under Llama's names. `options` replace or add to its fields."""
     size = size or config.intermediate_size
-    fields = {
+    fields: dict[str, Any] = {
         "norm": rms(config, "post_attention_layernorm"),
         "gate": Projection(f"{name}.gate_proj", size, bias),
         "up": Projection(f"{name}.up_proj", size, bias),
@@ -83,7 +83,7 @@ def fused_gate_and_up(name: str, size: int) -> dict[str, Any]:
 
 def architecture(config: Any, layers: Sequence[AnyLayer], **options: Any) -> Architecture:
     """The layers between Llama's embedding and head. `options` replace or add to its fields."""
-    fields = {
+    fields: dict[str, Any] = {
         "hidden": config.hidden_size,
         "context": config.max_position_embeddings,
         "longest_context": scaled_context(config),

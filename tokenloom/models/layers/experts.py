@@ -54,38 +54,39 @@ class ExpertWeights:
     interleaved: bool = False  # in a fused matrix, rows of the gate and of up take turns
     bias: bool = False
 
-    def gate_and_up(self, read: Reader[Batch, Rows, Matrix, Cache], expert: int, count: int) -> list[Linear]:
-        if f"{self.prefix}.{expert}.{self.names[0]}.weight" in read:
-            return [self._own(read, expert, name, self.size, read.hidden) for name in self.names[:2]]
-        fused = self._read(read, expert, count, 0, "gate_up_proj", 2 * self.size, read.hidden)
-        return [fused[0::2], fused[1::2]] if self.interleaved else [fused[: self.size], fused[self.size :]]
+    def load(self, read: Reader[Batch, Rows, Matrix, Cache], count: int) -> tuple[Matrix, Matrix]:
+        """All experts' gates and up projections, and their down projections."""
+        gate_name, up_name, down_name = self.names
+        up_stack, down_stack = self.stacked or (f"{self.prefix}.gate_up_proj", f"{self.prefix}.down_proj")
 
-    def down(self, read: Reader[Batch, Rows, Matrix, Cache], expert: int, count: int) -> list[Linear]:
-        return [self._read(read, expert, count, 1, self.names[2], read.hidden, self.size)]
+        def has(expert: int, name: str) -> bool:
+            return f"{self.prefix}.{expert}.{name}.weight" in read
 
-    def _own(
-        self, read: Reader[Batch, Rows, Matrix, Cache], expert: int, name: str, outputs: int, inputs: int
-    ) -> Linear:
-        return read.linears([Projection(f"{self.prefix}.{expert}.{name}", outputs, self.bias)], inputs)[0]
+        def own(expert: int, name: str, outputs: int, inputs: int) -> Linear:
+            return read.linears([Projection(f"{self.prefix}.{expert}.{name}", outputs, self.bias)], inputs)[0]
 
-    def _read(
-        self,
-        read: Reader[Batch, Rows, Matrix, Cache],
-        expert: int,
-        count: int,
-        which: int,
-        name: str,
-        outputs: int,
-        inputs: int,
-    ) -> Linear:
-        if f"{self.prefix}.{expert}.{name}.weight" in read:
-            return self._own(read, expert, name, outputs, inputs)
-        stack = (self.stacked or (f"{self.prefix}.gate_up_proj", f"{self.prefix}.down_proj"))[which]
-        if self.transposed:
-            weight = read.tensor(stack, count, inputs, outputs)[expert].T
-        else:
-            weight = read.tensor(stack, count, outputs, inputs)[expert]
-        return Linear(weight, read.tensor(f"{stack}_bias", count, outputs)[expert] if self.bias else None)
+        def from_stack(expert: int, stack: str, outputs: int, inputs: int) -> Linear:
+            shape = (inputs, outputs) if self.transposed else (outputs, inputs)
+            weight = read.tensor(stack, count, *shape)[expert]
+            bias = read.tensor(f"{stack}_bias", count, outputs)[expert] if self.bias else None
+            return Linear(weight.T if self.transposed else weight, bias)
+
+        def gate_and_up(expert: int) -> list[Linear]:
+            if has(expert, gate_name):
+                return [own(expert, name, self.size, read.hidden) for name in (gate_name, up_name)]
+            if has(expert, "gate_up_proj"):
+                fused = own(expert, "gate_up_proj", 2 * self.size, read.hidden)
+            else:
+                fused = from_stack(expert, up_stack, 2 * self.size, read.hidden)
+            return [fused[0::2], fused[1::2]] if self.interleaved else [fused[: self.size], fused[self.size :]]
+
+        def down(expert: int) -> list[Linear]:
+            if has(expert, down_name):
+                return [own(expert, down_name, read.hidden, self.size)]
+            return [from_stack(expert, down_stack, read.hidden, self.size)]
+
+        pack = read.kernels.pack_experts
+        return pack(map(gate_and_up, range(count)), count, gated=True), pack(map(down, range(count)), count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +100,8 @@ class MixtureOfExperts:
     def load(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Forward[Batch, Rows, Cache]:
         ops, norm, routing = read.kernels, read.norm(self.norm), self.router.describe(read)
         router_norm = read.optional_norm(self.router.norm) or norm
-        router, count = read.matrix([self.router.logits], read.hidden, precise=True), routing.experts
-        up = ops.pack_experts((self.experts.gate_and_up(read, n, count) for n in range(count)), count, gated=True)
-        down = ops.pack_experts((self.experts.down(read, n, count) for n in range(count)), count)
+        router = read.matrix([self.router.logits], read.hidden, precise=True)
+        up, down = self.experts.load(read, routing.experts)
 
         def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
             logits = ops.project(x, router, norm=router_norm)
