@@ -71,7 +71,7 @@ def memory(arguments: argparse.Namespace) -> None:
     row("peak while loading less the runtime, against the weights", *_beside(peak - runtime, weights))
     row(
         "growth at 8,000 positions, against a cache of them all",
-        *_beside(grown, 8000 * position * config.num_hidden_layers),
+        *_beside(grown, 8000 * position),
     )
 
 
