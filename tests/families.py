@@ -63,7 +63,17 @@ TINY = {
     ),
     "mistral": ("mistral", {"sliding_window": 9}),
     "qwen2": ("qwen2", QWEN_WINDOW),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 40,
+            "shared_expert_intermediate_size": 50,
+        },
+    ),
     "qwen3": ("qwen3", {"head_dim": 24, **QWEN_WINDOW, **rope("yarn", **YARN)}),
+    "gemma": ("gemma", {"head_dim": 20}),
     "gemma2": (
         "gemma2",
         {
@@ -103,6 +113,7 @@ TINY = {
             "moe_intermediate_size": 40,
         },
     ),
+    "phi": ("phi", {"partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {"sliding_window": 9, "partial_rotary_factor": 0.5}),
     "granite": ("granite", {**MULTIPLIERS, "mlp_bias": True, "attention_bias": True, "tie_word_embeddings": True}),
     "granite-4": ("granitemoehybrid", {**GRANITE_4, "num_local_experts": 0, "position_embedding_type": "rope"}),

@@ -15,8 +15,8 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    quotas = [_numbers(group / "cpu.max") for group in _groups()]
-    quotas.append(_numbers(CGROUPS / "cpu/cpu.cfs_quota_us") + _numbers(CGROUPS / "cpu/cpu.cfs_period_us"))
+    quotas = [_numbers(group / "cpu.max") for group in _groups("")]
+    quotas += [_numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us") for group in _groups("cpu")]
     # Rounded down: threads that spin past the quota are all paused together.
     return max(1, min([cores, *(quota[0] // quota[1] for quota in quotas if len(quota) == 2)]))
 
@@ -26,18 +26,31 @@ def free_memory() -> int:
     import psutil
 
     free = psutil.virtual_memory().available
-    groups = [(group, "memory.max", "anon") for group in _groups()]
-    for group, limit_file, held in [*groups, (CGROUPS / "memory", "memory.limit_in_bytes", "total_rss")]:
-        if limit := _numbers(group / limit_file):
-            words = _words(group / "memory.stat")
-            free = min(free, limit[0] - int(dict(zip(words[::2], words[1::2], strict=True)).get(held, 0)))
+    # Past memory.high a process is not killed, but slowed to a crawl.
+    limits = [(group / name, "anon") for group in _groups("") for name in ("memory.max", "memory.high")]
+    limits += [(group / "memory.limit_in_bytes", "total_rss") for group in _groups("memory")]
+    for path, held in limits:
+        words = _words(path.with_name("memory.stat"))
+        stat = {name: int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
+        # In version 1 this is the least limit of all ancestors, even of those that a container cannot see.
+        inherited = [stat["hierarchical_memory_limit"]] if "hierarchical_memory_limit" in stat else []
+        free = min([free, *(limit - stat.get(held, 0) for limit in _numbers(path) + inherited)])
     return max(0, int(free))
 
 
-def _groups() -> Iterator[Path]:
-    """This process's version 2 control group and its ancestors, any of which may hold the limit."""
-    own = next((Path(line[4:]) for line in _words(MEMBERSHIP) if line.startswith("0::/")), Path())
-    return (CGROUPS / group for group in (own, *own.parents))
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, any of which may hold the limit. Version 2 has no controller.
+
+    A container may see its own group as the root, or a group between, so every tail of the path is tried.
+    """
+    lines = (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()) if MEMBERSHIP.is_file() else ()
+    own = next(
+        (Path(path.lstrip("/")) for _, controllers, path in lines if controller in controllers.split(",")), Path()
+    )
+    root = CGROUPS / controller
+    tails = (Path(*own.parts[start:]) for start in range(len(own.parts) + 1))
+    visible = next((tail for tail in tails if (root / tail).is_dir()), Path())
+    return (root / group for group in (visible, *visible.parents))
 
 
 def _words(path: Path) -> list[str]:

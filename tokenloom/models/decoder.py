@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Generic
 
 from torch import Tensor
-from tqdm import tqdm
 
 from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
 from tokenloom.kernels.ops import Batch, Cache, Kernels, Matrix, Rows
@@ -54,7 +53,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         count = len(architecture.layers)
         self._layers = [
             layer.load(read.under(f"{architecture.layer_prefix}.{index}.", index), last=index == count - 1)
-            for index, layer in enumerate(tqdm(architecture.layers, "Loading layers", leave=False, disable=None))
+            for index, layer in enumerate(architecture.layers)
         ]
         self._cache_specs = read.cache_specs
         self.cache_layout = _cache_layout(read.cache_specs, kernels.dtype.itemsize)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank
 from tokenloom.models.checkpoints.pretrained import TensorFiles
@@ -24,12 +26,13 @@ _VARIANTS = {
     "kasa_config": "KaSA",
     "layer_replication": "replicated layers",
     "lora_bias": "a bias of its own",
-    "target_parameters": "adapted experts or other bare parameters",
     "trainable_token_indices": "trainable tokens",
 }
 # The other initializations, such as PiSSA's, change the base weights each time that PEFT loads the adapter.
 _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _ROOTS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
 _TABLES, _HEAD = ("embed_tokens.weight", "wte.weight", "embed_in.weight"), "lm_head.weight"
 _RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
@@ -37,7 +40,8 @@ _RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
 
 def common_name(name: str) -> str:
     """One spelling for a tensor's names in a file and in memory, which differ between versions of transformers."""
-    return ".".join(_RENAMED.get(part, part) for part in _ROOTS.sub("", name).split("."))
+    parts = _ROOTS.sub("", name).replace(".router.layer.", ".router.").split(".")
+    return ".".join(_RENAMED.get(part, part) for part in parts)
 
 
 class Adapter:
@@ -50,21 +54,18 @@ class Adapter:
         self.config = source.json(CONFIG)
         self._refuse_variants()
         self.saved: dict[str, StoredTensor] = {}  # whole tensors, such as those of modules_to_save, by common name
-        self.modules: dict[str, str] = {}  # from a weight's common name to PEFT's name for its module
-        self._factors: dict[tuple[str, str], StoredTensor] = {}
+        self._factors: dict[tuple[str, str], StoredTensor] = {}  # by PEFT's name for the module, and A or B
         self._tables: set[str] = set()
         for name, stored in TensorFiles().index(path).items():
             if factor := _FACTOR.fullmatch(name.removeprefix("base_model.model.")):
-                module = factor[1]
-                self.modules[common_name(f"{module}.weight")] = module
-                self._factors[module, factor[3]] = stored
+                self._factors[factor[1], factor[3]] = stored
                 if factor[2]:
-                    self._tables.add(module)
+                    self._tables.add(factor[1])
             else:
                 self.saved[common_name(name.replace(".base_layer.", "."))] = stored
-        if routed := [module for module in self.modules.values() if re.search(r"\.experts\b", module)]:
-            raise StartupError(f"The adapter {self.name} changes {routed[0]}. Adapters on experts are not supported.")
-        if not self.modules:
+        self.unapplied = {module for module, _ in self._factors}
+        self._modules = {common_name(self._parameter(module)): module for module in self.unapplied}
+        if not self._factors:
             raise StartupError(f"{path.name} of {self.name} holds no LoRA weights.")
 
     def base(self) -> tuple[str, str | None]:
@@ -73,25 +74,52 @@ class Adapter:
             raise StartupError(f"{CONFIG} of {self.name} names no base model. Serve the base with --lora NAME=PATH.")
         return name, self.config.get("revision")
 
-    def low_rank(self, name: str) -> LowRank | None:
+    def low_rank(self, name: str, config: Any) -> LowRank | None:
         """What it adds to the weight of this name, if anything."""
-        if (module := self.modules.get(common_name(name))) is None:
+        if module := self._modules.get(common_name(name)):
+            return self._read(module)
+        if not (expert := _EXPERT.fullmatch(name)):
             return None
+        projection = _MIXTRAL_NAMES.get(expert[3], expert[3])
+        stack = "down_proj" if projection == "down_proj" else "gate_up_proj"
+        if (module := self._modules.get(common_name(f"{expert[1]}.{stack}"))) is None:
+            return None
+        count = getattr(config, "num_local_experts", None) or config.num_experts
+        term = self._read(module, int(expert[2]), count)
+        if projection == stack:
+            return term
+        halves = (term.b[0::2], term.b[1::2]) if config.model_type == "gpt_oss" else term.b.chunk(2)
+        return LowRank(term.a, halves[projection == "up_proj"])
+
+    def _read(self, module: str, expert: int = 0, experts: int = 1) -> LowRank:
+        """For stacked experts, A has the rows of one expert after another, and in B their columns take turns."""
+        self.unapplied.discard(module)
         with reading(f"{module} of the adapter {self.name}"):
             if not all((module, factor) in self._factors for factor in "AB"):
                 raise ValueError("it needs both lora_A and lora_B")
-            a, b = (self._factors[module, factor].dense().float().clone() for factor in "AB")
-            rank, alpha = (
-                self._setting("r", "rank_pattern", module),
-                self._setting("lora_alpha", "alpha_pattern", module),
-            )
-            if a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] == rank:
+            a, b = (self._factors[module, factor].dense() for factor in "AB")
+            rank = self._setting("r", "rank_pattern", module)
+            if a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] == rank * experts:
                 raise ValueError(f"its shapes are {tuple(a.shape)} and {tuple(b.shape)}, and {CONFIG} says rank {rank}")
+            a, b = a[expert * rank :][:rank], b[:, expert::experts]
+            if module in self._tables:
+                a, b = b.T, a.T  # a table has a row for each token, and PEFT has a column
+            a, b = (each.to(torch.float32, copy=True, memory_format=torch.contiguous_format) for each in (a, b))
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise ValueError("it holds values that are not finite")
-            if module in self._tables:
-                a, b = b.T.contiguous(), a.T.contiguous()  # a table has a row for each token, and PEFT a column
+            alpha = self._setting("lora_alpha", "alpha_pattern", module)
             return LowRank(a, b * (alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)))
+
+    def _parameter(self, module: str) -> str:
+        """The weight that a module's factors change. PEFT wraps stacked experts once for each, gate_up_proj first."""
+        if module.endswith(".experts.base_layer"):
+            return module.removesuffix("base_layer") + "gate_up_proj"
+        if module.endswith(".experts"):
+            return f"{module}.{'down_proj' if self._is_target(f'{module}.down_proj') else 'gate_up_proj'}"
+        return f"{module}.weight"
+
+    def _is_target(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{target}") for target in self.config.get("target_parameters") or ())
 
     def replace_saved(self, tensors: dict[str, StoredTensor], config: Any, alone: bool) -> None:
         """Put the whole tensors that it trained in place of the base's.
@@ -126,8 +154,9 @@ class Adapter:
         tensors |= changed
 
     def _setting(self, option: str, patterns: str, module: str) -> Any:
+        key = self._parameter(module) if self._is_target(self._parameter(module)) else module
         rules = (self.config.get(patterns) or {}).items()
-        matching = (value for pattern, value in rules if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        matching = (value for pattern, value in rules if re.fullmatch(rf"(.*\.)?({pattern})", key))
         return next(matching, self.config.get(option, 8))
 
     def _refuse_variants(self) -> None:

@@ -13,8 +13,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank, QuantizedWeight, Weight
 from tokenloom.models.checkpoints import adapters as peft
-from tokenloom.models.checkpoints.gguf import Gguf
-from tokenloom.models.checkpoints.gguf.names import find_gguf
+from tokenloom.models.checkpoints.naming import find_gguf
 from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights, read_tokenizer
 from tokenloom.models.checkpoints.progress import Progress
 from tokenloom.models.checkpoints.stored import Format, StoredTensor, dense, reading
@@ -60,12 +59,13 @@ class Checkpoint:
         self._ignored = re.compile("|".join(_HARMLESS))
         self._ignore_prediction_layers()
         self._read: set[str] = set()
-        self._adapted: set[str] = set()
         self._progress: Progress | None = None
 
     def _open(self, name: str, revision: str | None) -> Format:
         self.source, paths = find_gguf(name, revision)
         if paths:
+            from tokenloom.models.checkpoints.gguf import Gguf
+
             return Gguf(paths)
         if self.source.file(peft.CONFIG):
             if self._own_adapter:
@@ -145,10 +145,9 @@ class Checkpoint:
 
     def adapters(self, name: str) -> dict[int, LowRank]:
         """What each adapter adds to a weight, by the adapter's number. Always [outputs, inputs], like a Linear's."""
-        self._adapted.add(peft.common_name(name))
         found = {}
         for number, adapter in enumerate(self._adapters, 1):
-            if term := adapter.low_rank(name):
+            if term := adapter.low_rank(name, self.config.get_text_config()):
                 shape = (len(term.b), term.a.shape[1])
                 if name in self and sorted(shape) != sorted(self.shape(name)):  # GPT-2 stores its matrices transposed
                     raise StartupError(
@@ -175,8 +174,8 @@ class Checkpoint:
 
     def refuse_unapplied_adapters(self) -> None:
         for adapter in self._adapters:
-            for name, module in adapter.modules.items():
-                if name not in self._adapted and not self._ignored.search(f"{module}.weight"):
+            for module in sorted(adapter.unapplied):
+                if not self._ignored.search(f"{module}.weight"):
                     raise StartupError(
                         f"The adapter {adapter.name} changes {module}, which {self.name} has no place for."
                     )

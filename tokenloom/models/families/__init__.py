@@ -18,6 +18,7 @@ from tokenloom.models.families import (
     llama,
     mistral,
     olmo,
+    phi,
     phi3,
     qwen,
     qwen3_next,
@@ -27,6 +28,7 @@ from tokenloom.models.unsupported import UnsupportedError, require
 
 # By transformers' model type.
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma4.gemma4,
@@ -47,8 +49,10 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "mixtral": mistral.mixtral,
     "olmo2": olmo.olmo2,
     "olmo3": olmo.olmo3,
+    "phi": phi.phi,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
+    "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
     "qwen3_5_moe_text": qwen3_next.qwen3_5_moe,
     "qwen3_5_text": qwen3_next.qwen3_5,

@@ -1,9 +1,10 @@
-"""Gemma 2 and 3: norms before and after each part, local and global attention in turns, and a scaled embedding."""
+"""Gemma: a scaled embedding. Gemma 2 and 3 add a norm after each part, and local and global attention in turns."""
 
 from typing import Any
 
 from tokenloom.models.architecture import Architecture, Head
 from tokenloom.models.families.common import (
+    activation,
     architecture,
     attention,
     gated_mlp,
@@ -16,6 +17,13 @@ from tokenloom.models.layers import (
 from tokenloom.models.reader import RmsNorm
 from tokenloom.models.rotary import rotary_of
 from tokenloom.models.unsupported import require
+
+
+def gemma(config: Any) -> Architecture:
+    norm, rotary = _norm(config, "input_layernorm"), rotary_of(config)
+    mixer = attention(config, norm=norm, bias=config.attention_bias, rotary=rotary)
+    mlp = gated_mlp(config, norm=_norm(config, "post_attention_layernorm"), activation=activation(config.hidden_act))
+    return _gemma(config, [Layer(mixer, mlp)] * config.num_hidden_layers)
 
 
 def gemma2(config: Any) -> Architecture:
@@ -39,7 +47,7 @@ def _gemma(config: Any, layers: list[Layer]) -> Architecture:
         layers,
         embedding_scale=config.hidden_size**0.5,
         final_norm=_norm(config, "norm"),
-        head=Head(tied=config.tie_word_embeddings, soft_cap=config.final_logit_softcapping or 0.0),
+        head=Head(tied=config.tie_word_embeddings, soft_cap=getattr(config, "final_logit_softcapping", None) or 0.0),
     )
 
 

@@ -18,6 +18,7 @@ from tokenloom.models.layers import (
     MixtureOfExperts,
     Router,
     SelfAttention,
+    Sum,
 )
 from tokenloom.models.reader import Projection, RmsNorm
 from tokenloom.models.rotary import rotary_of
@@ -26,6 +27,17 @@ from tokenloom.models.rotary import rotary_of
 def qwen2(config: Any) -> Architecture:
     mixer = attention(config, rotary=rotary_of(config), bias=True, out_bias=False)
     return architecture(config, [Layer(replace(mixer, window=size), gated_mlp(config)) for size in windows(config)])
+
+
+def qwen2_moe(config: Any) -> Architecture:
+    """A shared expert with a gate of its own runs beside the routed ones."""
+    mixer = attention(config, rotary=rotary_of(config), bias=config.qkv_bias, out_bias=False)
+    sparse = routed_and_shared_experts(config, rms(config, "post_attention_layernorm"), config.norm_topk_prob)
+    layers = [
+        Layer(replace(mixer, window=size), sparse if is_sparse(config, n) else gated_mlp(config))
+        for n, size in enumerate(windows(config))
+    ]
+    return architecture(config, layers)
 
 
 def qwen3(config: Any) -> Architecture:
@@ -54,6 +66,12 @@ def routed_experts(config: Any, norm: RmsNorm, normalize: bool) -> MixtureOfExpe
         experts=ExpertWeights(prefix="mlp.experts", size=config.moe_intermediate_size),
         activation=activation(config.hidden_act),
     )
+
+
+def routed_and_shared_experts(config: Any, norm: RmsNorm, normalize: bool) -> Sum:
+    gate = Projection("mlp.shared_expert_gate", 1)
+    shared = gated_mlp(config, "mlp.shared_expert", config.shared_expert_intermediate_size, norm=norm, output_gate=gate)
+    return Sum(routed_experts(config, norm, normalize), shared)
 
 
 def _qwen3_attention(config: Any) -> SelfAttention:

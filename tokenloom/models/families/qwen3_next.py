@@ -14,7 +14,7 @@ from tokenloom.models.families.common import (
     layer_types,
     rms,
 )
-from tokenloom.models.families.qwen import is_sparse, routed_experts
+from tokenloom.models.families.qwen import is_sparse, routed_and_shared_experts
 from tokenloom.models.layers import (
     CausalConv1d,
     GatedDeltaNet,
@@ -122,6 +122,4 @@ def _mlp(config: Any) -> Mlp:
 
 
 def _experts(config: Any, normalize: bool) -> Sum:
-    norm, gate = _norm(config, "post_attention_layernorm"), Projection("mlp.shared_expert_gate", 1)
-    shared = gated_mlp(config, "mlp.shared_expert", config.shared_expert_intermediate_size, norm=norm, output_gate=gate)
-    return Sum(routed_experts(config, norm, normalize), shared)
+    return routed_and_shared_experts(config, _norm(config, "post_attention_layernorm"), normalize)

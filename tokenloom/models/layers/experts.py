@@ -65,11 +65,12 @@ class ExpertWeights:
         def own(expert: int, name: str, outputs: int, inputs: int) -> Linear:
             return read.linears([Projection(f"{self.prefix}.{expert}.{name}", outputs, self.bias)], inputs)[0]
 
-        def from_stack(expert: int, stack: str, outputs: int, inputs: int) -> Linear:
+        def from_stack(expert: int, name: str, stack: str, outputs: int, inputs: int) -> Linear:
             shape = (inputs, outputs) if self.transposed else (outputs, inputs)
             weight = read.tensor(stack, count, *shape)[expert]
             bias = read.tensor(f"{stack}_bias", count, outputs)[expert] if self.bias else None
-            return Linear(weight.T if self.transposed else weight, bias)
+            adapters = read.adapters(Projection(f"{self.prefix}.{expert}.{name}", outputs), inputs)
+            return Linear(weight.T if self.transposed else weight, bias, adapters)
 
         def gate_and_up(expert: int) -> list[Linear]:
             if has(expert, gate_name):
@@ -77,13 +78,13 @@ class ExpertWeights:
             if has(expert, "gate_up_proj"):
                 fused = own(expert, "gate_up_proj", 2 * self.size, read.hidden)
             else:
-                fused = from_stack(expert, up_stack, 2 * self.size, read.hidden)
+                fused = from_stack(expert, "gate_up_proj", up_stack, 2 * self.size, read.hidden)
             return [fused[0::2], fused[1::2]] if self.interleaved else [fused[: self.size], fused[self.size :]]
 
         def down(expert: int) -> list[Linear]:
             if has(expert, down_name):
                 return [own(expert, down_name, read.hidden, self.size)]
-            return [from_stack(expert, down_stack, read.hidden, self.size)]
+            return [from_stack(expert, down_name, down_stack, read.hidden, self.size)]
 
         pack = read.kernels.pack_experts
         return pack(map(gate_and_up, range(count)), count, gated=True), pack(map(down, range(count)), count)

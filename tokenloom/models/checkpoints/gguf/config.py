@@ -16,12 +16,12 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor]) 
     architecture = metadata.get("general.architecture")
     if metadata.get("general.type", "model") != "model":
         raise ValueError(f"it holds no model: its general.type is {metadata['general.type']}")
-    if architecture not in _ARCHITECTURES:
-        raise ValueError(f"its architecture is {architecture}, and tokenloom reads {', '.join(_ARCHITECTURES)}")
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"its architecture is {architecture}, and tokenloom reads {', '.join(ARCHITECTURES)}")
     if "token_embd.weight" not in tensors:
         raise ValueError("it lacks the weight token_embd.weight")
     file = Metadata(metadata, tensors)
-    options = _ARCHITECTURES[architecture](file)
+    options = ARCHITECTURES[architecture](file)
     file.refuse_unasked()
     return AutoConfig.for_model(**options)
 
@@ -219,7 +219,7 @@ def _gpt_oss(file: Metadata) -> Options:
     return options | {"sliding_window": file.get("attention.sliding_window"), "layer_types": layer_types(file, 2)}
 
 
-_ARCHITECTURES: dict[str, Callable[[Metadata], Options]] = {
+ARCHITECTURES: dict[str, Callable[[Metadata], Options]] = {
     "llama": _llama,
     "mistral3": _mistral3,
     "smollm3": _smollm3,

@@ -1,0 +1,73 @@
+"""Ways to alter a checkpoint's files, and a stand-in for the Hub."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from safetensors.torch import load_file, save_file
+
+
+def edit_weights(folder, edit, name="model.safetensors"):
+    weights = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
+    edit(weights)
+    save_file(weights, folder / name, {"format": "pt"})
+
+
+def edit_config(folder, name="config.json", **changes):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+
+@contextlib.contextmanager
+def hub(folder, monkeypatch, failing=()):
+    """Serve `folder` as every repository on a Hub on loopback. A file named in `failing` gives an error."""
+    commit, fetched = "1" * 40, []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.answer()
+
+        def do_GET(self):
+            self.wfile.write(self.answer())
+
+        def answer(self):
+            route = self.path.partition("?")[0]
+            name = route.partition("/resolve/")[2].partition("/")[2]
+            status, body, headers = 200, b"", {"X-Repo-Commit": commit}
+            if name in failing:
+                status, headers = 501, {}  # one that the client does not spend half a minute retrying
+            elif "/tree/" in route and "additional_chat_templates" not in route:
+                files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+                body = json.dumps([{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]).encode()
+            elif route.startswith("/api/") and "/tree/" not in route:
+                body = json.dumps({"id": "owner/model", "sha": commit}).encode()
+            elif name and (folder / name).is_file():
+                body = (folder / name).read_bytes()
+                headers["ETag"] = hashlib.sha256(body).hexdigest()
+                fetched.append(name)
+            else:
+                status, headers["X-Error-Code"] = 404, "EntryNotFound"
+            self.send_response(status)
+            for header in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(*header)
+            self.end_headers()
+            return body
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, monkeypatch.context() as patch:
+        url = f"http://127.0.0.1:{server.server_port}"
+        patch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        patch.setattr(
+            "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "cache"))
+        patch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        patch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield fetched
+        finally:
+            server.shutdown()

@@ -1,0 +1,131 @@
+"""Write a tiny random model of each architecture with llama.cpp's own converter, and transformers' logits for it.
+
+usage, from the repository's root: python -m tests.data.gguf.make LLAMA_CPP_FOLDER
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tests.tiny import save, tiny_network
+
+HERE = Path(__file__).parent
+TOKENS = [(7 * i * i + 3) % 64 for i in range(24)]
+SHAPE = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "head_dim": 8}
+SHAPE |= {"bos_token_id": 1, "eos_token_id": 2}
+SLIDING, FULL = "sliding_attention", "full_attention"
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SHARED = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 20}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+HYBRID = {"layer_types": ["linear_attention", FULL], "head_dim": 16, "linear_key_head_dim": 4}
+HYBRID |= {"linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+GEMMA_4 = {"sliding_window": 9, "global_head_dim": 16, "vocab_size_per_layer_input": 64, "final_logit_softcapping": 9.0}
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options}}
+
+
+YARN = {"factor": 64.0, "original_max_position_embeddings": 16}
+LONG = {"short_factor": [1.5, 1.0, 2.0, 1.0], "long_factor": [4.0] * 4}
+LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA_ROPE = {
+    FULL: rope("linear", factor=8.0)["rope_parameters"],
+    SLIDING: {"rope_type": "default", "rope_theta": 90.0},
+}
+
+# A file's name, the model's type, and its options.
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "head_dim": 12, **rope("linear", factor=2.0)}),
+    "llama3": ("llama", {"tie_word_embeddings": True, **rope("llama3", **LLAMA_3)}),
+    "mixtral": ("mixtral", EXPERTS),
+    "ministral3": ("ministral3", rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5)),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "granite": ("granite", MULTIPLIERS),
+    "granitemoe": ("granitemoe", MULTIPLIERS | EXPERTS),
+    "qwen2": ("qwen2", rope("yarn", **YARN)),
+    "qwen2moe": ("qwen2_moe", SHARED),
+    "qwen3": ("qwen3", {"head_dim": 12}),
+    "qwen3moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True}),
+    "qwen3next": ("qwen3_next", HYBRID | SHARED),
+    "qwen35": ("qwen3_5_text", HYBRID),
+    "qwen35moe": ("qwen3_5_moe_text", HYBRID | SHARED),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"sliding_window": 9, "query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "sliding_window": 9, "query_pre_attn_scalar": 8, "rope_parameters": GEMMA_ROPE},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA_4
+        | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 6},
+    ),
+    "gemma4moe": (
+        "gemma4_text",
+        GEMMA_4
+        | {"layer_types": [SLIDING, FULL], "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 3, "top_k_experts": 2}
+        | {"moe_intermediate_size": 12},
+    ),
+    "phi2": ("phi", {"num_key_value_heads": 4, "intermediate_size": 128, "partial_rotary_factor": 0.5}),
+    "phi3": ("phi3", {"sliding_window": 9, "original_max_position_embeddings": 32, **rope("longrope", **LONG)}),
+    "phimoe": (
+        "phimoe",
+        {**EXPERTS, "attention_bias": True, "lm_head_bias": True, "original_max_position_embeddings": 1024},
+    ),
+    "gpt-oss": ("gpt_oss", {**EXPERTS, "sliding_window": 9, **rope("yarn", **YARN, truncate=False)}),
+}
+
+
+def write_vocabulary(converter):
+    converter.gguf_writer.add_tokenizer_model("llama")
+    converter.gguf_writer.add_token_list(["<unk>", "<s>", "</s>", "▁", *map(chr, range(65, 125))])
+    converter.gguf_writer.add_token_types([2, 3, 3] + [1] * 61)
+    converter.gguf_writer.add_bos_token_id(1)
+    converter.gguf_writer.add_eos_token_id(2)
+
+
+def main(llama_cpp):
+    sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
+    import gguf
+    from conversion import get_model_class
+
+    logits = {}
+    for name, (family, options) in MODELS.items():
+        network = tiny_network(family, **SHAPE | options)
+        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            for tensor in network.state_dict().values():
+                tensor.mul_(16).round_().div_(16)  # so that float16 holds them, and the files compress well
+            logits[name] = network(torch.tensor([TOKENS])).logits[0, -2:].clone()
+            save(network, folder)
+            if family == "gemma3_text":  # its converter cuts the table to the tokenizer's size
+                Path(folder, "tokenizer.json").write_text(
+                    json.dumps({"model": {"vocab": [0] * 64}, "added_tokens": []})
+                )
+            converter = get_model_class(type(network).__name__.replace("Phimoe", "PhiMoE"))
+            converter.set_vocab, converter.no_mtp = write_vocabulary, True
+            fused = name in ("qwen35moe", "gemma4moe")
+            converter(
+                Path(folder),
+                gguf.LlamaFileType.MOSTLY_F16,
+                HERE / f"{name}.gguf",
+                model_name=name,
+                fuse_gate_up_exps=fused,
+            ).write()
+    save_file({"tokens": torch.tensor(TOKENS), **logits}, HERE / "logits.safetensors")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
