@@ -7,16 +7,18 @@ requests. No result depends on what is cached, so that answers repeat.
 
 import heapq
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from tokenloom.sampling.constraints.limits import Clock
-from tokenloom.sampling.constraints.nodes import Chain, Chars, Node, Overlap, Repeat, Text, bottom_up
+from tokenloom.sampling.constraints.limits import MAX_NODES, MAX_SHORTEST_MATCH, Clock, ConstraintError, at_most
+from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Node, Overlap, Repeat, Text, Unseen, bottom_up
 
 _MAX_CACHED = 20_000
 _ASCII = "".join(map(chr, [*range(32, 127), *range(32), 127]))
+_LAYOUT = re.compile(r'("(?:\\.|[^"\\])*"?)|[ \t\r\n]+')
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +26,9 @@ class _Stack:
     """What remains to be read: `node` from its place `at`, and then `below`."""
 
     node: Node
-    at: Any  # an index into a text or a chain, a count of repetitions, or the states of an overlap's parts
+    # An index into a text or a chain, a count of repetitions, the states of an overlap's parts, the texts of a
+    # `Distinct`'s items so far, or an `_Item`.
+    at: Any
     below: "_Stack | None"
     length: float
     shape: int  # equal for stacks that differ only in repetitions beyond the least
@@ -35,6 +39,16 @@ class State:
     stacks: tuple[_Stack, ...]  # each is ready to read a character
     accepting: bool
     distance: float  # in bytes, to the nearest match
+    guarded: bool  # some text is ruled out here only because it would repeat an item
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    """How far an `Unseen` has been read. `rivals` are the earlier items that it could still turn out to equal."""
+
+    state: State
+    text: str
+    rivals: tuple[str, ...]
 
 
 _States = tuple[State, ...]  # one for each part of an overlap
@@ -43,14 +57,25 @@ _States = tuple[State, ...]  # one for each part of an overlap
 class Automaton:
     """`fillers` are the ASCII characters to prefer in an ending; `missing` are bytes that it cannot hold."""
 
-    def __init__(self, root: Node, clock: Clock, fillers: str = _ASCII, missing: bytes = b"") -> None:
+    def __init__(self, root: Node, clock: Clock, fillers: str = _ASCII, missing: bytes = b"", limit: int = MAX_NODES) -> None:
         self._fillers, self._missing = fillers, frozenset(missing)
         self._cache: dict[Any, Any] = {}
         self.shortest: dict[Node, float] = {}  # in bytes; infinite where nothing matches
-        order = list(bottom_up(root))
+        order = []
+        for node in bottom_up(root, limit):
+            clock.check()
+            order.append(node)
+        self.has_distinct = any(isinstance(node, Distinct) for node in order)
         while self._measure(order, clock):  # until recursive rules settle
             pass
-        self.start = self._state([self._push(root, None, None, clock)], clock)
+        self.start = self._start(root, clock)
+
+    def check_matches(self) -> None:
+        """Refuse a grammar that matches nothing, or that could oblige an answer to be huge."""
+        if self.start.distance == math.inf:
+            raise ConstraintError("matches no text that this model can write.")
+        longest = max(length for length in self.shortest.values() if length < math.inf)
+        at_most(int(longest), MAX_SHORTEST_MATCH, "bytes in the shortest match of one of its parts")
 
     def read(self, state: State, text: str, clock: Clock) -> State:
         for char in text:
@@ -68,6 +93,13 @@ class Automaton:
         for stack in sorted(state.stacks, key=lambda stack: stack.length):
             if stack.length < math.inf:
                 yield self._cache.get(stack) or self._keep(stack, self._write(stack, clock))
+
+    def repeats(self, state: State) -> Iterator[str]:
+        """The texts that would bring an item closer to repeating an earlier one, each up to a closing quote."""
+        for item in (stack.at for stack in state.stacks if isinstance(stack.node, Unseen)):
+            written = len(_without_layout(item.text))
+            yield from (rival[written : rival.find('"', max(1, written)) + 1 or None] for rival in item.rivals)
+            yield from self.repeats(item.state)
 
     def letters(self, states: Sequence[State], first: int = 0, end: int = 0x110000) -> list[str]:
         """A character for each run of code points, from `first` up to `end`, that the states tell from the rest."""
@@ -90,7 +122,7 @@ class Automaton:
             if isinstance(stack.node, Text | Chars):
                 yield ord(stack.node.text[stack.at]) if isinstance(stack.node, Text) else stack.node
             else:
-                yield from self._expected(stack.at)
+                yield from self._expected([stack.at.state] if isinstance(stack.node, Unseen) else stack.at)
 
     def _keep(self, key: object, value: Any) -> Any:
         if len(self._cache) > _MAX_CACHED:
@@ -111,6 +143,8 @@ class Automaton:
             cyclic |= node in self.shortest or not all(part in self.shortest for part in node.parts)
             if isinstance(node, Repeat):
                 length = node.least and node.least * parts[0]
+            elif isinstance(node, Distinct):
+                length = parts[0] if node.least == 1 else self._owed(node, 0, clock)
             elif isinstance(node, Overlap):
                 length = self._distance(node, self._starts(node, clock), clock)
             elif isinstance(node, Text | Chars):
@@ -137,8 +171,12 @@ class Automaton:
             text += char
         return text
 
+    def _start(self, node: Node, clock: Clock) -> State:
+        key = "start", node
+        return self._cache.get(key) or self._keep(key, self._state([self._push(node, None, None, clock)], clock))  # type: ignore[no-any-return]
+
     def _starts(self, node: Overlap, clock: Clock) -> _States:
-        starts = (self._state([self._push(part, None, None, clock)], clock) for part in node.parts)
+        starts = (self._start(part, clock) for part in node.parts)
         return self._cache.get(node) or self._keep(node, tuple(starts))  # type: ignore[no-any-return]
 
     def _moves(self, node: Overlap, states: _States, clock: Clock) -> Iterator[tuple[str, _States, float]]:
@@ -170,6 +208,49 @@ class Automaton:
                 heapq.heappush(frontier, (spent + rest, -spent, next(serial), moved, states))
         return float(self._keep(("distance", node, start), math.inf))
 
+    def _read_item(self, item: _Item, char: str, clock: Clock) -> _Item:
+        text = item.text + char
+        written = _without_layout(text) if item.rivals else ""
+        return _Item(self.read(item.state, char, clock), text, tuple(r for r in item.rivals if r.startswith(written)))
+
+    def _finish_item(self, start: _Item, clock: Clock) -> str | None:
+        """The shortest text that ends an item and sets it apart from its rivals, by A*."""
+        serial = count(1)
+        frontier = [(start.state.distance, 0, 0, "", start)]
+        while frontier and frontier[0][0] < math.inf:
+            clock.check()
+            *_, text, item = heapq.heappop(frontier)
+            if not item.rivals or _is_new(item):
+                return text + next(self.endings(item.state, clock))
+            at = len(_without_layout(item.text))
+            sets = frozenset([*self._expected([item.state]), *(ord(r[at]) for r in item.rivals if len(r) > at)])
+            for char in self._letters(sets):
+                moved = self._read_item(item, char, clock)
+                total = self._size(text + char) + moved.state.distance
+                heapq.heappush(frontier, (total, len(moved.rivals), next(serial), text + char, moved))
+        return None
+
+    def _new_items(self, node: Distinct, seen: tuple[str, ...], clock: Clock) -> list[str]:
+        """The shortest items that a `Distinct` still needs, or fewer if there are no more."""
+        items: list[str] = []
+        while len(seen) < node.least:
+            item = self._finish_item(_Item(self._start(node.parts[1].parts[0], clock), "", seen), clock)
+            if item is None:
+                break
+            items.append(item)
+            seen += (_without_layout(item),)
+        return items
+
+    def _owed(self, node: Distinct, done: int, clock: Clock) -> float:
+        """The most bytes that a `Distinct` needs after `done` items, whichever those were."""
+        if done >= node.least:
+            return 0
+        if node.least == 1:
+            return self.shortest[node]
+        items = self._cache.get(node) or self._keep(node, self._new_items(node, (), clock))
+        each = max(map(self._size, items)) if len(items) == node.least else math.inf
+        return (node.least - done) * (each + self.shortest[node.parts[2]])
+
     def _push(self, node: Node, at: Any, below: _Stack | None, clock: Clock) -> _Stack:
         """`at` is None at the node's start."""
         at = at or (self._starts(node, clock) if isinstance(node, Overlap) else 0)
@@ -182,6 +263,10 @@ class Automaton:
                 at = place if node.most is None else at
             elif isinstance(node, Overlap):
                 length = self._distance(node, at, clock)
+            elif isinstance(node, Distinct):
+                length = self._owed(node, len(at or ()), clock)
+            elif isinstance(node, Unseen):
+                length = self._size(self._finish_item(at, clock)) if at.rivals else at.state.distance
             elif isinstance(node, Text):
                 length = self._size(node.text[at:])
             elif at:
@@ -200,6 +285,8 @@ class Automaton:
                     moved.append(self._push(node, at + 1, below, clock) if at + 1 < len(node.text) else below)
             elif isinstance(node, Chars):
                 moved += [below] if ord(char) in node else []
+            elif isinstance(node, Unseen):
+                moved.append(self._push(node, self._read_item(at, char, clock), below, clock))
             else:
                 moved.append(self._push(node, tuple(self.read(part, char, clock) for part in at), below, clock))
         key = "after", *moved
@@ -207,7 +294,7 @@ class Automaton:
 
     def _state(self, stacks: Sequence[_Stack | None], clock: Clock) -> State:
         """Unfold the stacks until each is about to read a character."""
-        ready, accepting, todo = [], False, list(reversed(stacks))
+        ready, accepting, guarded, todo = [], False, False, list(reversed(stacks))
         seen: dict[int, list[_Stack]] = {}
         for turn in count(1):
             if not todo:
@@ -217,6 +304,7 @@ class Automaton:
             if (stack := todo.pop()) is None:
                 accepting = True
                 continue
+            guarded |= isinstance(stack.node, Unseen) and bool(stack.at.rivals or stack.at.state.guarded)
             alike = seen.setdefault(stack.shape, [])
             if stack.length == math.inf or any(_covers(other, stack) for other in alike):
                 continue
@@ -225,6 +313,13 @@ class Automaton:
             if isinstance(node, Text | Chars | Overlap):
                 ready.append(stack)
                 todo += [below] if isinstance(node, Overlap) and _accepts(node, at) else []
+            elif isinstance(node, Unseen):
+                ready += [stack] if at.state.stacks else []
+                todo += [self._after_item(stack, "", clock)] if _is_new(at) else []
+            elif isinstance(node, Distinct):
+                todo += [below] if len(at or ()) >= node.least else []
+                todo += [self._next_item(stack, clock)] if len(at or ()) != node.most else []
+                guarded |= bool(at)
             elif isinstance(node, Repeat):
                 todo += [below] if at >= node.least or not self.shortest[node.parts[0]] else []
                 if at != node.most:
@@ -234,13 +329,29 @@ class Automaton:
                 todo.append(self._push(node.parts[at], None, rest, clock) if node.parts else below)
             else:
                 todo += [self._push(part, None, below, clock) for part in reversed(node.parts)]
-        key = "state", accepting, *ready
+        key = "state", accepting, guarded, *ready
         distance = 0 if accepting else min((stack.length for stack in ready), default=math.inf)
-        return self._keep(key, State(tuple(ready), accepting, distance))  # type: ignore[no-any-return]
+        return self._keep(key, State(tuple(ready), accepting, distance, guarded))  # type: ignore[no-any-return]
+
+    def _next_item(self, stack: _Stack, clock: Clock) -> _Stack:
+        """From a `Distinct`, one more item. Until that is read, an empty text holds its place among the items."""
+        _, unseen, separator = stack.node.parts
+        items = stack.at or ()
+        rest = self._push(stack.node, (*items, ""), stack.below, clock)
+        item = self._push(unseen, _Item(self._start(unseen.parts[0], clock), "", items), rest, clock)
+        return self._push(separator, None, item, clock) if items else item
+
+    def _after_item(self, stack: _Stack, ending: str, clock: Clock) -> _Stack:
+        rest = stack.below
+        assert rest
+        return self._push(rest.node, (*rest.at[:-1], _without_layout(stack.at.text + ending)), rest.below, clock)
 
     def _write(self, stack: _Stack | None, clock: Clock) -> str:
         pieces: list[str] = []
         while stack:
+            if isinstance(stack.node, Unseen):
+                pieces.append(self._finish_item(stack.at, clock) or "")
+                stack = self._after_item(stack, pieces[-1], clock)
             todo = [(stack.node, stack.at)]
             while todo:
                 node, at = todo.pop()
@@ -248,6 +359,10 @@ class Automaton:
                     pieces.append(self._leaf(node, at, clock) or "")
                 elif not self.shortest[node]:
                     continue
+                elif isinstance(node, Distinct):
+                    separator = next(self.endings(self._start(node.parts[2], clock), clock))
+                    items = self._new_items(node, at or (), clock)
+                    pieces.append(separator.join([""] + items if at else items))
                 elif isinstance(node, Repeat):
                     todo += [(node.parts[0], 0)] * (node.least - at)
                 elif isinstance(node, Chain):
@@ -260,6 +375,15 @@ class Automaton:
 
 def _accepts(node: Overlap, states: Sequence[State]) -> bool:
     return all(state.accepting == (index < node.wanted) for index, state in enumerate(states))
+
+
+def _without_layout(item: str) -> str:
+    """An item's text, less what does not change its value: whitespace outside strings, and the kind of quotes."""
+    return _LAYOUT.sub(r"\1", item).replace("'", '"')
+
+
+def _is_new(item: _Item) -> bool:
+    return item.state.accepting and not (item.rivals and _without_layout(item.text) in item.rivals)
 
 
 def _covers(one: _Stack | None, other: _Stack | None) -> bool:

@@ -1,80 +1,75 @@
-"""A caller's Lark grammar, made safe for llguidance and given Python's regexes, as Lark itself has."""
+"""A compiled constraint, which any number of answers follow."""
 
-import re
-from collections import Counter
-from graphlib import CycleError, TopologicalSorter
-
-from tokenloom.sampling.constraints import lark, limits, nodes, regex
-from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.limits import Clock, ConstraintError, at_most
-
-_OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?:#|//)[^\n]*|/(?P<regex>(?:\\.|[^/\\])*+)/?(?P<flags>[imsux]*)', re.S)
-_TERMINAL = re.compile(r"^[ \t?!]*(_?[A-Z][\w-]*)[ \t]*:((?:.|\n\s*\|)*)", re.M)
-_REFUSED = {
-    r"%(?!import\b|ignore\b)\w*": "a directive other than %import and %ignore",
-    r"<[^\s>]{0,40}>?": "a special token",
-    r"\b(?:max_tokens|temperature|stop)\s*=": "this rule option",
-}
+from tokenloom.sampling.constraints.automaton import Automaton, State
+from tokenloom.sampling.constraints.choices import Choices
+from tokenloom.sampling.constraints.guides import ConstraintGuide
+from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, CompileClock, blaming
+from tokenloom.sampling.constraints.matcher import Parser
+from tokenloom.sampling.constraints.position import Position
+from tokenloom.sampling.constraints.spelling import Spelling
+from tokenloom.sampling.constraints.steering import Place
+from tokenloom.sampling.guide import Guide, Mask
 
 
-def translate(grammar: str, clock: Clock) -> str:
-    at_most(len(grammar), limits.MAX_GRAMMAR_LENGTH, "characters")
-    labels: dict[str, str] = {}
+class Grammar:
+    """Thread-safe. `name` is the field that errors name, and `written` is text that has been matched already."""
 
-    def replace(found: re.Match[str]) -> str:
-        if found["regex"] is None:
-            return found[0] if found[0].startswith('"') else ""
-        pattern = f"(?{found['flags']}){found['regex']}" if found["flags"] else found["regex"]
-        return " " + labels.setdefault(pattern, f"REGEX__{len(labels)}")
+    def __init__(
+        self,
+        name: str,
+        spelling: Spelling,
+        lark: str,
+        automaton: Automaton | None = None,
+        warnings: tuple[str, ...] = (),
+    ) -> None:
+        self.name, self.warnings = name, warnings
+        self._spelling, self._automaton = spelling, automaton
+        self._parser = Parser(spelling, lark)
+        self._shared: dict[State, Choices] = {}
 
-    grammar = _OPAQUE.sub(replace, grammar)
-    bare = _OPAQUE.sub(lambda found: " text? " if found[0] == '""' else " text ", grammar)
-    for pattern, what in _REFUSED.items():
-        if found := re.search(pattern, bare):
-            raise ConstraintError(f"{what} ({found[0]:.40}) is not supported.")
-    at_most(sum(map(bare.count, ":([")), limits.MAX_DEPTH, "definitions and brackets")
-    regexes = {label: _terminal(pattern, label, clock) for pattern, label in labels.items()}
-    _check_terminals(bare, regexes)
-    grammar = "\n".join([grammar, *(lines for lines, _ in regexes.values())])
-    at_most(len(grammar), limits.MAX_LARK_LENGTH, "characters once its regexes are written out")
-    return grammar
+    def guide(
+        self, *, budget: int, finish_match: bool, end_tokens: frozenset[int], written: bytes = b"", prefix: bytes = b""
+    ) -> Guide:
+        with blaming(self.name):
+            clock = CompileClock(BURST_SECONDS)
+            position = self._position(written, clock, steered=finish_match)
+            position.owe(prefix)
+            return ConstraintGuide(
+                self.name, self.warnings, position, clock, budget=budget, finish_match=finish_match, ends=end_tokens
+            )
 
+    def allows(self, written: bytes) -> bool:
+        """Whether some match starts with this text."""
+        with blaming(self.name):
+            return self._parser.matcher().allows(written)
 
-def _terminal(pattern: str, label: str, clock: Clock) -> tuple[str, int]:
-    """The definitions of a regex, and its size."""
-    try:
-        root = nodes.lexeme(regex.fullmatch(pattern, clock, lookahead=False))
-        automaton = Automaton(root, clock)
-        return lark.write(root, automaton, label), max(len(automaton.shortest), int(automaton.shortest[root]))
-    except ConstraintError as error:
-        raise ConstraintError(f"/{pattern:.60}/: {error}") from None
+    def matches(self, written: bytes) -> bool:
+        with blaming(self.name):
+            return self.allows(written) and self._choices(written).accepting
 
+    def mask_after(self, written: bytes) -> Mask:
+        """Every text token that may follow."""
+        with blaming(self.name):
+            if not self.allows(written):
+                return self._spelling.mask([])
+            return self._choices(written).mask
 
-def _check_terminals(bare: str, regexes: dict[str, tuple[str, int]]) -> None:
-    """llguidance writes terminals out in full, so a few that each name the next twice would exhaust it."""
-    bodies = dict(_TERMINAL.findall(bare))
-    pieces = {name: Counter(re.findall(r"[\w-]+", body)) for name, body in bodies.items()}
-    sizes = {label: size for label, (_, size) in regexes.items()}
-    optionals = Counter({label: lines.count("{0,") + lines.count('""') for label, (lines, _) in regexes.items()})
-    try:
-        for name in filter(bodies.__contains__, TopologicalSorter(pieces).static_order()):
-            sizes[name] = _size(bodies[name], sizes)
-            optionals[name] = sum(optionals[piece] * times for piece, times in pieces[name].items())
-            optionals[name] += len(re.findall(r"[?*[{~]|(?:^|[(|])\s*(?=[|)]|$)", bodies[name]))
-            at_most(sizes[name], limits.MAX_TERMINAL, f"pieces in the terminal {name:.40}")
-            at_most(optionals[name], limits.MAX_OPTIONALS, f"optional parts in the terminal {name:.40}")
-    except CycleError as error:
-        raise ConstraintError(f"the terminal {error.args[1][0]:.40} contains itself; only rules may.") from None
+    def ending(self, written: bytes) -> list[int] | None:
+        """The fewest tokens that we can find from there to a match, or None if we can find none."""
+        with blaming(self.name):
+            if not self.allows(written):
+                return None
+            clock = Clock(BURST_SECONDS)
+            place = self._position(written, clock, steered=True).place
+            return place.ending(clock) if place else None
 
+    def _choices(self, written: bytes) -> Choices:
+        clock = Clock(BURST_SECONDS)
+        return self._position(written, clock).choices(clock)
 
-def _size(body: str, sizes: dict[str, int]) -> int:
-    groups = [[0]]
-    for count, piece in re.findall(r"[{~]\s*(\d{1,18})[\d\s,.]*|([\w-]+|[][()])", body):
-        if count:
-            groups[-1][-1] = min(groups[-1][-1] * max(1, int(count)), 2**63)
-        elif piece in ("(", "["):
-            groups.append([0])
-        else:
-            size = sum(groups.pop()) if piece in (")", "]") and len(groups) > 1 else sizes.get(piece, 1)
-            groups[-1].append(size)
-    return sum(map(sum, groups))
+    def _position(self, written: bytes, clock: Clock, *, steered: bool = False) -> Position:
+        automaton = self._automaton
+        place = automaton and Place(automaton, self._spelling, automaton.start)
+        position = Position(self._spelling, self._parser.matcher(), place, self._shared, steered)
+        position.take_bytes(written, clock)
+        return position

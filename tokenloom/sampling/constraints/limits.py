@@ -3,25 +3,49 @@
 import gc
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from tokenloom.errors import RequestError
 
 MAX_REGEX_LENGTH = 20_000
 MAX_GRAMMAR_LENGTH = 50_000
-MAX_DOCUMENT_LENGTH = 200_000  # a schema or a list of choices, as JSON
+MAX_DOCUMENT_LENGTH = 500_000  # a schema or a list of choices, as JSON
 MAX_NESTING = 64
 MAX_COUNT = 100_000  # of a repeat, multiplied by the counts of the repeats around it
-MAX_NODES = 30_000
+MAX_NODES = 60_000
 MAX_DEPTH = 1_000  # of a grammar: llguidance recurses, and from about 3,000 overflows the stack and kills the process
 MAX_OPTIONALS = 300  # side by side in a terminal, where llguidance's time is cubic and no fuel bounds it
 MAX_TERMINAL = 5_000  # pieces of a Lark terminal, with its repeats and the terminals that it names written out
-MAX_LARK_LENGTH = 1_000_000  # of the grammar that we write
-MAX_SHORTEST_MATCH = 10_000  # bytes, of the whole or of any part: llguidance holds the GIL while it forces them
-COMPILE_SECONDS = 0.4
+MAX_LARK_LENGTH = 2_000_000  # of the grammar that we write
+MAX_SHORTEST_MATCH = 10_000  # bytes, of the whole or of any part
+COMPILE_SECONDS = 0.4  # for each stage of compiling
+COMPILE_SECONDS_PER_CHARACTER = 4e-5  # more for a long schema
+MAX_COMPILE_SECONDS = 3.0
+JOINED_SCALE = 8  # schemas that are joined, as tools are, may together be this many times as large as one
+JOINED_SECONDS = 10.0
 STEP_SECONDS = 0.01  # a step's share of the worker, on average
 BURST_SECONDS = 0.25  # what an answer may take beyond its steps' shares
 
 
 class ConstraintError(Exception):
-    """Why a constraint cannot be served. It reaches callers as a RequestError or a GenerationError."""
+    """Why a constraint cannot be served. It reaches callers as a RequestError."""
+
+
+class OutOfTimeError(ConstraintError):
+    """A clock ran out, which is the fault of no one part of a constraint."""
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Turn a constraint's faults into errors that name the request's field."""
+    try:
+        yield
+    except ConstraintError as error:
+        raise RequestError(field, str(error)) from None
+    except RecursionError:
+        raise RequestError(field, f"is nested more than {MAX_NESTING} levels deep.") from None
 
 
 class _ThreadTime(threading.local):
@@ -52,7 +76,35 @@ class Clock:
 
     def check(self) -> None:
         if self.left < 0:
-            raise ConstraintError("is too complex: it takes longer than a constraint may. Simplify it.")
+            raise OutOfTimeError("is too complex: it takes longer than a constraint may. Simplify it.")
+
+
+class CompileClock(Clock):
+    """The clock of work off the worker. Long work goes on in short turns, one thread at a time.
+
+    Python hands the GIL over only every 5 ms, and the worker needs it several times a step. Between two turns all
+    long compiles sleep, so the worker and small requests wait for one turn at most.
+    """
+
+    _GRACE, _TURN, _PAUSE = 0.01, 0.0003, 0.00005
+    _next_turn = 0.0  # shared by all threads; a lost update only lets two turns overlap
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds)
+        self._pause_at = seconds - self._GRACE
+
+    @classmethod
+    def for_text(cls, text: str) -> Self:
+        return cls(min(COMPILE_SECONDS + COMPILE_SECONDS_PER_CHARACTER * len(text), MAX_COMPILE_SECONDS))
+
+    def check(self) -> None:
+        if self.left < self._pause_at:
+            super().check()
+            now = time.monotonic()
+            turn = max(now, CompileClock._next_turn) + self._PAUSE
+            CompileClock._next_turn = turn + self._TURN
+            time.sleep(turn - now)
+            self._pause_at = self.left - self._TURN
 
 
 def at_most(count: int, limit: int, what: str) -> None:

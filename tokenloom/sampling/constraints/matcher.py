@@ -1,66 +1,129 @@
 """llguidance's matcher, with its faults raised rather than disguised as an end token."""
 
-from collections.abc import Sequence
+import copy
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
-from numpy.typing import NDArray
 
 from tokenloom.sampling.constraints.limits import ConstraintError
 from tokenloom.sampling.constraints.spelling import Spelling
+from tokenloom.sampling.guide import Mask
 
-_LIMITS = LLParserLimits(step_lexer_fuel=5_000_000, max_items_in_row=10_000, verbose_errors=False)
+_T = TypeVar("_T")
+
+_LIMITS = LLParserLimits(
+    initial_lexer_fuel=5_000_000,
+    step_lexer_fuel=5_000_000,
+    max_items_in_row=10_000,
+    max_grammar_size=2_000_000,
+    verbose_errors=False,
+)
+# Left to itself llguidance allows only the tokenizer's own tokens for fixed text, and reads ahead without bound.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_LEXER_SECONDS = 0.5
+
+
+class Parser:
+    """A Lark grammar that llguidance has compiled, from which matchers are copied in microseconds.
+
+    The copies share a lexer, which grows as they use it and fails for all of them at once. So it is replaced when it
+    fails, and after `_LEXER_SECONDS` of work on masks, which bounds its memory.
+    """
+
+    def __init__(self, spelling: Spelling, lark: str) -> None:
+        self.spelling = spelling
+        self._source = LLMatcher.grammar_from_lark(lark + _OPTIONS)
+        self._original = self.compile()
+        self.seconds_left = _LEXER_SECONDS
+
+    def compile(self) -> LLMatcher:
+        return _checked(LLMatcher(self.spelling.tokenizer, self._source, log_level=0, limits=_LIMITS))
+
+    def matcher(self) -> "Matcher":
+        if self.seconds_left <= 0:
+            self._original, self.seconds_left = self.compile(), _LEXER_SECONDS
+        return Matcher(self, self._original.deep_copy())
 
 
 class Matcher:
-    """A place in a Lark grammar. Each answer builds its own, since copies share their failures."""
+    """A place in a grammar."""
 
-    def __init__(self, spelling: Spelling, lark: str) -> None:
-        self._spelling = spelling
-        self._inner = LLMatcher(spelling.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        self._mask: NDArray[np.int32] | None = None
-        self._check()
+    def __init__(self, parser: Parser, inner: LLMatcher) -> None:
+        self._parser, self._spelling, self._inner = parser, parser.spelling, inner
+        self._tokens: list[int] = []
+
+    def copy(self) -> "Matcher":
+        other = copy.copy(self)
+        other._inner, other._tokens = self._inner.deep_copy(), self._tokens.copy()
+        return other
 
     @property
     def accepting(self) -> bool:
-        return self._inner.is_accepting()
+        return self._run(LLMatcher.is_accepting)
 
-    def mask(self) -> NDArray[np.int32]:
+    def mask(self) -> Mask:
         """The text tokens that may come next."""
-        if self._mask is None:
-            width = self._spelling.width
-            self._mask = np.frombuffer(self._inner.compute_bitmask(), np.int32, -(-width // 32)).copy()
-            self._check()
-            if width % 32:
-                self._mask[-1] &= (1 << width % 32) - 1
-        return self._mask
+        width = self._spelling.width
+        mask = self._whole_mask()[: -(-width // 32)].copy()
+        if width % 32:
+            mask[-1] &= (1 << width % 32) - 1
+        return mask
+
+    def next_bytes(self) -> bytes:
+        return self._spelling.bytes_in(self._whole_mask())
 
     def allows(self, data: bytes) -> bool:
-        return self._inner.validate_tokens(self._bytewise(data)) == len(data) if b"\xff" not in data else False
+        tokens = self._bytewise(data)
+        return b"\xff" not in data and self._run(lambda inner: inner.validate_tokens(tokens)) == len(tokens)
 
     def take(self, tokens: Sequence[int]) -> None:
         if tokens:
-            self._mask = None
-            self._inner.consume_tokens(list(tokens))
-            self._check()
+            self._run(lambda inner: inner.consume_tokens(list(tokens)))
+            self._tokens += tokens
 
     def take_bytes(self, data: bytes) -> None:
         self.take(self._bytewise(data))
 
-    def forced(self) -> list[int]:
-        """The tokens that are certain, short of a last one that could merge with what follows."""
-        tokens = self._inner.compute_ff_tokens()
-        self._check()
-        if max(tokens, default=0) >= self._spelling.width:
-            raise ConstraintError("needs a byte that this model has no token for.")
-        return tokens
+    def take_back(self, size: int) -> None:
+        """Forget the last `size` bytes."""
+        kept, data = len(self._tokens), b""
+        while kept and len(data) < size:
+            kept -= 1
+            data = self._spelling.pieces[self._tokens[kept]] + data
+        self._run(lambda inner: inner.rollback(len(self._tokens) - kept))
+        del self._tokens[kept:]
+        self.take_bytes(data[: max(0, len(data) - size)])
+
+    def _whole_mask(self) -> Mask:
+        start = time.thread_time()
+        mask = self._run(LLMatcher.compute_bitmask)
+        self._parser.seconds_left -= time.thread_time() - start
+        return np.frombuffer(mask, np.int32)
 
     def _bytewise(self, data: bytes) -> list[int]:
         return list(map(self._spelling.byte_tokens.__getitem__, data))
 
-    def _check(self) -> None:
+    def _run(self, operation: Callable[[LLMatcher], _T]) -> _T:
+        result = operation(self._inner)
         if self._inner.is_error():
-            problem = " ".join(self._inner.get_error().split())[:300]
-            if problem.startswith("NoExtension"):
-                raise ConstraintError("leaves no way to go on.")
-            raise ConstraintError(f"is invalid or too complex: {problem}")
+            # Another answer may have spoiled the shared lexer. A fault is this one's if it recurs with a new lexer.
+            self._parser.seconds_left = 0
+            self._inner = self._parser.compile()
+            self._inner.consume_tokens(self._tokens)
+            result = operation(self._inner)
+            _checked(self._inner)
+        return result
+
+
+def _checked(matcher: LLMatcher) -> LLMatcher:
+    if not matcher.is_error():
+        return matcher
+    problem = matcher.get_error()
+    if problem.startswith("NoExtension"):
+        raise ConstraintError("leaves no way to go on.")
+    if problem.startswith("panic"):
+        raise ConstraintError("is too large or too complex. Simplify it.")
+    raise ConstraintError(f"is invalid or too complex: {problem.splitlines()[0]:.300}")

@@ -69,6 +69,25 @@ class Rule(Node):
     """Its part, which is filled in later and may contain the rule itself."""
 
 
+class OneSpelling(Node):
+    """Its part, as the contents of a string in which no character may be escaped in more than one way."""
+
+
+class Unseen(Node):
+    """Its part, with a text that no earlier item of the `Distinct` around it had."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Distinct(Node):
+    """From `least` to `most` items of different texts. Its parts are a plain list, an `Unseen` and the separator.
+
+    No grammar can remember texts, so llguidance gets the plain list and the automaton takes the repeats out.
+    """
+
+    least: int
+    most: int | None
+
+
 EMPTY, NOTHING = Chain(), Either()
 
 
@@ -123,6 +142,19 @@ def overlap(wanted: Iterable[Node], unwanted: Iterable[Node] = ()) -> Node:
     return Overlap(yes + no, wanted=len(yes)) if len(yes + no) > 1 else yes[0]
 
 
+def separated(item: Node, separator: Node, least: int, most: int | None) -> Node:
+    """From `least` to `most` items, and at least one."""
+    return chain(item, repeat(chain(separator, item), max(0, least - 1), None if most is None else most - 1))
+
+
+def distinct(item: Node, separator: Node, least: int, most: int | None) -> Node:
+    """As `separated`, but no two items are written alike."""
+    plain = separated(item, separator, least, most)
+    if plain is NOTHING:
+        return NOTHING
+    return Distinct((plain, Unseen((item,)), separator), least=max(1, least), most=most)
+
+
 def lexeme(part: Node) -> Node:
     return part if part in (EMPTY, NOTHING) else Lexeme((part,))
 
@@ -140,15 +172,15 @@ def one_of(texts: Iterable[str], depth: int = 0) -> Node:
     return either(branches)
 
 
-def bottom_up(root: Node) -> Iterator[Node]:
+def bottom_up(root: Node, limit: int = MAX_NODES) -> Iterator[Node]:
     """Each node once, after its parts except along a cycle. Without recursion, since grammars run deep."""
     seen, path = {root}, [(root, iter(root.parts))]
     while path:
         part = next((part for part in path[-1][1] if part not in seen), None)
         if part is None:
             yield path.pop()[0]
-        elif len(seen) == MAX_NODES or len(path) == MAX_DEPTH:
-            raise ConstraintError(f"is too large: its grammar may have {MAX_NODES:,} parts, {MAX_DEPTH:,} deep.")
+        elif len(seen) == limit or len(path) == MAX_DEPTH:
+            raise ConstraintError(f"is too large: its grammar may have {limit:,} parts, {MAX_DEPTH:,} deep.")
         else:
             seen.add(part)
             path.append((part, iter(part.parts)))

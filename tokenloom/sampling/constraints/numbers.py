@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from tokenloom.sampling.constraints.limits import Clock, ConstraintError
+from tokenloom.sampling.constraints.limits import Clock
 from tokenloom.sampling.constraints.nodes import EMPTY, NOTHING, Node, chain, chars, either, repeat, text
 
 KEYWORDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
@@ -20,14 +20,18 @@ _INTEGER = chain(repeat(_MINUS, 0, 1), _WHOLE)
 _EXPONENT = chain(either(map(text, "eE")), either(map(text, ["", "+", "-"])), repeat(_DIGIT, 1, 2))
 _NUMBER = chain(_INTEGER, repeat(chain(_POINT, repeat(_DIGIT, 1, _DIGITS)), 0, 1), repeat(_EXPONENT, 0, 1))
 
+# Few enough digits that a double tells all these apart, and each value in one spelling.
+_NONZERO = chars([(49, 58)])
+_SHORT = either([text("0"), chain(_NONZERO, repeat(_DIGIT, 0, 8))])
+FRACTIONS = chain(repeat(_MINUS, 0, 1), _SHORT, _POINT, repeat(_DIGIT, 0, 5), _NONZERO)
+PLAIN = either([text("0"), chain(repeat(_MINUS, 0, 1), _NONZERO, repeat(_DIGIT, 0, _DIGITS - 1)), FRACTIONS])
+
 
 def numbers(schemas: Sequence[dict[str, Any]], clock: Clock, *, whole: bool) -> Node:
     """The numbers that all the schemas allow."""
     if not any(keyword in schema for schema in schemas for keyword in KEYWORDS):
         return _INTEGER if whole else _NUMBER
     steps = [schema["multipleOf"] for schema in schemas if "multipleOf" in schema]
-    if any(not 1e-12 <= step <= 1e12 for step in steps):
-        raise ConstraintError("multipleOf must be from 1e-12 to 1e12.")
     decimals = max((-int(Decimal(repr(step)).normalize().as_tuple().exponent) for step in steps), default=_DIGITS)
     decimals = 0 if whole else max(0, decimals)
     # From here on numbers are integers, in units of the last decimal.

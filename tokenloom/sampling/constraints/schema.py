@@ -1,213 +1,280 @@
-"""A JSON Schema as nodes. Answers are compact JSON, with properties in the schema's order."""
+"""A JSON Schema as nodes."""
 
-from collections.abc import Sequence
-from functools import cache
-from itertools import combinations, product
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import combinations, pairwise
 from typing import Any
 
-from tokenloom.sampling.constraints import nodes, numbers
+from tokenloom.sampling.constraints import keywords, layouts, nodes, numbers
 from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.keywords import Case, Cases, Schema, constants, required, type_of, types
-from tokenloom.sampling.constraints.limits import MAX_NESTING, MAX_NODES, Clock, ConstraintError, at_most
-from tokenloom.sampling.constraints.nodes import EMPTY, NOTHING, Node, Rule, chain, either, lexeme, repeat, text
-from tokenloom.sampling.constraints.strings import Strings, bounds, dumps
+from tokenloom.sampling.constraints.cases import Cases
+from tokenloom.sampling.constraints.document import Document
+from tokenloom.sampling.constraints.keywords import KINDS, NUMBERS, Case, Keywords, bounds, keyed, kind_of
+from tokenloom.sampling.constraints.limits import (
+    MAX_DOCUMENT_LENGTH,
+    MAX_NESTING,
+    Clock,
+    CompileClock,
+    ConstraintError,
+    at_most,
+)
+from tokenloom.sampling.constraints.members import Members, applying
+from tokenloom.sampling.constraints.nodes import NOTHING, Node, Rule, either, text
+from tokenloom.sampling.constraints.source import check_text
+from tokenloom.sampling.constraints.strings import Strings
+from tokenloom.sampling.constraints.syntax import JSON, Syntax
 
-MAX_KEY_PATTERNS = 4
-MAX_UNIQUE_ITEMS = 8
-_MARKS = {mark: lexeme(text(mark)) for mark in "{}[],:"}
-_WORDS = {"null": lexeme(text("null")), "boolean": lexeme(nodes.one_of(["true", "false"]))}
+_MAX_JOINT_PATTERNS = 4  # with more `patternProperties`, a key may match only one of them
+_MAX_CONTAINED = 100
+_APPLIED = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "tag"}  # by `Cases`
+_SCALARS = Keywords(type=frozenset(KINDS) - {"array", "object"})
 
 
-def translate(schema: Schema, clock: Clock) -> Node:
-    return _Translator(schema, clock).document(schema)
+@dataclass(frozen=True)
+class Translation:
+    root: Node
+    warnings: tuple[str, ...] = ()
+
+
+@lru_cache(512)
+def translate(source: str, syntax: Syntax = JSON, *, strict: bool = True) -> Node:
+    """The values of a schema that is given as JSON text, as a part of a larger grammar.
+
+    Unless `strict` it never fails: what cannot be enforced is left out, and at worst any object is allowed.
+    """
+    try:
+        root = translation(source, syntax, strict).root
+        Automaton(root, CompileClock.for_text(source)).check_matches()
+    except (ConstraintError, RecursionError) as error:
+        if not strict:
+            return translate('{"type": "object"}', syntax)
+        if isinstance(error, RecursionError):
+            raise ConstraintError(f"is nested more than {MAX_NESTING} levels deep.") from None
+        raise
+    return root
+
+
+def translation(source: str, syntax: Syntax, strict: bool) -> Translation:
+    clock = CompileClock.for_text(source)
+    document = _document(source, clock, strict)
+    root = _Translator(document, clock).value([document.root], _Style(syntax))
+    return Translation(root, tuple(document.warnings()))
+
+
+@lru_cache(1024)
+def member_types(source: str, name: str) -> frozenset[str]:
+    """The JSON types that a member of a schema's objects may have. All of them, if the schema cannot be read."""
+    clock = CompileClock.for_text(source)
+    try:
+        document = _document(source, clock, False)
+        members = Members(Strings(document, clock))
+        cases = Cases(document, members, clock)
+        values = [value for case in cases.of([document.root]) for value in cases.of(members.schemas(case, name))]
+    except (ConstraintError, RecursionError):
+        values = [()]
+    return frozenset("number" if kind == "fraction" else kind for value in values for kind in keywords.kinds(value))
+
+
+def _document(source: str, clock: Clock, strict: bool) -> Document:
+    at_most(len(source), MAX_DOCUMENT_LENGTH, "characters as JSON")
+    try:
+        root = json.loads(source)
+        check_text(json.dumps(root, ensure_ascii=False, allow_nan=False))
+    except ValueError as error:
+        raise ConstraintError(f"is not JSON: {error}.") from None
+    if not isinstance(root, dict | bool):
+        raise ConstraintError("must be an object or a boolean.")
+    return Document(root, clock, strict=strict)
+
+
+@dataclass(frozen=True)
+class _Style:
+    """Within an array of unique items, equal values must have equal texts: there each has `one_spelling`."""
+
+    syntax: Syntax
+    one_spelling: bool = False
+
+    @property
+    def inner(self) -> "_Style":
+        return _Style(self.syntax.inner, self.one_spelling)
+
+    def contents(self, node: Node) -> Node:
+        return nodes.OneSpelling((node,)) if self.one_spelling and node is not NOTHING else node
 
 
 class _Translator:
-    def __init__(self, root: Schema, clock: Clock) -> None:
-        self._clock, self._depth = clock, 0
-        self._cases, self._strings = Cases(root, clock), Strings(clock)
-        self._known: dict[frozenset[int], tuple[Case, Node]] = {}  # holds each case, to keep its ids taken
-        self._automaton = cache(lambda node: Automaton(node, clock))
+    def __init__(self, document: Document, clock: Clock) -> None:
+        self._document, self._clock, self._depth = document, clock, 0
+        self._strings = Strings(document, clock)
+        self._members = Members(self._strings)
+        self._cases = Cases(document, self._members, clock)
+        self._known: dict[tuple[frozenset[int], _Style], tuple[Case, Node]] = {}  # holds each case, to keep its ids
+        self._numbers: dict[str, Node] = {}
+        self._ranks: dict[str, int] = {}
+        self._text = cache(text)
 
-    def document(self, root: Schema) -> Node:
-        node = self._value([root])
-        while self._cases.unproven:
-            if not all(self._disjoint(*pair) for pair in combinations(self._cases.unproven.pop(), 2)):
-                raise ConstraintError(
-                    "oneOf is supported only where its branches differ in type, in constants or in a required "
-                    "property; use anyOf."
-                )
-        return node
+    def value(self, schemas: Iterable[Any], style: _Style) -> Node:
+        return either(self._case(case, style) for case in self._cases.of(schemas))
 
-    def _value(self, schemas: Sequence[Any]) -> Node:
-        return either(map(self._case, self._cases.of(schemas)))
-
-    def _case(self, case: Case) -> Node:
-        case = tuple(schema for schema in case if schema.keys() - {"$ref", "title", "description"})
-        key = frozenset(map(id, case))
+    def _case(self, case: Case, style: _Style) -> Node:
+        self._clock.check()
+        case = tuple(schema for schema in case if not _APPLIED.issuperset(schema))
+        key = frozenset(map(id, case)), style
         if key not in self._known:
             rule = Rule()
             self._known[key] = case, rule
             self._depth += 1
             at_most(self._depth, MAX_NESTING, "levels of nesting")
-            rule.parts = (self._choices(case),)
+            rule.parts = (self._choices(case, style),)
             self._depth -= 1
             self._known[key] = case, rule.parts[0]
         return self._known[key][1]
 
-    def _choices(self, case: Case) -> Node:
-        kinds, listed = types(case), constants(case)
-        if listed is None:
-            return either(self._typed(kind, case) for kind in kinds if kind != "integer" or "number" not in kinds)
-        values = [value for value in listed.values() if type_of(value) in kinds]
+    def _choices(self, case: Case, style: _Style) -> Node:
+        kinds, listed, gone = keywords.kinds(case), keywords.constants(case), keywords.excluded(case)
+        if listed is not None:
+            return self._constants(case, [value for value in listed.values() if kind_of(value) in kinds], style)
+        words = [word for word in (None, True, False) if kind_of(word) in kinds and keywords.key(word) not in gone]
+        options = list(map(style.syntax.word, words))
+        if not NUMBERS.isdisjoint(kinds):
+            options.append(style.syntax.number(self._number(case, kinds, style.one_spelling)))
+        if "string" in kinds:
+            options.append(style.syntax.string(style.contents(self._strings.contents(case))))
+        # One array or object cannot be taken out of the rest, so ruling one out takes a size that it does not have.
+        for kind, noun, build in (("array", "Items", self._array), ("object", "Properties", self._object)):
+            if kind in kinds:
+                sizes = [len(value) for value in gone.values() if kind_of(value) == kind]
+                options.append(build((*case, Keywords({f"min{noun}": max(sizes) + 1})) if sizes else case, style))
+        return either(options)
+
+    def _constants(self, case: Case, values: list[Any], style: _Style) -> Node:
         contents = self._strings.contents(case) if any(isinstance(value, str) for value in values) else NOTHING
-        options, words = [], []
+        options, texts, digits = [], [], []
         for value in values:
+            self._clock.check()
             if isinstance(value, list):
-                fixed: dict[str, Any] = {"prefixItems": [{"const": item} for item in value], "items": False}
-                options.append(self._array(({**fixed, "minItems": len(value)}, *case)))
+                items = [Keywords(enum=keyed([item])) for item in value]
+                options.append(self._array((Keywords(prefixItems=items, items=False, minItems=len(value)), *case), style))
             elif isinstance(value, dict):
-                fixed = {"properties": {name: {"const": item} for name, item in value.items()}}
-                options.append(self._object(({**fixed, "required": list(value), "additionalProperties": False}, *case)))
-            elif self._matches(contents, value) if isinstance(value, str) else self._in_range(case, value):
-                words.append(dumps(value))
-        return either([lexeme(nodes.one_of(words)), *options])
+                members = {name: Keywords(enum=keyed([item])) for name, item in value.items()}
+                fixed = Keywords(properties=members, required=list(value), additionalProperties=False)
+                options.append(self._object((fixed, *case), style))
+            elif isinstance(value, str):
+                texts += [value] if self._strings.matches(contents, value) else []
+            elif kind_of(value) not in NUMBERS:
+                options.append(style.syntax.word(value))
+            elif numbers.allows(case, value):
+                # To draft 4, 1.0 is no integer.
+                whole = style.one_spelling or not all("fraction" in schema.get("type", KINDS) for schema in case)
+                digits.append(json.dumps(int(value) if whole and kind_of(value) == "integer" else value))
+        options += [style.syntax.string(nodes.one_of(texts))] if texts else []
+        options += [style.syntax.number(nodes.one_of(digits))] if digits else []
+        return either(options)
 
-    def _in_range(self, case: Case, value: Any) -> bool:
-        self._clock.check()
-        return type_of(value) in _WORDS or numbers.allows(case, value)
+    def _number(self, case: Case, kinds: list[str], one_spelling: bool) -> Node:
+        limits = [each for schema in case if (each := {k: schema[k] for k in numbers.KEYWORDS if k in schema})]
+        holes = sorted(value for value in keywords.excluded(case).values() if kind_of(value) in NUMBERS)
+        key = repr((limits, holes, NUMBERS.intersection(kinds), one_spelling))
+        if key not in self._numbers:
+            ranges = [
+                {k: bound for k, bound in (("exclusiveMinimum", low), ("exclusiveMaximum", high)) if bound is not None}
+                for low, high in pairwise([None, *holes, None])
+            ]
+            whole = "fraction" not in kinds
+            digits = either(numbers.numbers([*limits, each], self._clock, whole=whole) for each in ranges)
+            forms = [numbers.FRACTIONS] if "integer" not in kinds else [numbers.PLAIN] if one_spelling else []
+            self._numbers[key] = nodes.overlap([digits, *forms])
+        return self._numbers[key]
 
-    def _matches(self, node: Node, value: str) -> bool:
-        # `re` could backtrack for hours here, holding the GIL.
-        return node is nodes.ANYTHING or self._automaton(node).matches(value, self._clock)
+    def _array(self, case: Case, style: _Style) -> Node:
+        case += tuple(self._containing(schema) for schema in case if "contains" in schema)
+        (least, most), syntax = bounds(case, "Items"), style.syntax
+        count = max((len(schema.get("prefixItems", ())) for schema in case), default=0)
+        schemas = [[_item_schema(schema, index) for schema in case] for index in range(count + 1)]
+        if most == 0:
+            items = NOTHING
+        elif any(schema.get("uniqueItems") for schema in case) and most != 1:
+            items = self._unique_items(schemas, least, most, style)
+        else:
+            *firsts, other = (self.value(each, style.inner) for each in schemas)
+            items = layouts.items(firsts, other, syntax.separator, least, most)
+        return syntax.array(items, least == 0)
 
-    def _typed(self, kind: str, case: Case) -> Node:
-        match kind:
-            case "integer" | "number":
-                return lexeme(numbers.numbers(case, self._clock, whole=kind == "integer"))
-            case "string":
-                return self._strings.quoted(self._strings.contents(case))
-            case "array":
-                return self._array(case)
-            case "object":
-                return self._object(case)
-        return _WORDS[kind]
+    def _containing(self, schema: Keywords) -> Keywords:
+        """`contains` is met by an array's first items."""
+        count = int(schema.get("minContains", 1))
+        at_most(count, _MAX_CONTAINED, "items that minContains asks for")
+        if count > schema.get("maxContains", count):
+            return Keywords(minItems=1, maxItems=0)
+        others = self._cases.negation.negated(schema["contains"]) if "maxContains" in schema else True
+        return Keywords(prefixItems=[schema["contains"]] * count, minItems=count, items=others)
 
-    def _array(self, case: Case) -> Node:
-        least, most = bounds(case, "Items")
-        shapes = [
-            (schema["items"], schema.get("additionalItems", True))
-            if isinstance(schema.get("items"), list)
-            else (schema.get("prefixItems", []), schema.get("items", True))
-            for schema in case
-        ]
-        count = max((len(firsts) for firsts, _ in shapes), default=0)
-        schemas = [[firsts[i] if i < len(firsts) else other for firsts, other in shapes] for i in range(count + 1)]
-        if any(schema.get("uniqueItems") for schema in case) and (most is None or most > 1):
-            return chain(_MARKS["["], self._unique(schemas, least, most), _MARKS["]"])
-        *items, other = map(self._value, schemas)
-        items = (items or [other])[:most]
-        tail = repeat(_after_comma(other), max(0, least - len(items)), None if most is None else most - len(items))
-        for index, item in reversed(list(enumerate(items))):
-            tail = repeat(chain(_after_comma(item) if index else item, tail), int(index < least), 1)
-        return chain(_MARKS["["], tail, _MARKS["]"])
+    def _unique_items(self, schemas: list[list[Any]], least: int, most: int | None, style: _Style) -> Node:
+        inner, separator = _Style(style.syntax.inner, one_spelling=True), style.syntax.separator
+        if len(schemas) > 1:
+            # The items of a tuple cannot be compared, so each must fail the schemas of those before it.
+            negated = self._cases.negation.negated
+            earlier = [negated(Keywords(allOf=each)) for each in schemas]
+            firsts = [self.value(each + earlier[:index], inner) for index, each in enumerate(schemas)]
+            return layouts.items(firsts, NOTHING, separator, least, most)
+        item = self.value(schemas[0], inner)
+        if least > 1 and any(isinstance(node, Rule) for node in nodes.bottom_up(item)):
+            item = self.value([*schemas[0], _SCALARS], inner)  # the automaton must list some items before it starts
+        return nodes.distinct(item, separator, least, most)
 
-    def _unique(self, schemas: list[list[Any]], least: int, most: int | None) -> Node:
-        """Distinct items. A grammar can remember which were used only by having a node for each subset."""
-        listed = [constants(case) for case in self._cases.of(schemas[0])]
-        values = list({key: value for each in listed for key, value in (each or {}).items()}.values())
-        if len(schemas) > 1 or None in listed or len(values) > MAX_UNIQUE_ITEMS:
-            raise ConstraintError(f"uniqueItems is supported only over an enum of up to {MAX_UNIQUE_ITEMS} values.")
-        items = [self._value([{"const": value}, *schemas[0]]) for value in values]
-
-        @cache
-        def after(used: frozenset[int]) -> Node:
-            unused = [i for i in range(len(items)) if i not in used and len(used) != most]
-            more = either(chain(items[i], after(used | {i})) for i in unused)
-            return repeat(_after_comma(more) if used else more, int(len(used) < least), 1)
-
-        return after(frozenset())
-
-    def _object(self, case: Case) -> Node:
-        least, most = bounds(case, "Properties")
-        needed = required(case)
-        names = [*dict.fromkeys([*(name for schema in case for name in schema.get("properties", {})), *needed])]
-        keys = self._keys(case)
-        other = self._other_member(case, keys, names)
-        if least > len(needed) + 1 and other is not NOTHING:
-            raise ConstraintError("minProperties cannot be enforced where free keys could repeat; require them.")
-        # tails[n] is the rest of an object that has n members so far; counts beyond `top` are all alike.
-        top = min(max(least, 1) if most is None else most + 1, len(names) + 1)
-        at_most(top * len(names), MAX_NODES, "combinations of a property and a count of properties")
-        tails = [_others(other, count, least, most) for count in range(top + 1)]
-        for name in reversed(names):
-            key = lexeme(text(dumps(name))) if self._matches(keys, name) else NOTHING
-            member = chain(key, _MARKS[":"], self._value(self._member_schemas(case, name)))
-            later = _after_comma(member)
-            taken = [chain(later if n else member, tails[min(n + 1, top)]) for n in range(top + 1)]
-            tails = taken if name in needed else list(map(either, zip(taken, tails, strict=True)))
-        return chain(_MARKS["{"], tails[0], _MARKS["}"])
+    def _object(self, case: Case, style: _Style) -> Node:
+        (least, most), syntax = bounds(case, "Properties"), style.syntax
+        needed, names, keys = keywords.required(case), keywords.names(case), self._keys(case)
+        other = self._other_member(case, keys, names, style)
+        if least > len(names) + 1 and other is not NOTHING:
+            source = next((schema.source for schema in case if schema.get("minProperties") == least), None)
+            if source is not None:
+                problem = "minProperties cannot be enforced where free keys could repeat; name the properties."
+                self._document.refuse(source, "minProperties", problem)
+                least = len(names) + 1
+        if syntax.order == "sorted":
+            names.sort()
+        elif style.one_spelling:
+            names.sort(key=lambda name: self._ranks.setdefault(name, len(self._ranks)))
+        if style.one_spelling:
+            # Members that have no place in the order could make two texts of one object.
+            other, most = (NOTHING, most) if names else (other, 1 if most is None else min(1, most))
+        members = []
+        for name in names:
+            value = self.value(self._members.schemas(case, name), style.inner)
+            allowed = value is not NOTHING and self._strings.matches(keys, name)
+            members.append((syntax.member(self._text(name), value) if allowed else NOTHING, name in needed))
+        any_order = syntax.order == "any" and not style.one_spelling
+        listed = layouts.members(members, other, syntax.separator, least, most, any_order=any_order)
+        return syntax.object(listed, not least and not needed)
 
     def _keys(self, case: Case) -> Node:
         options = []
         for each in self._cases.of(schema["propertyNames"] for schema in case if "propertyNames" in schema):
-            listed, contents = constants(each), self._strings.contents(each)
+            listed, contents = keywords.constants(each), self._strings.contents(each)
             if listed is not None:
-                contents = nodes.one_of(v for v in listed.values() if type(v) is str and self._matches(contents, v))
-            options.append(contents if "string" in types(each) else NOTHING)
+                texts = [v for v in listed.values() if type(v) is str and self._strings.matches(contents, v)]
+                contents = nodes.one_of(texts)
+            options.append(contents if "string" in keywords.kinds(each) else NOTHING)
         return either(options)
 
-    def _member_schemas(self, case: Case, name: str) -> list[Any]:
-        matched = [p for p in _key_patterns(case) if self._matches(self._strings.pattern(p, exact=True), name)]
-        return _applying(case, name, matched)
-
-    def _other_member(self, case: Case, keys: Node, names: list[str]) -> Node:
+    def _other_member(self, case: Case, keys: Node, names: list[str], style: _Style) -> Node:
         """A member whose key the schemas do not name. Its value depends on which patterns the key matches."""
-        patterns, options = _key_patterns(case), []
-        at_most(len(patterns), MAX_KEY_PATTERNS, "patternProperties for one object")
-        for matched in (each for size in range(len(patterns) + 1) for each in combinations(patterns, size)):
-            if (value := self._value(_applying(case, None, matched))) is not NOTHING:
-                missed = [self._strings.pattern(each, exact=True) for each in patterns if each not in matched]
-                key = nodes.overlap([keys, *map(self._strings.pattern, matched)], [nodes.one_of(names), *missed])
-                options.append(chain(self._strings.quoted(key), _MARKS[":"], value))
+        patterns = {pattern: schema for schema in case for pattern in schema.get("patternProperties", ())}
+        sizes = range(len(patterns) + 1 if len(patterns) <= _MAX_JOINT_PATTERNS else 2)
+        options = []
+        for matched in (each for size in sizes for each in combinations(patterns, size)):
+            value = self.value([part for schema in case for part in applying(schema, None, matched)], style.inner)
+            if value is not NOTHING:
+                wanted = [self._strings.pattern(patterns[pattern], pattern) for pattern in matched]
+                missed = [self._strings.pattern(s, p, wide=True) for p, s in patterns.items() if p not in matched]
+                key = nodes.overlap([keys, *wanted], [nodes.one_of(names), *missed])
+                options += [style.syntax.member(style.contents(key), value)] if key is not NOTHING else []
         return either(options)
 
-    def _disjoint(self, left: list[Case], right: list[Case], depth: int = 3) -> bool:
-        """Whether it is plain that no value meets a case of each."""
-        for case in (a + b for a, b in product(left, right)):
-            self._clock.check()
-            kinds, listed = set(types(case)), constants(case)
-            if listed is not None:
-                kinds &= set(map(type_of, listed.values()))
-            members = (self._cases.of(self._member_schemas(case, name)) for name in required(case))
-            if kinds and not (
-                kinds == {"object"} and depth and any(self._disjoint(m, [()], depth - 1) for m in members)
-            ):
-                return False
-        return True
 
-
-def _after_comma(node: Node) -> Node:
-    return chain(_MARKS[","], node)
-
-
-def _others(member: Node, count: int, least: int, most: int | None) -> Node:
-    """The unnamed members that may end an object of `count` members. They count once, as their keys may repeat."""
-    if least > count + 1 or (most is not None and count > most):
-        return NOTHING
-    more = repeat(_after_comma(member), 0, None if most is None else most - count - 1)
-    return either([chain(_after_comma(member) if count else member, more), NOTHING if count < least else EMPTY])
-
-
-def _key_patterns(case: Case) -> list[str]:
-    return list(dict.fromkeys(pattern for schema in case for pattern in schema.get("patternProperties", {})))
-
-
-def _applying(case: Case, name: str | None, matched: Sequence[str]) -> list[Any]:
-    """The schemas of a member, given its name and the patterns that the name matches."""
-    found = []
-    for schema in case:
-        own = [value for pattern, value in schema.get("patternProperties", {}).items() if pattern in matched]
-        own += [schema["properties"][name]] if name in schema.get("properties", {}) else []
-        found += own or [schema.get("additionalProperties", True)]
-    return found
+def _item_schema(schema: Keywords, index: int) -> Any:
+    firsts = schema.get("prefixItems", ())
+    return firsts[index] if index < len(firsts) else schema.get("items", True)

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
+from tokenloom.sampling.guide import Mask
 from tokenloom.sampling.vocabulary import Vocabulary
 
 _MAX_CACHED_TEXT = 1024
+_MAX_SEARCHED_TEXT = 2048
 
 
 class Spelling:
@@ -30,9 +31,12 @@ class Spelling:
         )
         self._ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
         self._sorted = sorted(range(vocabulary.size), key=self.pieces.__getitem__)
+        self._sorted_pieces = [self.pieces[token] for token in self._sorted]
         self._longest = max(map(len, self.pieces))
         self.byte_tokens = [self._ids[bytes([byte])] for byte in range(256)]
+        self._byte_ids = np.array(self.byte_tokens)
         self._cached = lru_cache(4096)(self._tokenize)
+        self.fewest = lru_cache(256)(self._fewest)
         # Padding takes fewest tokens in the character with the longest run.
         runs = {chr(piece[0]): len(piece) for piece in sorted(self._ids, key=len) if not piece.strip(piece[:1])}
         self.fillers = "".join(sorted(map(chr, range(128)), key=lambda c: (not c.isprintable(), -runs[c])))
@@ -72,17 +76,55 @@ class Spelling:
             yield self._ids[data[start:end]]
             start = end
 
+    def _fewest(self, data: bytes) -> tuple[int, ...]:
+        """The fewest tokens that spell these bytes, which a model may find where the tokenizer does not."""
+        if len(data) > _MAX_SEARCHED_TEXT:
+            return self.tokenize(data)
+        best = [(0, 0)] * (len(data) + 1)  # for each start, how many tokens are left, and where the first one ends
+        for start in reversed(range(len(data))):
+            best[start] = min((best[end][0] + 1, end) for end in self._token_ends(data, start))
+        tokens, start = [], 0
+        while start < len(data):
+            tokens.append(self._ids[data[start : best[start][1]]])
+            start = best[start][1]
+        return tuple(tokens)
+
+    def _token_ends(self, data: bytes, start: int) -> Iterator[int]:
+        for end in range(start + 1, len(data) + 1):
+            if data[start:end] in self._ids:
+                yield end
+            elif not self.begins_a_token(data[start:end]):
+                return
+
+    def within(self, data: bytes) -> list[int]:
+        """The tokens that these bytes start with."""
+        return [self._ids[data[:end]] for end in self._token_ends(data, 0)]
+
+    def begins_a_token(self, prefix: bytes) -> bool:
+        at = bisect_left(self._sorted_pieces, prefix)
+        return at < len(self._sorted_pieces) and self._sorted_pieces[at].startswith(prefix)
+
     def starting_with(self, prefix: bytes) -> list[int]:
-        def head(token: int) -> bytes:
-            return self.pieces[token][: len(prefix)]
+        first = bisect_left(self._sorted_pieces, prefix)
+        end = bisect_left(self._sorted_pieces, prefix + b"\0", first, key=lambda piece: piece[: len(prefix)])
+        return self._sorted[first:end]
 
-        first = bisect_left(self._sorted, prefix, key=head)
-        return self._sorted[first : bisect_left(self._sorted, prefix + b"\0", first, key=head)]
+    def bytes_in(self, mask: Mask) -> bytes:
+        """The single bytes that a mask over all of `pieces` allows."""
+        return np.flatnonzero(mask[self._byte_ids >> 5] >> (self._byte_ids & 31) & 1).astype(np.uint8).tobytes()
 
-    def mask(self, tokens: Iterable[int]) -> NDArray[np.int32]:
+    def mask(self, tokens: Iterable[int]) -> Mask:
         bits = np.zeros(-(-self.width // 32) * 32, dtype=bool)
         bits[list(tokens)] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+def tokens_in(mask: Mask) -> list[int]:
+    return list(np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist())
 
 
 class _Callable(SimpleNamespace):

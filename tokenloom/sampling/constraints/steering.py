@@ -1,15 +1,19 @@
 """Finding an ending that fits a budget."""
 
 import codecs
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from tokenloom.sampling.constraints.automaton import Automaton, State
 from tokenloom.sampling.constraints.limits import Clock
-from tokenloom.sampling.constraints.spelling import Spelling
+from tokenloom.sampling.constraints.spelling import Spelling, allows, tokens_in
+from tokenloom.sampling.guide import Mask
 
 _TRIED = 16  # the shortest ending in bytes is not always the shortest in tokens
+_SEARCHED = 2  # of these, how many are also spelled in the fewest tokens there are
+_FEW_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +26,29 @@ class Place:
     owed: bytes = b""
     partial: bytes = b""
 
-    def after(self, tokens: list[int], clock: Clock) -> "Place":
-        if not tokens:
+    def after(self, data: bytes, clock: Clock) -> "Place":
+        if not data:
             return self
-        data = self.partial + b"".join([self.spelling.pieces[token] for token in tokens])[len(self.owed) :]
+        data = self.partial + data[len(self.owed) :]
         text, used = codecs.utf_8_decode(data, "strict", False)
         return Place(self.automaton, self.spelling, self.automaton.read(self.state, text, clock), b"", data[used:])
+
+    @property
+    def alive(self) -> bool:
+        return self.state.distance < math.inf
+
+    def without_repeats(self, mask: Mask, clock: Clock) -> Mask:
+        """Take out of llguidance's mask the tokens that would repeat an item of an array of unique items."""
+        if not self.state.guarded:
+            return mask
+        suspects = tokens_in(mask)
+        if len(suspects) > _FEW_TOKENS:
+            rests = (rest.encode()[len(self.partial) :] for rest in self.automaton.repeats(self.state))
+            heads = {lead + rest for rest in rests if rest for lead in (b"", b" ")}
+            near = {token for head in heads for token in self.spelling.within(head) + self.spelling.starting_with(head)}
+            suspects = [token for token in near if token < self.spelling.width and allows(mask, token)]
+        pieces = self.spelling.pieces
+        return mask & ~self.spelling.mask(token for token in suspects if not self.after(pieces[token], clock).alive)
 
     def fits(self, budget: int, clock: Clock) -> bool:
         # An ending never takes more tokens than bytes, so far from the budget there is nothing to tokenize.
@@ -46,12 +67,13 @@ class Place:
             starts = [(c.encode()[len(self.partial) :], self.automaton.read(self.state, c, clock)) for c in letters]
             starts.sort(key=lambda start: start[1].distance)
         texts = ((head, text.encode()) for head, state in starts for text in self.automaton.endings(state, clock))
-        for head, text in islice(texts, _TRIED):
+        for index, (head, text) in enumerate(islice(texts, _TRIED)):
             clock.check()
-            for parts in [[head + text], [head, text]] if head else [[text]]:
-                tokens = sum(map(self.spelling.tokenize, parts), ())
-                if max(tokens, default=0) < self.spelling.width:
-                    yield tokens
+            for spell in [self.spelling.tokenize, self.spelling.fewest][: 1 + (index < _SEARCHED)]:
+                for parts in [[head + text], [head, text]] if head else [[text]]:
+                    tokens = sum(map(spell, parts), ())
+                    if max(tokens, default=0) < self.spelling.width:
+                        yield tokens
 
 
 def _code_points(partial: bytes) -> tuple[int, int]:

@@ -8,26 +8,25 @@ from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.limits import (
     MAX_LARK_LENGTH,
     MAX_OPTIONALS,
-    MAX_SHORTEST_MATCH,
-    ConstraintError,
+    Clock,
     at_most,
 )
-from tokenloom.sampling.constraints.nodes import Chain, Chars, Lexeme, Node, Overlap, Repeat, Text
+from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Lexeme, Node, Overlap, Repeat, Text
 
 
-def write(root: Node, automaton: Automaton, label: str = "start") -> str:
+def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", limit: int = MAX_LARK_LENGTH) -> str:
     """One definition a node. Nodes that match nothing are left out, or llguidance would walk into them."""
+    automaton.check_matches()
     shortest = automaton.shortest
-    if shortest[root] == math.inf:
-        raise ConstraintError("matches no text that this model can write.")
-    longest = max(length for length in shortest.values() if length < math.inf)
-    at_most(int(longest), MAX_SHORTEST_MATCH, "bytes in the shortest match of one of its parts")
     names: dict[tuple[Node, bool], str] = {}
     todo: list[tuple[Node, bool]] = []
 
     def name(node: Node, terminal: bool) -> str:
         if isinstance(node, Text):
-            return json.dumps(node.text, ensure_ascii=False).replace("\x7f", r"\u007f")
+            # The lexer is greedy and never backs up, so texts outside a lexeme are read a character at a time.
+            return _literal(node.text) if terminal else f"({' '.join(map(_literal, node.text))})"
+        if isinstance(node, Distinct):
+            return name(node.parts[0], terminal)
         key = (node.parts[0], True) if isinstance(node, Lexeme) else (node, terminal)
         if isinstance(key[0], Text):
             return name(*key)
@@ -39,6 +38,7 @@ def write(root: Node, automaton: Automaton, label: str = "start") -> str:
     lines = [f"{label}: {name(root, False)}"]
     size = optionals = 0
     for node, terminal in todo:
+        clock.check()
         parts = [name(part, terminal) for part in node.parts if shortest[part] < math.inf]
         if isinstance(node, Chars):
             body = "/[" + "".join(rf"\x{{{first:x}}}-\x{{{end - 1:x}}}" for first, end in node.spans) + "]/"
@@ -49,8 +49,12 @@ def write(root: Node, automaton: Automaton, label: str = "start") -> str:
         else:
             body = (" " if isinstance(node, Chain) else " | ").join(parts) or '""'
         lines.append(f"{names[node, terminal]}: {body}")
-        at_most(size := size + len(lines[-1]), MAX_LARK_LENGTH, "or more characters once written as a grammar")
+        at_most(size := size + len(lines[-1]), limit, "or more characters once written as a grammar")
         if terminal and isinstance(node, Chain):
             optionals += sum(not shortest[a] and not shortest[b] for a, b in pairwise(node.parts))
             at_most(optionals, MAX_OPTIONALS, "or more optional parts side by side")
     return "\n".join(lines)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

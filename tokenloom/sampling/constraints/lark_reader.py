@@ -1,0 +1,196 @@
+"""A caller's Lark grammar, held to the bounds of a regex before llguidance sees it, and given Python's regexes.
+
+The grammar is parsed only as far as those bounds need. llguidance reports what is wrong with its syntax.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from tokenloom.sampling.constraints import lark_writer, limits, nodes, regex
+from tokenloom.sampling.constraints.automaton import Automaton
+from tokenloom.sampling.constraints.limits import Clock, ConstraintError, OutOfTimeError, at_most
+from tokenloom.sampling.constraints.nodes import Chain, Either, Node, Repeat, Text
+
+_OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?:#|//)[^\n]*|/(?P<regex>(?:\\.|[^/\\])*+)/?(?P<flags>[imsux]*)', re.S)
+_DEFINITION = re.compile(r"^[ \t?!]*+(?:(?P<name>[\w-]++)[^:\n]*+:++|%ignore\b)(?P<body>(?:.|\n\s*+\|)*+)", re.M)
+_TOKEN = re.compile(
+    r'->\s*[\w-]+|"(?P<text>x*)"(?:\s*\.\.\s*"x*")?i?|(?P<name>[\w-]+)|(?P<sign>[][()|?*+])'
+    r"|(?:\{|~(?=\s*\d))\s*(?P<least>\d*)\s*(?P<range>,|\.\.)?\s*(?P<most>\d*)"
+)
+_COUNTS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+_REFUSED = {
+    r"%(?!import\b|ignore\b)\w*": "a directive other than %import and %ignore",
+    r"<[^\s>]{0,40}>?": "a special token",
+    r"\b(?:max_tokens|temperature|stop)\s*=": "this rule option",
+}
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Name(Node):
+    name: str
+
+
+@dataclass(frozen=True)
+class _Size:
+    """Of a terminal once llguidance has written out its repeats and the terminals that it names."""
+
+    pieces: int = 1
+    optionals: int = 0
+    count: int = 1  # the largest product of nested repeats
+
+
+def translate(grammar: str, clock: Clock) -> str:
+    at_most(len(grammar), limits.MAX_GRAMMAR_LENGTH, "characters")
+    labels: dict[str, str] = {}
+    definitions: list[str] = []
+    shortest: dict[str, float] = {}
+    sizes: dict[str, _Size] = {}
+
+    def replace(found: re.Match[str]) -> str:
+        if found["regex"] is None:
+            return found[0] if found[0].startswith('"') else ""
+        pattern = f"(?{found['flags']}){found['regex']}" if found["flags"] else found["regex"]
+        if pattern not in labels:
+            label = labels[pattern] = f"REGEX__{len(labels)}"
+            lines, shortest[label], sizes[label] = _terminal(pattern, label, found, clock)
+            definitions.append(lines)
+        return " " + labels[pattern]
+
+    grammar = _OPAQUE.sub(replace, grammar)
+    # With each string blanked out to its length, nothing inside one can be taken for syntax.
+    bare = _OPAQUE.sub(lambda found: '"' + "x" * (len(found[0]) - 2) + '"', grammar)
+    for pattern, what in _REFUSED.items():
+        if found := re.search(pattern, bare):
+            raise ConstraintError(f"{what} ({found[0]:.40}) at {_place(found)} is not supported.")
+    at_most(sum(map(bare.count, ":([")), limits.MAX_DEPTH, "definitions and brackets")
+    bodies = {
+        found["name"] or f"%IGNORE at {_place(found)}": _parse(_TOKEN.finditer(found["body"]), 0)
+        for found in _DEFINITION.finditer(bare)
+    }
+    _check_sizes(bodies, sizes, clock)
+    _check_shortest(bodies, shortest, clock)
+    grammar = "\n".join([grammar, *definitions])
+    at_most(len(grammar), limits.MAX_LARK_LENGTH, "characters once its regexes are written out")
+    return grammar
+
+
+def _place(found: re.Match[str]) -> str:
+    before = found.string[: found.start()].split("\n")
+    return f"line {len(before)}, column {len(before[-1]) + 1}"
+
+
+def _terminal(pattern: str, label: str, found: re.Match[str], clock: Clock) -> tuple[str, float, _Size]:
+    """A regex's definitions, the length of its shortest match, and its size."""
+    try:
+        root = nodes.lexeme(regex.fullmatch(pattern, clock, lookahead=False))
+        automaton = Automaton(root, clock)
+        lines, shortest = lark_writer.write(root, automaton, clock, label), automaton.shortest[root]
+    except OutOfTimeError:
+        raise
+    except ConstraintError as error:
+        raise ConstraintError(f"/{pattern:.60}/ at {_place(found)}: {error}") from None
+    pieces = max(len(automaton.shortest), int(shortest))
+    return lines, shortest, _Size(pieces, lines.count("{0,") + lines.count('""'))
+
+
+def _parse(tokens: Iterator[re.Match[str]], depth: int) -> Node:
+    """The alternatives up to a closing bracket, or up to the definition's end."""
+    at_most(depth, limits.MAX_NESTING, "levels of nesting")
+    branches: list[list[Node]] = [[]]
+    for token in tokens:
+        sign, parts = token["sign"], branches[-1]
+        if token["text"] is not None:
+            parts.append(Text(text=token["text"]))
+        elif token["name"]:
+            parts.append(_Name(name=token["name"]))
+        elif sign in ("(", "["):
+            inner = _parse(tokens, depth + 1)
+            parts.append(inner if sign == "(" else Repeat((inner,), least=0, most=1))
+        elif sign in (")", "]") and depth:
+            break
+        elif sign == "|":
+            branches.append([])
+        elif parts and (sign in _COUNTS or token["least"] is not None):
+            least, most = _COUNTS.get(sign) or _counts(token)
+            parts[-1] = Repeat((parts[-1],), least=least, most=most)
+    return Either(tuple(Chain(tuple(parts)) for parts in branches))
+
+
+def _counts(token: re.Match[str]) -> tuple[int, int | None]:
+    least, most = (int(token[name].lstrip("0")[:18] or 0) if token[name] else None for name in ("least", "most"))
+    return least or 0, most if token["range"] else least
+
+
+def _names(node: Node) -> Iterator[str]:
+    return (part.name for part in nodes.bottom_up(node) if isinstance(part, _Name))
+
+
+def _check_sizes(bodies: dict[str, Node], sizes: dict[str, _Size], clock: Clock) -> None:
+    """llguidance writes terminals out in full, so a few that each name the next twice would exhaust it."""
+    terminals = {name: Counter(_names(body)) for name, body in bodies.items() if name.lstrip("_%")[:1].isupper()}
+    try:
+        for name in filter(terminals.__contains__, TopologicalSorter(terminals).static_order()):
+            clock.check()
+            size = sizes[name] = _size(bodies[name], sizes)
+            at_most(size.pieces, limits.MAX_TERMINAL, f"pieces in the terminal {name:.40}")
+            at_most(size.optionals, limits.MAX_OPTIONALS, f"optional parts in the terminal {name:.40}")
+    except CycleError as error:
+        raise ConstraintError(f"the terminal {error.args[1][0]:.40} contains itself; only rules may.") from None
+    for name, body in bodies.items():
+        clock.check()
+        count = _size(body, sizes if name in terminals else {}).count
+        at_most(count, limits.MAX_COUNT, f"repetitions in {name:.40}, counting nested repeats as their product")
+
+
+def _size(node: Node, sizes: dict[str, _Size]) -> _Size:
+    if isinstance(node, _Name):
+        return sizes.get(node.name, _Size())
+    if not node.parts:
+        return _Size(optionals=int(not (isinstance(node, Text) and node.text)))
+    parts = [_size(part, sizes) for part in node.parts]
+    size = _Size(sum(p.pieces for p in parts), sum(p.optionals for p in parts), max(p.count for p in parts))
+    if not isinstance(node, Repeat):
+        return size
+    optionals = size.optionals + (node.least == 0)
+    return _Size(size.pieces * max(1, node.least), optionals, size.count * max(1, node.most or node.least))
+
+
+def _check_shortest(bodies: dict[str, Node], shortest: dict[str, float], clock: Clock) -> None:
+    shortest |= dict.fromkeys(bodies, math.inf)
+    users: dict[str, dict[str, None]] = {}
+    for name, body in bodies.items():
+        for used in _names(body):
+            users.setdefault(used, {})[name] = None
+    todo = dict.fromkeys(bodies)
+    while todo:
+        clock.check()
+        name, _ = todo.popitem()
+        if (length := _shortest(bodies[name], shortest, [])) < shortest[name]:
+            shortest[name] = length
+            todo |= users.get(name, {})
+    for name, body in bodies.items():
+        lengths: list[float] = []
+        _shortest(body, shortest, lengths)
+        longest = max((length for length in lengths if length < math.inf), default=0)
+        at_most(int(longest), limits.MAX_SHORTEST_MATCH, f"bytes in the shortest match of a part of {name:.40}")
+    if shortest.get("start") == math.inf:
+        raise ConstraintError("matches no text: the rule start has no way to end.")
+
+
+def _shortest(node: Node, shortest: dict[str, float], lengths: list[float]) -> float:
+    """The length of a node's shortest match. That of each of its parts is added to `lengths`."""
+    parts = [_shortest(part, shortest, lengths) for part in node.parts]
+    if isinstance(node, _Name):
+        length = shortest.get(node.name, 1)  # an imported terminal, or a mistake that llguidance will name
+    elif isinstance(node, Text):
+        length = len(node.text)
+    elif isinstance(node, Repeat):
+        length = node.least and node.least * parts[0]
+    else:
+        length = sum(parts) if isinstance(node, Chain) else min(parts)
+    lengths.append(length if length == math.inf else min(length, 10**18))
+    return lengths[-1]
