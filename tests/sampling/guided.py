@@ -44,9 +44,12 @@ class Driver:
         self.ids = {piece: token for token, piece in enumerate(self.vocabulary.pieces) if piece}
         self._sizes = np.array([len(piece) for piece in self.vocabulary.pieces])
 
-    def guide(self, kind, value, budget=1000, **options):
+    def guide(self, kind, value, budget=1000, whitespace="model", **options):
         options = {"finish_match": True, "end_tokens": self.vocabulary.end_tokens} | options
-        return self.compiler.compile(kind and Constraint(kind, value), budget=budget, **options)
+        return self.compiler.compile(kind and Constraint(kind, value, whitespace), budget=budget, **options)
+
+    def allowed(self, guide):
+        return np.arange(self.vocabulary.size) if (mask := guide.mask()) is None else allowed(mask)
 
     def spell(self, tokens):
         return b"".join(self.vocabulary.pieces[token] for token in tokens)
@@ -56,7 +59,7 @@ class Driver:
         rng, guide = random.Random(seed), self.guide(kind, value, budget, **options)
         tokens, steps = list(guide.begin()), 0
         while not guide.finished and len(tokens) < budget:
-            choices = allowed(guide.mask())
+            choices = self.allowed(guide)
             short = choices[self._sizes[choices] <= 1]
             tokens += guide.advance(int(rng.choice(short if len(short) and rng.random() < 0.5 else choices)))
             steps += 1
@@ -73,12 +76,29 @@ class Driver:
             rest, mask = goal[len(done) :], guide.mask()
             wishes = [self.ids.get(rest[:size]) for size in range(min(len(rest), 32), 0, -1)]
             wishes = [token for token in wishes if token is not None] if rest else self.vocabulary.end_tokens
-            token = next((token for token in wishes if mask[token // 32] >> token % 32 & 1), None)
+            token = next((token for token in wishes if mask is None or mask[token // 32] >> token % 32 & 1), None)
             if token is None:
                 break
             tokens += guide.advance(token)
             steps += 1
         return Answer(tokens, self.spell(tokens), steps, guide.finished, guide.steered)
+
+    def follow(self, kind, value, tokens, budget=5000, **options):
+        """What comes of a model that would write just these tokens if it were left free."""
+        guide, answer = self.guide(kind, value, budget, **options), []
+        for token in tokens:
+            if guide.finished or answer != tokens[: len(answer)] or token not in self.allowed(guide):
+                break
+            answer += guide.advance(token)
+        return answer
+
+    def split(self, text, rng):
+        """Any of the ways to spell a text in tokens, as a model is free to choose."""
+        rest, tokens = text.encode(), []
+        while rest:
+            size = rng.choice([size for size in range(1, min(len(rest), 32) + 1) if rest[:size] in self.ids])
+            tokens, rest = [*tokens, self.ids[rest[:size]]], rest[size:]
+        return tokens
 
     def accepts(self, kind, value, text, **options):
         answer = self.write(kind, value, text, **options)

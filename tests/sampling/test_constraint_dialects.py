@@ -5,6 +5,7 @@ import ipaddress
 import json
 import re
 import uuid
+from functools import partial
 from typing import Annotated, Literal
 
 import pytest
@@ -94,10 +95,10 @@ def test_what_pydantic_emits_is_answered_with_what_it_reads(annotation):
         adapter.validate_json(text)
 
 
-def test_properties_keep_their_order_and_whitespace_is_never_allowed():
-    schema = {"properties": {"z": {}, "a": {}}}
-    assert driver().accepts("json_schema", schema, '{"z":1,"a":2}')
-    assert not any(driver().accepts("json_schema", schema, text) for text in ('{"a":2,"z":1}', '{"z": 1}', " {}"))
+def test_properties_keep_their_order_and_compact_json_has_no_whitespace():
+    accepts = partial(driver().accepts, "json_schema", {"properties": {"z": {}, "a": {}}}, whitespace="compact")
+    assert accepts('{"z":1,"a":2}')
+    assert not any(map(accepts, ('{"a":2,"z":1}', '{"z": 1}', " {}")))
 
 
 @pytest.mark.parametrize(
@@ -130,12 +131,16 @@ def test_properties_keep_their_order_and_whitespace_is_never_allowed():
         ("json_schema", {"minLength": -1}, "minLength"),
         ("json_schema", {"multipleOf": 0}, "multipleOf"),
         ("json_schema", {"items": 3}, "object or a boolean"),
-        ("json_schema", {"items": {"not": {}}}, "keyword not"),
-        ("json_schema", {"uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"minProperties": 2}, "minProperties"),
-        ("json_schema", {"format": "colour"}, "colour"),
         ("json_schema", {"pattern": r"(a)\1"}, "pattern.*back-reference"),
-        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "integer"}]}, "matches no text"),
+        ("json_schema", {"properties": {"a/b": {"items": {"type": "text"}}}}, "at #/properties/a~1b/items/type: "),
+        ("json_schema", {"anyOf": [{"pattern": "ab(?<=b)"}]}, "at #/anyOf/0/pattern: .* at position 2 "),
+        ("json_schema", {"patternProperties": {"a)": {}}}, "at #/patternProperties: .* at position 1"),
+        ("regex", r"[\b]\\b\b", "at position 7 "),
+        ("regex", "ab(c", "at position 2"),
+        ("grammar", 'start: A\nA: "a" /b(/', "at line 2, column 8: .* at position 1"),
+        ("grammar", "start: /a/ A # b\nA: /b/ )", "line 2, column 8"),
         ("json_schema", {"$ref": "other.json"}, "into this schema"),
         ("json_schema", {"$ref": "#/$defs/gone"}, "nothing"),
         ("json_schema", {"$ref": "#"}, "itself"),

@@ -15,17 +15,25 @@ SUMS = 'start: sum\nsum: term ("+" term)*  // a comment with <marks>\nterm: /\\d
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_fixed_text_costs_no_sampled_steps(name):
-    sentence = "The flamingos 🦩🦩🦩 stood in the 鬱蒼 woods. Were they pink? "
-    answer = driver(name).write("regex", re.escape(sentence) + "(yes|no)", sentence + "no")
-    assert (answer.text, answer.finished) == (sentence + "no", True)
-    assert answer.steps <= 2
-    assert not driver(name).vocabulary.end_tokens & set(answer.tokens)
+def test_once_the_model_is_overruled_fixed_text_costs_no_sampled_steps(name):
+    model, sentence = driver(name), "The flamingos 🦩🦩🦩 stood in the 鬱蒼 woods. Were they pink? " * 3
+    guide = model.guide("regex", re.escape(sentence) + "(yes|no)")
+    written = model.spell(guide.advance(model.ids[b"z"])).decode()
+    assert written in (sentence, sentence[:-1])
 
 
 def test_forced_text_is_tokenized_as_the_tokenizer_would():
-    text = "Unquestionably, tokenization's idiosyncrasies matter."
-    assert driver().guide("choice", [text]).begin() == driver().vocabulary.encode(text)
+    text = "Unquestionably, tokenization's idiosyncrasies matter. " * 9 + "Truly."
+    guide = driver().guide("choice", [text])
+    assert guide.draft(500)[:9] == driver().vocabulary.encode(text)[:9]
+    assert guide.advance(driver().ids[b"z"]) == driver().vocabulary.encode(text) and guide.finished
+
+
+def test_a_forced_run_ends_before_a_token_that_could_reach_past_it():
+    model = driver()
+    guide = model.guide("regex", "The answer is (yes|no)")
+    assert model.spell(guide.advance(model.ids[b"z"])) == b"The answer is"
+    assert model.ids[b" yes"] in allowed(guide.mask())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -112,7 +120,7 @@ def test_a_token_outside_the_mask_fails_that_answer_alone():
 
 
 def test_an_answer_whose_masks_would_stall_the_worker_fails():
-    with pytest.raises(GenerationError, match="too complex"):
+    with pytest.raises(RequestError, match="too complex"):
         driver().write("regex", "(.{0,40}[a-m]){40}z", "a black camel came back " * 40)
 
 
@@ -147,7 +155,14 @@ HOSTILE = {
     "optional terminals": ("grammar", "start: A\nA: " + '"a"? ' * 4000, "optional"),
     "counts in a terminal": ("grammar", "start: /((a{999}){999}){999}/", "repetitions"),
     "counted groups": ("grammar", 'start: A\nA: (("a"{999}){999}){999}', "pieces"),
-    "long rule": ("grammar", 'start: "a"{99999999}', "complex"),
+    "long rule": ("grammar", 'start: "a"{99999999}', "repetitions"),
+    "counted groups in a rule": ("grammar", 'start: (("a"{1,999}){1,999}){1,999}', "repetitions"),
+    "huge after a choice": ("grammar", 'start: ("x"|"y") B{9999}\nB: /a{4000}/', "shortest match"),
+    "huge at once": ("grammar", "start: B~9999\nB: /a{4000}/", "shortest match"),
+    "doubling rules": ("grammar", chained(40, "A{0}: A{1} A{1}").lower(), "shortest match"),
+    "chained counts": ("grammar", chained(990, "A{0}: A{1}{{1,100000000}}").lower(), "repetitions"),
+    "chained smaller counts": ("grammar", chained(990, "A{0}: A{1}{{1,99999}}").lower(), "large|complex|repetitions"),
+    "huge ignored text": ("grammar", 'start: "a"\n%ignore ("b"{999}){999}', "pieces"),
 }
 
 

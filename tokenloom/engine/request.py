@@ -99,7 +99,7 @@ class Request(SamplingParams):
     def constraint(self) -> Constraint | None:
         for kind in _CONSTRAINTS:
             if (value := getattr(self, kind)) is not None:
-                return Constraint(kind, value)
+                return Constraint(kind, value, self.json_whitespace or "model")
         return None
 
 

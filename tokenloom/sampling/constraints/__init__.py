@@ -11,7 +11,7 @@ from tokenloom.sampling.constraints import lark_reader, lark_writer, limits, nod
 from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.grammar import Grammar
 from tokenloom.sampling.constraints.guides import HealingGuide
-from tokenloom.sampling.constraints.limits import CompileClock, blaming
+from tokenloom.sampling.constraints.limits import CompileClock, ConstraintError, blaming
 from tokenloom.sampling.constraints.nodes import Node
 from tokenloom.sampling.constraints.source import source_of
 from tokenloom.sampling.constraints.spelling import Spelling
@@ -59,7 +59,11 @@ class Compiler:
     def _translate(self, kind: str, source: str, compact: bool) -> Grammar:
         clock = CompileClock.for_text(source if kind == "json_schema" else "")
         if kind == "grammar":
-            return Grammar(kind, self.spelling, lark_reader.translate(source, clock))
+            lark = lark_reader.translate(source, clock)
+            try:
+                return Grammar(kind, self.spelling, lark)
+            except ConstraintError as error:
+                raise ConstraintError(lark_reader.located(source, str(error))) from None
         if kind == "json_schema":
             layout = syntax.COMPACT if compact else syntax.JSON
             translation = schema.translation(source, layout, True)
@@ -71,5 +75,5 @@ class Compiler:
         self, name: str, root: Node, clock: CompileClock, warnings: tuple[str, ...] = (), scale: int = 1
     ) -> Grammar:
         automaton = Automaton(root, clock, self.spelling.fillers, self.spelling.missing, limits.MAX_NODES * scale)
-        lark = lark_writer.write(root, automaton, clock, limit=limits.MAX_LARK_LENGTH * scale)
+        lark = lark_writer.write(root, automaton, clock, scale=scale)
         return Grammar(name, self.spelling, lark, automaton, warnings)

@@ -57,7 +57,9 @@ _States = tuple[State, ...]  # one for each part of an overlap
 class Automaton:
     """`fillers` are the ASCII characters to prefer in an ending; `missing` are bytes that it cannot hold."""
 
-    def __init__(self, root: Node, clock: Clock, fillers: str = _ASCII, missing: bytes = b"", limit: int = MAX_NODES) -> None:
+    def __init__(
+        self, root: Node, clock: Clock, fillers: str = _ASCII, missing: bytes = b"", limit: int = MAX_NODES
+    ) -> None:
         self._fillers, self._missing = fillers, frozenset(missing)
         self._cache: dict[Any, Any] = {}
         self.shortest: dict[Node, float] = {}  # in bytes; infinite where nothing matches

@@ -21,6 +21,7 @@ _TOKEN = re.compile(
     r'->\s*[\w-]+|"(?P<text>x*)"(?:\s*\.\.\s*"x*")?i?|(?P<name>[\w-]+)|(?P<sign>[][()|?*+])'
     r"|(?:\{|~(?=\s*\d))\s*(?P<least>\d*)\s*(?P<range>,|\.\.)?\s*(?P<most>\d*)"
 )
+_LABEL = "REGEX__{:05}"
 _COUNTS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _REFUSED = {
     r"%(?!import\b|ignore\b)\w*": "a directive other than %import and %ignore",
@@ -52,24 +53,26 @@ def translate(grammar: str, clock: Clock) -> str:
 
     def replace(found: re.Match[str]) -> str:
         if found["regex"] is None:
-            return found[0] if found[0].startswith('"') else ""
+            return _stand_in(found)
         pattern = f"(?{found['flags']}){found['regex']}" if found["flags"] else found["regex"]
         if pattern not in labels:
-            label = labels[pattern] = f"REGEX__{len(labels)}"
+            label = labels[pattern] = _LABEL.format(len(labels))
             lines, shortest[label], sizes[label] = _terminal(pattern, label, found, clock)
             definitions.append(lines)
         return " " + labels[pattern]
 
-    grammar = _OPAQUE.sub(replace, grammar)
+    source, grammar = grammar, _OPAQUE.sub(replace, grammar)
     # With each string blanked out to its length, nothing inside one can be taken for syntax.
     bare = _OPAQUE.sub(lambda found: '"' + "x" * (len(found[0]) - 2) + '"', grammar)
     for pattern, what in _REFUSED.items():
         if found := re.search(pattern, bare):
-            raise ConstraintError(f"{what} ({found[0]:.40}) at {_place(found)} is not supported.")
+            raise ConstraintError(
+                f"{what} ({found[0]:.40}) at {_place_before(source, found.start())} is not supported."
+            )
     at_most(sum(map(bare.count, ":([")), limits.MAX_DEPTH, "definitions and brackets")
     bodies = {
-        found["name"] or f"%IGNORE at {_place(found)}": _parse(_TOKEN.finditer(found["body"]), 0)
-        for found in _DEFINITION.finditer(bare)
+        found["name"] or f"%IGNORE-{index}": _parse(_TOKEN.finditer(found["body"]), 0)
+        for index, found in enumerate(_DEFINITION.finditer(bare))
     }
     _check_sizes(bodies, sizes, clock)
     _check_shortest(bodies, shortest, clock)
@@ -78,8 +81,35 @@ def translate(grammar: str, clock: Clock) -> str:
     return grammar
 
 
-def _place(found: re.Match[str]) -> str:
-    before = found.string[: found.start()].split("\n")
+def located(source: str, problem: str) -> str:
+    """llguidance's complaint about a translated grammar, with its place as the caller wrote it."""
+    lines = _OPAQUE.sub(_stand_in, source).split("\n")
+
+    def place(found: re.Match[str]) -> str:
+        offset = sum(len(line) + 1 for line in lines[: int(found["line"]) - 1]) + int(found["column"]) - 1
+        return f"at {_place_before(source, offset)}:"
+
+    return re.sub(r"(?:at )?(?P<line>\d+)\((?P<column>\d+)\):", place, problem, count=1)
+
+
+def _stand_in(found: re.Match[str]) -> str:
+    """What a string, a comment or a regex becomes, but for the number in a regex's label."""
+    if found["regex"] is not None:
+        return " " + _LABEL.format(0)
+    return found[0] if found[0].startswith('"') else ""
+
+
+def _place_before(source: str, offset: int) -> str:
+    """Where an offset into the translated grammar was in the caller's."""
+    for found in _OPAQUE.finditer(source):
+        if found.start() >= offset:
+            break
+        offset = max(found.start(), offset + len(found[0]) - len(_stand_in(found)))
+    return _place(source, offset)
+
+
+def _place(source: str, offset: int) -> str:
+    before = source[:offset].split("\n")
     return f"line {len(before)}, column {len(before[-1]) + 1}"
 
 
@@ -92,7 +122,7 @@ def _terminal(pattern: str, label: str, found: re.Match[str], clock: Clock) -> t
     except OutOfTimeError:
         raise
     except ConstraintError as error:
-        raise ConstraintError(f"/{pattern:.60}/ at {_place(found)}: {error}") from None
+        raise ConstraintError(f"/{pattern:.60}/ at {_place(found.string, found.start())}: {error}") from None
     pieces = max(len(automaton.shortest), int(shortest))
     return lines, shortest, _Size(pieces, lines.count("{0,") + lines.count('""'))
 
@@ -144,6 +174,8 @@ def _check_sizes(bodies: dict[str, Node], sizes: dict[str, _Size], clock: Clock)
         clock.check()
         count = _size(body, sizes if name in terminals else {}).count
         at_most(count, limits.MAX_COUNT, f"repetitions in {name:.40}, counting nested repeats as their product")
+    rules = (node for name, body in bodies.items() if name not in terminals for node in nodes.bottom_up(body))
+    limits.check_counts(node.most or node.least for node in rules if isinstance(node, Repeat))
 
 
 def _size(node: Node, sizes: dict[str, _Size]) -> _Size:

@@ -10,11 +10,12 @@ from tokenloom.sampling.constraints.limits import (
     MAX_OPTIONALS,
     Clock,
     at_most,
+    check_counts,
 )
 from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Lexeme, Node, Overlap, Repeat, Text
 
 
-def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", limit: int = MAX_LARK_LENGTH) -> str:
+def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", scale: int = 1) -> str:
     """One definition a node. Nodes that match nothing are left out, or llguidance would walk into them."""
     automaton.check_matches()
     shortest = automaton.shortest
@@ -49,10 +50,12 @@ def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", 
         else:
             body = (" " if isinstance(node, Chain) else " | ").join(parts) or '""'
         lines.append(f"{names[node, terminal]}: {body}")
-        at_most(size := size + len(lines[-1]), limit, "or more characters once written as a grammar")
+        at_most(size := size + len(lines[-1]), MAX_LARK_LENGTH * scale, "or more characters once written as a grammar")
         if terminal and isinstance(node, Chain):
             optionals += sum(not shortest[a] and not shortest[b] for a, b in pairwise(node.parts))
             at_most(optionals, MAX_OPTIONALS, "or more optional parts side by side")
+    counted = (node for node, terminal in todo if isinstance(node, Repeat) and not terminal)
+    check_counts((node.most or node.least for node in counted), scale)
     return "\n".join(lines)
 
 

@@ -21,7 +21,9 @@ def items(firsts: list[Node], other: Node, separator: Node, least: int, most: in
     return chain(firsts[0], tail)
 
 
-def members(named: list[Member], other: Node, separator: Node, least: int, most: int | None, *, any_order: bool) -> Node:
+def members(
+    named: list[Member], other: Node, separator: Node, least: int, most: int | None, *, any_order: bool
+) -> Node:
     """The named members, and then any number of `other`."""
     named = [(member, needed) for member, needed in named if needed or member is not NOTHING]
     least = max(1, least)

@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -14,6 +14,7 @@ MAX_GRAMMAR_LENGTH = 50_000
 MAX_DOCUMENT_LENGTH = 500_000  # a schema or a list of choices, as JSON
 MAX_NESTING = 64
 MAX_COUNT = 100_000  # of a repeat, multiplied by the counts of the repeats around it
+MAX_COUNT_DIGITS = 1_000
 MAX_NODES = 60_000
 MAX_DEPTH = 1_000  # of a grammar: llguidance recurses, and from about 3,000 overflows the stack and kills the process
 MAX_OPTIONALS = 300  # side by side in a terminal, where llguidance's time is cubic and no fuel bounds it
@@ -105,6 +106,12 @@ class CompileClock(Clock):
             CompileClock._next_turn = turn + self._TURN
             time.sleep(turn - now)
             self._pause_at = self.left - self._TURN
+
+
+def check_counts(counts: Iterable[int], scale: int = 1) -> None:
+    """llguidance writes a counted repeat outside a terminal as a few dozen rules for each digit of its count."""
+    digits = sum(len(str(count)) for count in counts if count > 1)
+    at_most(digits, MAX_COUNT_DIGITS * scale, "digits in all the counts of its repetitions")
 
 
 def at_most(count: int, limit: int, what: str) -> None:

@@ -26,7 +26,11 @@ class Members:
     def certain(self, schema: Keywords, name: str) -> list[Any]:
         """The subschemas that every validator applies to a member."""
         patterns = self._strings.matching(schema, name, wide=False)
-        if not patterns and name not in schema.get("properties", ()) and self._strings.matching(schema, name, wide=True):
+        if (
+            not patterns
+            and name not in schema.get("properties", ())
+            and self._strings.matching(schema, name, wide=True)
+        ):
             return []
         return applying(schema, name, patterns)
 

@@ -156,7 +156,9 @@ class _Translator:
             self._clock.check()
             if isinstance(value, list):
                 items = [Keywords(enum=keyed([item])) for item in value]
-                options.append(self._array((Keywords(prefixItems=items, items=False, minItems=len(value)), *case), style))
+                options.append(
+                    self._array((Keywords(prefixItems=items, items=False, minItems=len(value)), *case), style)
+                )
             elif isinstance(value, dict):
                 members = {name: Keywords(enum=keyed([item])) for name, item in value.items()}
                 fixed = Keywords(properties=members, required=list(value), additionalProperties=False)

@@ -75,7 +75,9 @@ class Syntax:
 
     def _bracketed(self, opening: str, inside: Node, closing: str, may_be_empty: bool) -> Node:
         filled = chain(inside, self._mark(closing, before=_GAP))
-        return chain(self._mark(opening, after=_GAP), either([filled, self._mark(closing) if may_be_empty else NOTHING]))
+        return chain(
+            self._mark(opening, after=_GAP), either([filled, self._mark(closing) if may_be_empty else NOTHING])
+        )
 
     def _mark(self, mark: str, *, before: Node = EMPTY, after: Node = EMPTY) -> Node:
         return _mark(mark, EMPTY, EMPTY) if self.compact else _mark(mark, before, after)
