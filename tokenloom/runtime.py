@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from tokenloom.chat.template import Chat
+from tokenloom.chat import Chat
 from tokenloom.config import EngineConfig
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
@@ -50,7 +50,7 @@ class Runtime:
             default_adapter=getattr(loaded, "default_adapter", 0),
             defaults=getattr(loaded, "sampling_defaults", None) if config.model_defaults else None,
         )
-        self.chat = Chat(self.vocabulary, config.chat_template, self.context)
+        self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
         self.worker = Worker(Engine(model, self.vocabulary.size, self.policy), config.max_waiting)
 
     def require(self, task: str) -> None:
@@ -76,6 +76,7 @@ class Runtime:
             "draft_model": self.config.draft_model,
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,
+            "chat_format": self.chat.format_name,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,
             "limits": {

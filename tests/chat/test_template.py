@@ -1,3 +1,4 @@
+import math
 import random
 from functools import cache
 from pathlib import Path
@@ -8,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests.tiny import END, SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
-from tokenloom.chat.template import Chat
+from tokenloom.chat import Chat, Conversation
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.sampling.vocabulary import Vocabulary
 
@@ -21,12 +22,22 @@ HI = [{"role": "user", "content": "Hi"}]
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
 
 
+class Prompter(Chat):
+    """Only renders, so it needs no compiler."""
+
+    def __init__(self, tokenizer, template_file=None, context=math.inf):
+        super().__init__(Vocabulary(tokenizer, len(tokenizer)), None, context, template_file)
+
+    def encode(self, messages, tools=None, variables=None, **options):
+        return super().encode(Conversation(messages=messages, tools=tools, chat_template_kwargs=variables, **options))
+
+
 @pytest.fixture
 def chat_with(tmp_path):
     def make(template, tokenizer=None, **options):
         tokenizer = tokenizer or byte_tokenizer()
         (path := tmp_path / "template.jinja").write_bytes(template if type(template) is bytes else template.encode())
-        return Chat(Vocabulary(tokenizer, len(tokenizer)), str(path), **options)
+        return Prompter(tokenizer, str(path), **options)
 
     return make
 
@@ -34,7 +45,7 @@ def chat_with(tmp_path):
 @cache
 def smollm2():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-    return tokenizer, Chat(Vocabulary(tokenizer, len(tokenizer)), None)
+    return tokenizer, Prompter(tokenizer)
 
 
 def user(content):
@@ -150,9 +161,9 @@ def test_the_last_message_can_be_continued(chat_with):
         (user("\ud800"), "surrogate"),
         (user("a" * 10_000), "context's 100 tokens"),
         (HI * 4097, "at most 4,096"),
-        ([{"role": "assistant", "function_call": {"name": "f"}}], "function_call"),
+        ([{"role": "assistant", "audio": {"id": "a"}}], "audio"),
         ([{"role": "assistant", "tool_calls": [{}]}], "a tool call must be"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}], "JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 7}}]}], "JSON text"),
     ],
 )
 def test_malformed_messages_are_refused_by_name(chat_with, messages, problem):
@@ -175,16 +186,16 @@ def test_variables_cannot_replace_the_template_or_its_input(chat_with, name):
 
 def test_a_model_without_a_template_says_how_to_give_one():
     with pytest.raises(RequestError, match=r"no chat template.*--chat-template"):
-        Chat(Vocabulary(byte_tokenizer(), 300), None).encode(HI)
+        Prompter(byte_tokenizer()).encode(HI)
 
 
 def test_a_checkpoint_s_tool_template_is_used_only_with_tools():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = {"default": PLAIN_TEMPLATE, "tool_use": TOOLS_TEMPLATE}
-    chat = Chat(Vocabulary(tokenizer, 300), None)
+    chat = Prompter(tokenizer)
     assert text_of(chat.encode(HI, [])) == "user: Hi;"
     assert text_of(chat.encode(HI, [{"type": "function", "function": {"name": "f"}}])).startswith("tool: ")
-    assert chat.why_calls_are_unreadable() is None
+    assert chat.format_name == "hermes"
 
 
 def test_a_template_file_overrides_the_checkpoint_s_however_it_was_saved(chat_with):
@@ -205,12 +216,3 @@ def test_a_bad_template_file_stops_the_start(chat_with, saved, problem):
 def test_a_missing_template_file_stops_the_start(load, tiny_llama):
     with pytest.raises(StartupError, match=r"missing\.jinja: No such file"):
         load(tiny_llama, chat_template="missing.jinja")
-
-
-def test_calls_are_unreadable_where_tools_are_hidden_or_written_another_way(chat_with):
-    assert "cannot show tools" in smollm2()[1].why_calls_are_unreadable()
-    assert "another form" in chat_with(TOOLS_TEMPLATE.replace("<tool_call>", "[CALL]")).why_calls_are_unreadable()
-    assert chat_with(TOOLS_TEMPLATE).why_calls_are_unreadable() is None
-    tokenizer = byte_tokenizer()
-    tokenizer.add_tokens([AddedToken("<tool_call>", special=True)])
-    assert "special token" in chat_with(TOOLS_TEMPLATE, tokenizer).why_calls_are_unreadable()

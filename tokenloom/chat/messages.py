@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokenloom.errors import RequestError
@@ -17,11 +18,14 @@ LIMITS = {
     "tokens": 500_000,  # to detokenize
 }
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+NAME_CHARACTER = r"[\w.:/-]"  # of a tool's name
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients and templates each use one of them
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
-    """Copies in which content is text, and a call's arguments are an object."""
+    """Copies in which content is text or text parts, and a call's arguments are an object, or text if cut off."""
     checked = []
     for index, message in enumerate(_listed("messages", messages)):
         try:
@@ -37,7 +41,7 @@ def check_tools(tools: object) -> list[dict[str, Any]] | None:
     checked, names = _listed("tools", tools), set()
     for index, tool in enumerate(checked):
         function = _function(tool)
-        if function is None or not re.fullmatch(r"[\w.:/-]{1,128}", function["name"]):
+        if function is None or not re.fullmatch(NAME_CHARACTER + "{1,128}", function["name"]):
             raise RequestError(
                 "tools",
                 f'tool {index} must be {{"type": "function", "function": {{"name": ...}}}}, '
@@ -75,41 +79,61 @@ def _function(holder: object) -> dict[str, Any] | None:
 
 def _message(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
-        raise RequestError(None, f"role must be one of {', '.join(_ROLES)}.")
+        raise RequestError(None, f"role must be one of {', '.join(_ROLES[:-1])}.")
     message = _without_nulls(given)
-    for name in ("audio", "function_call"):
-        if name in message:
-            raise RequestError(None, f"{name} is not supported.")
-    content = message.get("content", message.get("refusal", "") if message["role"] == "assistant" else None)
-    message["content"] = "\n".join(map(_text, content)) if isinstance(content, list | tuple) else content
-    if not isinstance(message["content"], str):
+    if "audio" in message:
+        raise RequestError(None, "audio is not supported.")
+    # The role function and function_call are OpenAI's older forms of a tool's result and of a call.
+    role = message["role"] = "tool" if message["role"] == "function" else message["role"]
+    older = message.pop("function_call", None)
+    content = message.get("content", message.get("refusal", "") if role in ("assistant", "tool") else None)
+    message["content"] = (list(map(_part, content)) or "") if isinstance(content, list | tuple) else content
+    if not isinstance(message["content"], str | list):
         raise RequestError(None, "content must be text, or a list of text parts.")
-    if calls := message.pop("tool_calls", None):
-        if message["role"] != "assistant" or not isinstance(calls, list | tuple):
+    if calls := message.pop("tool_calls", None) or (older and [{"function": older}]):
+        if role != "assistant" or not isinstance(calls, list | tuple):
             raise RequestError(None, "tool_calls must be a list, in an assistant's message.")
         message["tool_calls"] = [_call(call) for call in calls]
+    if reasoning := next(filter(None, [message.pop(name, None) for name in _REASONING_FIELDS]), None):
+        if not isinstance(reasoning, str):
+            raise RequestError(None, "reasoning_content must be text.")
+        message |= dict.fromkeys(_REASONING_FIELDS, reasoning)
     return message
 
 
-def _text(part: object) -> str:
+def without_reasoning(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in _REASONING_FIELDS}
+
+
+def texts_of(message: Mapping[str, Any]) -> list[str]:
+    """The text of each part of a checked message."""
+    content = message["content"]
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def _part(part: object) -> dict[str, str]:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if isinstance(kind, str) and kind not in ("text", "refusal"):
         raise RequestError(None, f"a content part of type {kind!r:.40} is not supported; this server reads only text.")
     if not isinstance(part, Mapping) or not isinstance(kind, str) or not isinstance(text := part.get(kind), str):
         raise RequestError(None, 'a content part must be {"type": "text", "text": ...}.')
-    return text
+    return {"type": "text", "text": text}
 
 
 def _call(call: Any) -> dict[str, Any]:
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}}:
+            call = {"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}}
     if (function := _function(call)) is None:
         raise RequestError(
             None, 'a tool call must be {"type": "function", "function": {"name": ..., "arguments": ...}}.'
         )
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
-    except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise RequestError(None, f"the arguments of {function['name']!r:.80} must be a JSON object.")
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments)
+            json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for a lone surrogate
+            arguments = parsed if isinstance(parsed, dict) else arguments
+    elif not isinstance(arguments, Mapping):
+        raise RequestError(None, f"the arguments of {function['name']!r:.80} must be JSON text or an object.")
     return _without_nulls(call) | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,148 @@
+"""Whatever the real APIs accept as history reaches the model, on real templates."""
+
+import json
+import time
+
+import pytest
+
+from tests.chat.scripted import HI, model, tool, vocabulary_of
+from tokenloom.chat import Chat, Conversation, prompts
+from tokenloom.errors import ContextLengthError, RequestError
+
+TOOLS = [tool("lookup", {"port": {"type": "integer", "description": "d"}})]
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def call(key, arguments):
+    return {"id": key, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
+
+
+def prompt_of(served, messages, tools=None):
+    return served.vocabulary.decode(served.chat.encode(Conversation(messages=messages, tools=tools)))
+
+
+AWKWARD = [
+    say("system", "KEEP1"),
+    say("developer", parts("KEEP2", "KEEP3")),
+    say("assistant", "KEEP4"),
+    say("user", "KEEP5"),
+    say("user", parts("KEEP6", "KEEP7")),
+    say("assistant", None, tool_calls=[call("call_first_long_id", '{"port": 8001}'), call("toolu_2", '{"port":8002,')]),
+    say("tool", parts("KEEP8"), tool_call_id="toolu_2"),
+    say("tool", "KEEP9", tool_call_id="call_first_long_id"),
+    say("assistant", "So.", reasoning_content="Hm.", tool_calls=[call("3", "")]),
+    say("tool", "KEEPa", tool_call_id="3"),
+    say("assistant", None, function_call={"name": "lookup", "arguments": '{"port": 8003}'}),
+    say("function", "KEEPb", name="lookup"),
+    say("system", "KEEPc"),
+    say("user", "KEEPd"),
+]
+KEPT = [*(f"KEEP{mark}" for mark in "123456789abcd"), "8001", "8002", "8003"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *("qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma", "gemma4_v5", "glm4moe", "mistral", "mistral_list"),
+        *("mistral_medium_3_5", "olmo3_instruct", "lfm2", "deepseekv3", "phi3", "llava_next", "smolvlm", "cohere"),
+    ],
+)
+def test_no_text_of_an_awkward_history_is_lost(template):
+    for tools in (TOOLS, None):
+        prompt = prompt_of(model(template, "bytes"), AWKWARD, tools)
+        assert [text for text in KEPT if prompt.count(text) != 1] == []
+        assert not any(leak in prompt for leak in ("'type': 'text'", '"type": "text"'))
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v5", "glm5_1", "mistral_medium_3_5", "gptoss"])
+def test_a_history_that_a_template_can_write_is_written_as_transformers_does(template):
+    def history(arguments):
+        called = say("assistant", "", reasoning_content="Hm.", tool_calls=[call("call00001", arguments)])
+        return [say("system", "Be brief."), *HI, called, say("tool", "open", tool_call_id="call00001")]
+
+    served = model(template, "bytes")
+    prompt = prompt_of(served, history('{"port":80}'), TOOLS)
+    assert prompt == served.render(history({"port": 80}), TOOLS, add_generation_prompt=True) and "Hm." in prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "written"),
+    [
+        ("gemma3", parts("a", "b"), parts("a", "b")),  # it reads both
+        ("llama3_1", parts("a", "b"), "a\nb"),  # it would print the list
+        ("qwen3", parts("a", "b"), "a\nb"),  # it would print nothing
+        ("smolvlm", "a", parts("a")),
+    ],
+)
+def test_content_reaches_a_template_in_the_form_that_it_reads(template, given, written):
+    served = model(template, "bytes")
+    assert prompt_of(served, [say("user", given)]) == served.render([say("user", written)], add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("template", ["llama3_1", "gptoss"])
+def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_own_result(template):
+    served, first, second = model(template, "bytes"), call("a", {"port": 1}), call("b", {"port": 2})
+    results = [say("tool", "one", tool_call_id="a"), say("tool", "two", tool_call_id="b")]
+    split = [*HI, say("assistant", "", tool_calls=[first]), results[0], say("assistant", "", tool_calls=[second])]
+    prompt = prompt_of(served, [*HI, say("assistant", None, tool_calls=[first, second]), *results], TOOLS)
+    assert prompt == served.render([*split, results[1]], TOOLS, add_generation_prompt=True)
+
+
+def test_a_call_that_was_cut_off_goes_back_as_it_was_written():
+    messages = [*HI, say("assistant", None, tool_calls=[call("a", '{"port":')]), say("tool", "bad", tool_call_id="a")]
+    served = model("qwen2_5", "bytes")
+    assert prompt_of(served, messages, TOOLS) == served.render(messages, TOOLS, add_generation_prompt=True)
+
+
+def test_a_template_that_loses_a_message_however_it_is_sent_is_refused(tmp_path):
+    (path := tmp_path / "first.jinja").write_text("{{ messages[0].content }}")
+    chat = Chat(*vocabulary_of("bytes"), template_file=str(path))
+    with pytest.raises(RequestError, match=r"messages: .*would leave some"):
+        chat.encode(Conversation(messages=[*HI, say("assistant", "Yes?"), *HI]))
+
+
+@pytest.mark.parametrize("context", [8192, 131_072])
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_message_that_cannot_fit_is_refused_without_tokenizing_all_of_it(context, role, monkeypatch):
+    vocabulary, compiler = vocabulary_of("bpe")
+    chat, lengths = Chat(vocabulary, compiler, context), []
+    refuse = vocabulary.refuse_far_over
+
+    def counting(limit, text, encode=lambda part: vocabulary.tokenizer.encode(part, verbose=False)):
+        return refuse(limit, text, lambda part: lengths.append(len(part)) or encode(part))
+
+    monkeypatch.setattr(vocabulary, "refuse_far_over", counting)
+    with pytest.raises(ContextLengthError) as raised:
+        chat.encode(Conversation(messages=[say(role, "<|im_end|>" * 400_000)]))
+    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
+    assert raised.value.prompt_tokens > context and sum(lengths) < 11 * context
+
+
+def test_a_long_text_that_just_fits_is_not_refused():
+    vocabulary, _ = vocabulary_of("bpe")
+    text = "<|im_end|> internationalization " * 4000
+    tokens = vocabulary.encode(text)
+    assert len(text) > 4 * len(tokens) and vocabulary.encode(text, limit=len(tokens)) == tokens
+
+
+def test_a_template_that_takes_quadratic_time_is_interrupted(monkeypatch):
+    monkeypatch.setattr(prompts, "_RENDER_SECONDS", 0.2)
+    rounds = [say("assistant", "", tool_calls=[call("a", {})]), say("tool", "x", tool_call_id="a")] * 2000
+    start = time.thread_time()
+    with pytest.raises(RequestError, match=r"messages: the chat template takes more than 0\.2 s"):
+        prompt_of(model("gptoss", "bytes"), [*HI, *rounds], TOOLS)
+    assert time.thread_time() - start < 5
+
+
+def test_data_that_a_template_could_blow_up_by_indenting_is_refused():
+    served = model("llama3_1", "bytes")
+    for data, problem in [(json.loads("[" * 200 + "]" * 200), "nested too deeply"), ([0] * 300_000, "200,000 values")]:
+        with pytest.raises(RequestError, match=f"tools: .*{problem}"):
+            prompt_of(served, HI, [tool("f", {"x": {"default": data}})])

@@ -1,0 +1,189 @@
+"""The grammar of a turn's calls, from a format and a set of tools. Importing this loads llguidance."""
+
+import string
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from tokenloom.chat.calls import DELIMITERS
+from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
+from tokenloom.chat.tools import ANY_OBJECT, Tool
+from tokenloom.errors import RequestError
+from tokenloom.sampling.constraints import Compiler, Grammar, nodes, schema
+from tokenloom.sampling.constraints.limits import Clock, ConstraintError
+from tokenloom.sampling.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
+from tokenloom.sampling.constraints.syntax import Syntax, bare, quoted
+
+_TRANSLATE_SECONDS = 10.0  # for all of a request's tools
+
+
+def _among(characters: str) -> Node:
+    return nodes.chars((ord(character), ord(character) + 1) for character in characters)
+
+
+def _other_than(characters: str) -> Node:
+    return nodes.chars(nodes.UNICODE, without=[(ord(character), ord(character) + 1) for character in characters])
+
+
+_SPACE = repeat(text(" "), 0, 1)
+# Bounded, so that a weak model cannot run on.
+_GAP = either([_SPACE, chain(repeat(text("\n"), 1, 2), either([repeat(text(" "), 0, 12), repeat(text("\t"), 1, 3)]))])
+_ID_CHARACTER = _among(string.ascii_letters + string.digits)
+_NOT_IN_A_KEY = DELIMITERS + "".join(c for c in map(chr, range(0x3001)) if c.isspace())
+_BARE_KEY = repeat(_other_than(_NOT_IN_A_KEY), 1)
+_TAGGED_KEY = repeat(_other_than("<>\n"), 1)
+
+
+def call_grammar(
+    compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool
+) -> Grammar:
+    """From the marker that opens the calls to the end of the turn."""
+    syntax, clock = _syntax(calls, compact), Clock(_TRANSLATE_SECONDS)
+    after_name = _any_piece(*calls.after_name)
+    each = (chain(text(tool.name * calls.named), after_name, _arguments(tool, syntax, clock)) for tool in tools)
+    call = chain(_any_piece(*calls.before_name), either(each), _any_piece(*calls.after_arguments))
+    more = repeat(chain(_any_piece(calls.separator), call)) if parallel and calls.separator is not None else EMPTY
+    start = chain(_any_piece(*calls.starts or [""]), _any_piece(calls.open))
+    trailing = repeat(text("\n"), 0, 1) if calls.starts else EMPTY
+    return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools")
+
+
+def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Node:
+    try:
+        clock.check()
+        return schema.translate(tool.schema, syntax, strict=tool.strict)
+    except ConstraintError as error:
+        if tool.strict:
+            raise RequestError("tools", f"{tool.name} is strict, and its schema cannot be enforced: {error}") from None
+        return schema.translate(ANY_OBJECT, syntax)
+
+
+@cache
+def _any_piece(*pieces: str) -> Node:
+    def one(piece: str) -> Node:
+        parts = enumerate(PLACEHOLDERS.split(piece))
+        return chain(*(text(part) if i % 2 == 0 else _ID_CHARACTER if part == "#" else _GAP for i, part in parts))
+
+    return either(map(one, pieces))
+
+
+def _syntax(calls: CallFormat, compact: bool) -> Syntax:
+    # A model that gives its arguments in another order than the schema's would lose the optional ones that it passed.
+    order: Literal["any", "sorted"] = "sorted" if calls.arguments == "gemma" else "any"
+    if isinstance(calls.arguments, Tags):
+        return _TaggedArguments(compact, order, tags=calls.arguments)
+    return {"json": Syntax, "python": _PythonArguments, "gemma": _Gemma}[calls.arguments](compact, order)
+
+
+def _key(key: Node, allowed: Node, forbidden: str) -> Node:
+    """The names of `key` that can be written without quotes."""
+    if isinstance(key, nodes.Text):
+        return key if set(forbidden).isdisjoint(key.text) else NOTHING
+    return nodes.overlap([key, allowed])
+
+
+def _either_quote(contents: Node) -> Node:
+    return either([quoted(contents), quoted(contents, "'")])
+
+
+@cache
+def _either_word(value: bool | None) -> Node:
+    return lexeme(nodes.one_of([repr(value), {True: "true", False: "false", None: "null"}[value]]))
+
+
+@dataclass(frozen=True)
+class _Python(Syntax):
+    """Python's literals or JSON's. Templates mix the two, so their models do too."""
+
+    def string(self, contents: Node) -> Node:
+        return _either_quote(contents)
+
+    def word(self, value: bool | None) -> Node:
+        return _either_word(value)
+
+    def member(self, key: Node, value: Node) -> Node:
+        return chain(_either_quote(key), self._mark(":", after=_SPACE), value)
+
+
+@dataclass(frozen=True)
+class _PythonArguments(Syntax):
+    """(city="Paris", days=3)"""
+
+    @property
+    def inner(self) -> Syntax:
+        return _Python(self.compact, self.order)
+
+    def member(self, key: Node, value: Node) -> Node:
+        name = _key(key, _BARE_KEY, _NOT_IN_A_KEY)
+        return chain(lexeme(chain(quoted(key) if name is NOTHING else name, text("="))), value)
+
+    def object(self, members: Node, may_be_empty: bool) -> Node:
+        return self._bracketed("(", members, ")", may_be_empty)
+
+
+@dataclass(frozen=True)
+class _Gemma(Syntax):
+    """{city:<|"|>Paris<|"|>,days:3}"""
+
+    def string(self, contents: Node) -> Node:
+        return lexeme(chain(text(GEMMA_QUOTE), bare(contents, GEMMA_QUOTE)))
+
+    def word(self, value: bool | None) -> Node:
+        return _either_word(value)
+
+    def member(self, key: Node, value: Node) -> Node:
+        name = either([lexeme(_key(key, _BARE_KEY, _NOT_IN_A_KEY)), self.string(key)])
+        return chain(name, self._mark(":", after=_SPACE), value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TaggedArguments(Syntax):
+    """<parameter=city>Paris</parameter><parameter=days>3</parameter>"""
+
+    tags: Tags
+
+    @property
+    def inner(self) -> Syntax:
+        return _TaggedValue(self.compact, self.order, tags=self.tags)
+
+    @property
+    def separator(self) -> Node:
+        return EMPTY
+
+    def member(self, key: Node, value: Node) -> Node:
+        name = chain(_key(key, _TAGGED_KEY, "<>\n"), _any_piece(self.tags.after_key), text(self.tags.padding))
+        return chain(_any_piece(self.tags.before_key), lexeme(name), value)
+
+    def object(self, members: Node, may_be_empty: bool) -> Node:
+        return either([members, EMPTY if may_be_empty else NOTHING])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TaggedValue(_Python):
+    """One argument's value, with the tag that ends it. The padding before that tag may be left out."""
+
+    tags: Tags
+
+    @property
+    def inner(self) -> Syntax:
+        return _Python(self.compact, self.order)
+
+    def string(self, contents: Node) -> Node:
+        if (padding := text(self.tags.padding)) is not EMPTY and contents is not ANYTHING:
+            contents = either([chain(contents, padding), nodes.overlap([contents], [chain(ANYTHING, padding)])])
+        return bare(contents, self.tags.end)
+
+    def word(self, value: bool | None) -> Node:
+        return lexeme(self._ended(super().word(value)))
+
+    def number(self, digits: Node) -> Node:
+        return lexeme(self._ended(digits))
+
+    def object(self, members: Node, may_be_empty: bool) -> Node:
+        return self._ended(super().object(members, may_be_empty))
+
+    def array(self, items: Node, may_be_empty: bool) -> Node:
+        return self._ended(super().array(items, may_be_empty))
+
+    def _ended(self, value: Node) -> Node:
+        return chain(value, repeat(text(self.tags.padding), 0, 1), text(self.tags.end))

@@ -1,0 +1,216 @@
+"""From a conversation to the engine's request, and a reader for each of its answers."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.chat.calls import CallReader
+from tokenloom.chat.conversation import Conversation
+from tokenloom.chat.detection import Detected, detect
+from tokenloom.chat.detokenizer import Decoding, Detokenizer
+from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, HERMES, CallFormat
+from tokenloom.chat.guide import Place, Rules, TurnGuide
+from tokenloom.chat.marker_tokens import MarkerTokens
+from tokenloom.chat.markers import markers_of
+from tokenloom.chat.prompts import Prompt, Prompts
+from tokenloom.chat.reader import Reader, TurnReader
+from tokenloom.chat.scanner import Scanner
+from tokenloom.chat.template import Template
+from tokenloom.chat.tools import Tool, ToolUse
+from tokenloom.engine.request import Request
+from tokenloom.errors import FieldName, RequestError, StartupError
+from tokenloom.sampling.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenloom.sampling.constraints import Compiler, Grammar
+
+_CACHED_TOOL_SETS = 32
+_NO_CONSTRAINT: dict[str, Any] = dict.fromkeys(["regex", "json_schema", "choice", "grammar"])
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The assistant's next turn. For several answers, give copies of the request other seeds."""
+
+    request: Request
+    reader: Callable[[], Reader]  # makes a fresh one, for one answer
+    may_call: bool = False
+
+
+class Chat:
+    """Thread-safe. `compiler` gives the engine's, which is made on first use."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        compiler: Callable[[], "Compiler"],
+        context: float = math.inf,
+        template_file: str | None = None,
+        format_name: str | None = None,
+    ) -> None:
+        self._vocabulary, self._compiler, self._context = vocabulary, compiler, context
+        self._template = Template(vocabulary.tokenizer, template_file)
+        self._prompts = Prompts(vocabulary, self._template)
+        self._override = FORMATS.get((format_name or "").strip().lower().replace("_", "-"))
+        if format_name and not self._override:
+            raise StartupError(f"--chat-format must be one of {', '.join(FORMATS)}, not {format_name!r:.80}.")
+        self._call_grammar = lru_cache(_CACHED_TOOL_SETS)(self._compile_calls)
+        self._lock = threading.Lock()
+
+    @property
+    def template(self) -> str | None:
+        return self._template.source
+
+    @property
+    def format_name(self) -> str | None:
+        """None if the model has no known way to write calls or reasoning."""
+        name = self._detected.format.name
+        return None if name == "plain" and not self._override else name
+
+    def encode(
+        self, conversation: Conversation | Sequence[Mapping[str, Any]], *older: Any, **options: Any
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. A special token's text in the conversation is plain text."""
+        if not isinstance(conversation, Conversation):
+            options["chat_template_kwargs"] = options.pop("variables", None)
+            conversation = Conversation(messages=conversation, tools=older[0] if older else None, **options)
+        return self._prompt(conversation).tokens
+
+    def why_calls_are_unreadable(self) -> str | None:
+        return None
+
+    def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
+        """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
+        use, prompt = ToolUse.of(conversation), self._prompt(conversation)
+        request = Request(prompt=prompt.tokens, **fields)
+        if use.forced and request.constraint:
+            if request.constraint.kind != "json_schema":
+                raise RequestError(
+                    request.constraint.kind, "cannot be combined with ", FieldName("tools"), " in a forced call."
+                )
+            request = replace(request, json_schema=None)  # it describes content, and a forced call has none
+        own = self._detected.format.calls if self._detected.shows_tools else None
+        if use.mode == "auto" and own is None:
+            self._refuse_auto()
+        if not use.forced:
+            return self._turn(conversation, prompt, request, use, own if use.tools else None)
+        # Markup takes tokens, so a budget that only the arguments fit in gets them without it.
+        if own is None or not self._fits(conversation, prompt, request, use, own):
+            own = BARE_ARGUMENTS if use.mode == "named" else BARE_LIST
+        return self._turn(conversation, prompt, request, use, own)
+
+    def _refuse_auto(self) -> None:
+        reason, flag = "cannot show tools", "another --chat-template"
+        if self._detected.shows_tools:
+            reason, flag = "writes calls in a format that this server cannot read", "a --chat-format"
+        raise RequestError(
+            "tool_choice",
+            f"auto, the default with tools, cannot be served because this model's chat template {reason}. "
+            f"Use required or name a tool, or start the server with {flag}.",
+        )
+
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        if self.template is None:
+            raise RequestError(
+                "messages", "this model has no chat template. Give one with --chat-template FILE, or send a prompt."
+            )
+        return self._prompts.write(conversation, self._detected.format.calls or HERMES, self._context)
+
+    def _fits(
+        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat
+    ) -> bool:
+        rules = self._rules(conversation, prompt, request, use, calls)
+        room = self._context - len(prompt.tokens)
+        budget = min(room, request.max_length or request.default_max_length or room)
+        return Place(rules, Scanner.start(rules.markers)).fits(int(min(budget, 2**31)))
+
+    def _turn(
+        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat | None
+    ) -> Turn:
+        chat_format, drop_space = self._detected.format, self._drops_first_space(conversation)
+        if not (calls or chat_format.reasoning or chat_format.text_starts or (drop_space and request.constraint)):
+            return Turn(request, self._text_reader(conversation, request))
+        if request.token_healing:
+            raise RequestError("token_healing", "cannot be combined with tools, reasoning or a format in this chat.")
+        rules = self._rules(conversation, prompt, request, use, calls)
+        schemas = {tool.name: tool.schema for tool in use.tools}
+
+        def reader() -> Reader:
+            from tokenloom.sampling.constraints.schema import member_types
+
+            found = calls and CallReader(calls, lambda tool, key: member_types(schemas[tool], key), use.tools[0].name)
+            return TurnReader(rules, found, request.skip_special_tokens is not False)
+
+        guided = replace(request, guide=partial(TurnGuide, rules), token_bytes=rules.token_bytes, **_NO_CONSTRAINT)
+        return Turn(guided, reader, may_call=use.mode != "none")
+
+    def _rules(
+        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat | None
+    ) -> Rules:
+        detected, tokens, compiler = self._detected, self._marker_tokens, self._compiler()
+        content = compiler.grammar(request.constraint) if request.constraint else None
+        compact = request.json_whitespace == "compact"
+        markers = markers_of(
+            replace(detected.format, calls=calls),
+            tokens.marker,
+            use,
+            content,
+            prompt.tail,
+            opens_a_turn=conversation.opens_a_turn,
+            drop_first_space=self._drops_first_space(conversation),
+        )
+        return Rules(
+            markers=markers,
+            tokens=tokens,
+            token_bytes=tokens.token_bytes(request.skip_special_tokens is not False),
+            tokenize=compiler.spelling.tokenize,
+            content=content,
+            calls=self._call_grammar(calls, use.tools, use.parallel, compact) if calls and use.mode != "none" else None,
+            must_call=use.forced,
+            headers=detected.format.headers and conversation.opens_a_turn,
+            reasoning_budget=conversation.reasoning_budget,
+            space_before_reasoning_end=detected.space_before_reasoning_end.encode(),
+            finish_match=request.finish_match,
+        )
+
+    def _text_reader(self, conversation: Conversation, request: Request) -> Callable[[], Reader]:
+        if self._vocabulary.byte_level or not conversation.opens_a_turn:
+            return Reader
+        # The engine's text stands where it has been cut, changed or matched against a constraint.
+        as_it_is = request.stop or request.eos or request.constraint or request.echo or request.token_healing
+        if as_it_is or request.skip_special_tokens is False:
+            return partial(Reader, drop_first_space=self._decoding.drops_first_space)
+        return lambda: Reader(Detokenizer(self._decoding))
+
+    def _drops_first_space(self, conversation: Conversation) -> bool:
+        return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
+
+    def _compile_calls(self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool) -> "Grammar":
+        from tokenloom.chat.grammars import call_grammar
+
+        with self._lock:
+            compiler = self._call_compiler if calls.starts else self._compiler()
+        return call_grammar(compiler, calls, tools, parallel, compact)
+
+    @cached_property
+    def _call_compiler(self) -> "Compiler":
+        """Calls have special tokens in them, to which the engine's own compiler gives no text."""
+        from tokenloom.sampling.constraints import Compiler
+
+        special = self._marker_tokens.special.values()
+        return Compiler(self._vocabulary.showing(special)) if special else self._compiler()
+
+    @cached_property
+    def _detected(self) -> Detected:
+        return detect(self._template, self._override)
+
+    @cached_property
+    def _marker_tokens(self) -> MarkerTokens:
+        return MarkerTokens(self._vocabulary, self._detected.format)
+
+    @cached_property
+    def _decoding(self) -> Decoding:
+        return Decoding(self._vocabulary)
