@@ -1,24 +1,22 @@
 """A loaded model with its intake and its worker: all that a front end needs."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.chat import Chat
 from tokenloom.config import EngineConfig
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
-from tokenloom.engine.scheduler import Policy
+from tokenloom.engine.policy import choose_policies
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
-from tokenloom.kernels.step import BLOCK
 from tokenloom.models.loading import LoadedModel, load_model
 from tokenloom.models.model import Model
 from tokenloom.sampling.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-
-# max_running, step_tokens, and the rows up to which a step is bound by reading weights, so that drafts are nearly free
-_DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
 
 # What a model of each kind does, what another kind cannot do, and where to ask for it.
 _TASKS = {
@@ -33,10 +31,11 @@ class Runtime:
         loaded = loaded or load_model(config)
         self.config = config
         self.model = model = loaded.model
-        self.task: str = getattr(model, "task", "generate")
+        self.task = model.task
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens)
-        self.policy = _policy(model, config)
-        self.context = min(model.context, self.policy.blocks * BLOCK)
+        draft = _load_draft(config, loaded) if config.draft_model else None
+        self.policy, *draft_policy = choose_policies(config, model, draft)
+        self.context = min(model.context, self.policy.cache_tokens)
         if self.context < model.context:
             notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
             if config.context_length:
@@ -51,7 +50,8 @@ class Runtime:
             defaults=getattr(loaded, "sampling_defaults", None) if config.model_defaults else None,
         )
         self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
-        self.worker = Worker(Engine(model, self.vocabulary.size, self.policy), config.max_waiting)
+        drafter = DraftModel(draft, draft_policy[0], self.vocabulary.size) if draft else None
+        self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
 
     def require(self, task: str) -> None:
         """Refuse what this kind of model cannot do, and say what it can."""
@@ -72,7 +72,7 @@ class Runtime:
             "kernels": kernels.name,
             "repeatable": kernels.repeatable,
             "prefix_cache": self.policy.prefix_cache,
-            "speculation": self.policy.draft_rows > 0,
+            "speculation": self.policy.speculation,
             "draft_model": self.config.draft_model,
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,
@@ -81,7 +81,7 @@ class Runtime:
             "cache_bytes_per_token": self.model.token_bytes,
             "limits": {
                 "context_length": self.context,
-                "cache_tokens": self.policy.blocks * BLOCK,
+                "cache_tokens": self.policy.cache_tokens,
                 "max_running": self.policy.max_running,
                 "max_waiting": self.config.max_waiting,
                 "step_tokens": self.policy.step_tokens,
@@ -92,26 +92,18 @@ class Runtime:
         self.worker.close()
 
 
-def _policy(model: Model, config: EngineConfig) -> Policy:
-    max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device.type, _DEFAULTS["cpu"])
-    max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
-    if config.cache_tokens:
-        tokens = config.cache_tokens
-        if (needed := tokens * model.token_bytes) > (free := model.kernels.free_memory()):
-            raise StartupError(
-                f"--cache-tokens {tokens:,} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free."
-            )
-    else:
-        # Scoring a prompt wants logits for every row, so that is the largest step.
-        rows = max(step_tokens, max_running) + (0 if model.chunkable else model.context)
-        tokens = min(model.cache_room(rows, step_tokens) // model.token_bytes, max_running * (model.context + BLOCK))
-        if tokens < BLOCK:
-            raise StartupError("The weights leave no memory for a cache. Try a narrower --dtype, or a smaller model.")
-    return Policy(
-        blocks=-(-tokens // BLOCK),
-        max_running=max_running,
-        step_tokens=step_tokens,
-        draft_rows=min(draft_rows, step_tokens) if config.speculation and model.paged else 0,
-        prefix_cache=config.prefix_cache and model.paged,
-        chunkable=model.chunkable,
-    )
+def _load_draft(config: EngineConfig, target: LoadedModel) -> Model:
+    """The draft model, once it is known that it can draft for the target."""
+    name = config.draft_model or ""
+    if not target.model.paged or target.model.task != "generate":
+        raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
+    own = {"revision": None, "lora": (), "draft_model": None, "context_length": None, "attention": "auto"}
+    draft = load_model(replace(config, model=name, **own))  # type: ignore[arg-type]
+    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
+    if ours != theirs or draft.model.width < min(target.model.width, max(ours.values()) + 1):
+        differing = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1], default=None)
+        example = f", first at token {differing[1]:,} ({differing[0]!r})" if differing else ""
+        raise StartupError(f"--draft-model {name} has another vocabulary than {config.model}{example}.")
+    if not (draft.model.paged and draft.model.chunkable) or draft.model.task != "generate":
+        raise StartupError(f"--draft-model {name} must be a causal model that runs on the decoder.")
+    return draft.model

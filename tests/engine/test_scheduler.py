@@ -1,118 +1,193 @@
-"""The scheduler under random traffic, over a stand-in cache whose every slot records what it was computed from."""
+"""The scheduler and the cache manager under random traffic, over a model that checks all that it reads."""
 
 import random
 
 import pytest
 
-from tokenloom.engine.scheduler import Policy, Scheduler
-from tokenloom.engine.sequence import Sequence
-from tokenloom.kernels.step import BLOCK, Pick
+from tests.engine.stand_in import engine_for, next_token, run_all, run_step, sequence
+from tokenloom.engine.cache import STATE_INTERVAL
+from tokenloom.engine.fairness import Share
+from tokenloom.kernels.step import BLOCK
+from tokenloom.sampling.sampler import Sampler
 
-PIECES = [b"a", b"b", b"c"]
-
-
-def sequence(tokens, max_length=1, **fields):
-    return Sequence(tokens=list(tokens), max_length=max_length, pieces=PIECES, **fields)
-
-
-def next_token(tokens):
-    return (tokens[-1] + (len(tokens) % 23 == 0)) % 3  # long runs, so that drafts are mostly right
-
-
-def run_step(scheduler, cache, failing=None):
-    """Returns the sequences that finished."""
-
-    def slot(chunk, position):
-        return chunk.blocks[position // BLOCK], position % BLOCK
-
-    def content(sequence, chunk, position):
-        return sequence.salt, chunk.prefix, tuple(chunk.tokens[: max(position + 1, chunk.prefix)])
-
-    finished = []
-    for each, chunk in scheduler.next_batch():
-        if not each.blocks:
-            continue
-        if failing and failing():
-            scheduler.retract(each)
-            continue
-        assert chunk.start < chunk.stop >= chunk.prefix
-        cache |= {slot(chunk, p): content(each, chunk, p) for p in range(chunk.start, chunk.stop)}
-        assert all(cache[slot(chunk, p)] == content(each, chunk, p) for p in range(chunk.stop))
-        ends = range(chunk.stop - chunk.outputs + 1, chunk.stop + 1)
-        each.advance(chunk, [Pick(next_token(chunk.tokens[:end])) for end in ends])
-        if each.done:
-            scheduler.remove(each)
-            finished.append(each)
-    return finished
+KINDS = {
+    "full": {},
+    "window": {"window": 20, "window_blocks": 9},
+    "states": {"states": 25},
+    "all": {"window": 5, "window_blocks": 30, "states": 60},
+}
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_over_random_arrivals_and_aborts_no_block_leaks_and_no_request_starves(seed):
-    rng = random.Random(seed)
-    bidirectional = seed % 4 == 0
-    policy = Policy(
-        blocks=rng.randint(7, 20),
+class MeddlingGuide:
+    """By the length of the answer, it forces more tokens after the picked one, or puts another in its place."""
+
+    finished = steered = False
+    warnings = ()
+
+    def __init__(self, budget):
+        self.left = budget
+
+    def begin(self):
+        return []
+
+    def mask(self):
+        return None
+
+    def masks(self, draft):
+        return [None] * min(3, 1 + len(draft))
+
+    def draft(self, most):
+        return [0, 1, 2][:most] if self.left % 5 == 0 else []
+
+    def may_stop(self, offset):
+        return True
+
+    def advance(self, token):
+        tokens = {0: [token, 1, 2], 1: [(token + 1) % 3]}.get(self.left % 7, [token])[: self.left]
+        self.left -= len(tokens)
+        return tokens
+
+
+def expected_tokens(prompt, max_length, guided):
+    tokens, guide = list(prompt), MeddlingGuide(max_length)
+    while len(tokens) < len(prompt) + max_length:
+        tokens += guide.advance(next_token(tokens)) if guided else [next_token(tokens)]
+    return tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(16))
+def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_no_request_starves(seed, kind):
+    rng = random.Random(f"{seed} {kind}")
+    bidirectional = seed % 4 == 0 and kind == "full"
+    engine = engine_for(
+        blocks=rng.randint(7, 30),
         max_running=rng.randint(1, 8),
-        step_tokens=rng.choice([1, 7, 64]),
+        step_tokens=rng.choice([1, 7, 64, 64]),
         draft_rows=rng.choice([0, 7]),
         prefix_cache=seed % 3 > 0,
         chunkable=not bidirectional,
+        overlap=rng.random() < 0.5,
+        rotary_switch=None if bidirectional else rng.choice([None, 50]),
+        **KINDS[kind],
     )
-    scheduler, cache, live = Scheduler(policy), {}, {}
+    if seed % 2:  # a step of one sequence would end that sequence if it failed too often
+        engine.model.failing = lambda chunks: (
+            (len(chunks) > 1 or chunks[0].stop > chunks[0].start + 1) and rng.random() < 0.05
+        )
+    scheduler, live, parties = engine.scheduler, {}, [Share(), Share()]
     texts = [rng.choices(range(3), k=70) for _ in range(3)]
     for step in range(20_000):
-        if step < 300 and rng.random() < 0.2:
-            prompt, salt = rng.choice(texts)[: rng.choice([1, 16, 33, 48, 70])], rng.choice(["", "x"])
-            new = sequence(prompt, rng.randint(1, 40), salt=salt, bidirectional=bidirectional)
-            scheduler.waiting.append(new)
-            live[new] = prompt
-        if live and step < 300 and rng.random() < 0.04:
-            scheduler.remove(gone := rng.choice(list(live)))
+        if step < 150 and rng.random() < 0.2:
+            prompt, length = rng.choice(texts)[: rng.choice([1, 16, 33, 48, 70])], rng.randint(1, 40)
+            guide, logprobs = rng.choice([None, MeddlingGuide(length)]), rng.choice([-1, -1, 0])
+            fields = {
+                "adapter": rng.choice([0, 0, 1]),
+                "priority": rng.choice([0, 0, 1]),
+                "bidirectional": bidirectional,
+            }
+            new = sequence(prompt, length, guide=guide, sampler=Sampler(logprobs=logprobs), **fields)
+            new.party = rng.choice([*parties, new.party])
+            engine.add(new)
+            live[new] = expected_tokens(prompt, length, guide)
+        if live and step < 150 and rng.random() < 0.04:
+            engine.abort((gone := rng.choice(list(live))).id)
             del live[gone]
-        for done in run_step(scheduler, cache, lambda: seed % 2 and rng.random() < 0.01):
-            expected = live.pop(done)
-            for _ in range(done.max_length):
-                expected.append(next_token(expected))
-            assert done.tokens == expected
-        assert len(scheduler.running) <= policy.max_running
-        assert scheduler.pool.held == len({block for each in scheduler.running for block in each.blocks})
-        if step >= 300 and not live:
+        for done in run_step(engine):
+            assert done.tokens == live.pop(done)
+        assert len(scheduler.running) <= scheduler.policy.max_running
+        assert scheduler.cache.blocks.held == len({b for each in scheduler.running for b in each.allocation.blocks})
+        if step >= 150 and engine.idle:
             break
     assert not live
-    assert sorted(scheduler.pool.acquire((), policy.blocks)) == list(range(policy.blocks))
+    for pool in (scheduler.cache.blocks, scheduler.cache.window_blocks, scheduler.cache.states):
+        assert (pool.held, pool.reserved) == (0, 0)
+        assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
 
 
 def test_a_long_prompt_is_chunked_while_a_stream_gets_a_token_each_step():
-    scheduler, cache = Scheduler(Policy(blocks=99, max_running=4, step_tokens=32)), {}
+    engine = engine_for(max_running=4, step_tokens=32)
     stream, long = sequence([0], 50), sequence([1] * 310)
-    scheduler.waiting += [stream, long]
+    engine.add(stream)
+    engine.add(long)
     for step in range(1, 11):
-        run_step(scheduler, cache)
+        run_step(engine)
         assert len(stream.tokens) == 1 + step
-        assert long.done if step == 10 else long.computed == 31 * step
+        assert long.done if step == 10 else long.allocation.computed == 31 * step
 
 
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
-    scheduler = Scheduler(Policy(blocks=99, max_running=4, step_tokens=256))
+    engine = engine_for(max_running=4, step_tokens=256)
     together = [sequence([1] * 48 + [0]), sequence([1] * 48 + [2]), sequence([1] * 48 + [0], salt="other")]
-    scheduler.waiting += together
-    assert run_step(scheduler, {}) == together
-    assert [each.cached_tokens for each in together] == [0, 48, 0]
+    together.append(sequence([1] * 48 + [0], adapter=1))
+    assert run_all(engine, *together) == 1
+    assert [each.cached_tokens for each in together] == [0, 48, 0, 0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_parties_that_take_turns_at_a_long_shared_prefix_do_not_each_compute_it(kind):
+    sizes = KINDS[kind] | ({"window_blocks": 99} if "window" in KINDS[kind] else {})
+    engine = engine_for(blocks=400, max_running=6, step_tokens=100, **sizes)
+    prefix = random.Random(0).choices(range(3), k=800)
+    run_all(engine, *(sequence([*prefix, i % 3, i // 3]) for i in range(6)))
+    assert sum(chunk.stop - chunk.start for step in engine.model.steps for chunk in step) < 1.3 * len(prefix)
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
-    scheduler, cache = Scheduler(Policy(blocks=5, max_running=1, step_tokens=256)), {}
+    engine = engine_for(blocks=5, max_running=1, step_tokens=256)
 
     def cached(token):
-        scheduler.waiting.append(sequence([token] * 33))
-        return run_step(scheduler, cache)[0].cached_tokens
+        run_all(engine, each := sequence([token] * 33))
+        return each.cached_tokens
 
     assert [cached(token) for token in (0, 1, 0, 2, 0, 1)] == [0, 0, 32, 0, 32, 0]
 
 
+def test_at_8000_positions_a_windowed_layer_holds_its_window_and_the_next_turn_still_reuses_it():
+    engine = engine_for(blocks=999, window=128, window_blocks=999, max_running=1, step_tokens=256)
+    engine.model._check = lambda chunks: None  # too slow at this length
+    first = sequence(random.Random(0).choices(range(3), k=8000), 100)
+    engine.add(first)
+    while len(first.tokens) < 8050:
+        run_step(engine)
+    assert engine.scheduler.cache.window_blocks.held * BLOCK <= 128 + 4 * BLOCK
+    run_all(engine)
+    assert len({block for _, block in engine.scheduler.cache.window_blocks.by_hash.items()}) * BLOCK < 1000
+    run_all(engine, second := sequence([*first.tokens, 0, 1]))
+    assert second.cached_tokens == 8096
+
+
+def test_a_recurrent_model_resumes_within_256_positions_of_any_place_and_at_the_end_of_an_answer():
+    engine, text = engine_for(max_running=2, step_tokens=999, states=12), random.Random(0).choices(range(3), k=700)
+    run_all(engine, first := sequence(text, 60))
+    run_all(engine, turn := sequence([*first.tokens, 0, 1]))
+    assert turn.cached_tokens == 752
+    forks = [sequence([*text[:500], (text[500] + 1) % 3, *[i] * 40]) for i in range(2)]
+    for each in forks:
+        run_all(engine, each)
+    assert [each.cached_tokens for each in forks] == [STATE_INTERVAL, 496]
+
+
 @pytest.mark.parametrize(("users", "drafting"), [(1, True), (8, False)])
 def test_drafts_fade_under_load(users, drafting):
-    scheduler, cache = Scheduler(Policy(blocks=99, max_running=8, step_tokens=256, draft_rows=8)), {}
-    scheduler.waiting += [sequence([1] * 30, 12) for _ in range(users)]
-    steps = next(step for step in range(1, 99) if run_step(scheduler, cache))
+    engine = engine_for(max_running=8, step_tokens=256, draft_rows=8)
+    steps = run_all(engine, *(sequence([1] * 30, 12) for _ in range(users)))
     assert steps < 6 if drafting else steps == 12
+
+
+def test_a_chunk_limit_that_a_failed_step_halved_grows_back():
+    engine, failures = engine_for(max_running=1, step_tokens=16), iter([True, True])
+    engine.model.failing = lambda chunks: next(failures, False)
+    run_all(engine, sequence([1] * 400))
+    sizes = [chunk.stop - chunk.start for (chunk,) in engine.model.steps]
+    assert sizes[0] == 4 and sizes[-2] == 16
+
+
+def test_with_overlap_a_step_is_launched_on_placeholders_and_no_token_past_the_end_is_shown():
+    engine, ended = engine_for(max_running=1, step_tokens=64, overlap=True), sequence([0] * 20, 50, end_tokens={1})
+    engine.add(ended)
+    assert engine.step() == [] and len(engine.model.steps) == 1
+    outputs = [output for _ in range(6) for output in engine.step()]
+    assert [token for output in outputs for token in output.token_ids] == [0, 0, 0, 1]
+    assert outputs[-1].finish.usage.completion_tokens == 4
+    assert len(engine.model.steps) == 5 and engine.idle

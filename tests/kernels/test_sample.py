@@ -8,27 +8,33 @@ import pytest
 import torch
 
 from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.kernels.step import Draw
 
 
 @pytest.fixture(params=["reference", *instruction_sets()])
 def sample(request):
-    if request.param == "reference":
-        return ReferenceKernels(torch.device("cpu"), torch.float32).sample
-    return CpuKernels(request.param, torch.float32, 2).sample
+    reference = request.param == "reference"
+    kernels = (
+        ReferenceKernels(torch.device("cpu"), torch.float32)
+        if reference
+        else CpuKernels(request.param, torch.float32, 2)
+    )
+    return lambda logits, size, rows, **arrays: kernels.sample(logits, size, Draws.of(rows, **arrays))()
 
 
 def bitmask(allowed):
     return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
 
 
-def probabilities(row, draw, allowed):
+def probabilities(row, draw, allowed, biases, history):
     x = row.double().numpy().copy()
-    if draw.edit_ids is not None:
-        for token, (bias, repetition, shift) in zip(draw.edit_ids, draw.edits, strict=True):
-            biased = x[token] + bias
-            x[token] = (biased * repetition if biased < 0 else biased / repetition) + shift
+    for token, bias in biases.items():
+        x[token] += bias
+    for token in set(history):
+        x[token] *= draw.repetition_penalty if x[token] < 0 else 1 / draw.repetition_penalty
+        if count := history[draw.prompt_length :].count(token):
+            x[token] -= draw.presence_penalty + count * draw.frequency_penalty
     x[~allowed] = -math.inf
     if not draw.temperature:
         return np.arange(len(x)) == x.argmax()
@@ -48,13 +54,21 @@ def test_a_draw_lands_where_its_random_number_falls(sample, width, size):
     logits = 3 * torch.randn(200, width)
     logits[:, size:] = 50  # padding that would win if it could
     draws, expected = [], []
+    arrays = {"history": [], "bias_ids": [], "bias_values": [], "masks": []}
     for row in logits:
         allowed = np.array([i == 1 or rng.random() < 0.3 for i in range(size)]) | (rng.random() < 0.6)
-        ids = np.array(rng.sample(range(size), 3), np.int32)
-        edits = np.array([[rng.uniform(-9, 9), rng.uniform(0.5, 2), rng.uniform(-2, 2)] for _ in ids], np.float32)
+        biases = {token: rng.uniform(-9, 9) for token in rng.sample(range(size), rng.choice([0, 3]))}
+        history = rng.choices(row[:size].topk(3).indices.tolist() + list(biases), k=rng.choice([0, 6]))
         draw = Draw(
-            **rng.choice([{}, {"edit_ids": ids, "edits": edits}]),
-            mask=None if allowed.all() else bitmask(allowed),
+            biases=len(arrays["bias_ids"]),
+            bias_count=len(biases),
+            history=len(arrays["history"]),
+            length=len(history),
+            prompt_length=rng.randint(0, len(history)),
+            repetition_penalty=rng.uniform(0.5, 2),
+            presence_penalty=rng.uniform(-2, 2),
+            frequency_penalty=rng.uniform(-2, 2),
+            mask=-1 if allowed.all() else len(arrays["masks"]),
             temperature=rng.choice([0, 0.01, 0.7, 1, 3]),
             top_k=rng.choice([0, 0, 1, 2, min(40, size - 1), size - 1]),
             top_p=rng.choice([1, 1, 0, 0.5, 0.95]),
@@ -62,11 +76,13 @@ def test_a_draw_lands_where_its_random_number_falls(sample, width, size):
             uniform=rng.choice([0, 1 - 2**-53, *(rng.random() for _ in range(8))]),
         )
         draws.append(draw)
-        expected.append(probabilities(row[:size], draw, allowed))
+        expected.append(probabilities(row[:size], draw, allowed, biases, history))
+        for name, values in zip(arrays, (history, biases, biases.values(), [bitmask(allowed)]), strict=True):
+            arrays[name] += values
     before = logits.clone()
-    for draw, p, pick in zip(draws, expected, sample(logits, size, draws), strict=True):
-        assert p[pick.token] > 0
-        assert p[: pick.token].sum() - 1e-4 <= draw.uniform <= p[: pick.token + 1].sum() + 1e-4
+    for draw, p, token in zip(draws, expected, sample(logits, size, draws, **arrays).tokens, strict=True):
+        assert p[token] > 0
+        assert p[:token].sum() - 1e-4 <= draw.uniform <= p[: token + 1].sum() + 1e-4
     assert logits.equal(before)
 
 
@@ -74,8 +90,9 @@ def test_log_probabilities_are_those_of_the_unedited_row(sample):
     torch.manual_seed(0)
     logits = 3 * torch.randn(3, 1000)
     only_seven = bitmask(np.arange(1000) == 7)
-    draws = [Draw(token=5, logprobs=0), Draw(mask=only_seven, temperature=0.5, logprobs=20), Draw(logprobs=3)]
-    picks = sample(logits, 990, draws)
+    draws = [Draw(token=5, logprobs=0), Draw(mask=0, temperature=0.5, logprobs=20), Draw(logprobs=3)]
+    result = sample(logits, 990, draws, masks=[only_seven])
+    picks = [result.pick(row, draw.logprobs) for row, draw in enumerate(draws)]
     assert [pick.token for pick in picks] == [5, 7, logits[2, :990].argmax()]
     for draw, pick, row in zip(draws, picks, logits.double().log_softmax(-1), strict=True):
         best = row[:990].topk(draw.logprobs)
@@ -90,6 +107,8 @@ def test_a_row_that_is_not_finite_or_allows_nothing_fails_alone(sample, temperat
     logits = torch.zeros(5, 100)
     logits[:, 3] = 90
     logits[0, 98], logits[1, 50], logits[2, 9], logits[4, 60] = math.nan, math.inf, math.nan, -math.inf
-    masks = [None, None, bitmask(np.arange(100) == 3), bitmask(np.zeros(100, bool)), None]
-    draws = [Draw(mask=mask, temperature=temperature, top_p=0.9, uniform=0.5, logprobs=2) for mask in masks]
-    assert [pick.token for pick in sample(logits, 100, draws)] == [-1, -1, -1, -1, 3]
+    masks = [bitmask(np.arange(100) == 3), bitmask(np.zeros(100, bool))]
+    draws = [
+        Draw(mask=mask, temperature=temperature, top_p=0.9, uniform=0.5, logprobs=2) for mask in (-1, -1, 0, 1, -1)
+    ]
+    assert sample(logits, 100, draws, masks=masks).tokens.tolist() == [-1, -1, -1, -1, 3]

@@ -42,7 +42,7 @@ def steps_until_idle(model, steps):
     while not worker.engine.idle:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert (worker.admitted, worker.engine.scheduler.pool.held) == (0, 0)
+    assert (worker.admitted, worker.engine.scheduler.cache.blocks.held) == (0, 0)
     return len(steps)
 
 

@@ -11,7 +11,7 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import Request
 from tokenloom.kernels.cpu import CpuKernels, instruction_sets
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.sampling.sampler import uniform
+from tokenloom.sampling.sampler import DrawBuilder, uniforms
 from tokenloom.sampling.vocabulary import Vocabulary
 
 WIDTH, PROMPT, ANSWER, DRAWS = 30, [0, 1], [2, 2, 3], 3000
@@ -58,16 +58,16 @@ def test_sampled_frequencies_fit_the_expected_distribution(name, fields, process
 
     intake = Intake(Vocabulary(byte_tokenizer(), WIDTH), 99, bidirectional=False)
     samplers = [intake.prepare(Request(prompt=PROMPT, seed=seed, **fields)).sampler for seed in range(DRAWS)]
-    draws = [sampler.draw(PROMPT + ANSWER, len(PROMPT), len(PROMPT + ANSWER)) for sampler in samplers]
-    counts = np.bincount(
-        [pick.token for pick in kernels.sample(logits.repeat(DRAWS, 1), WIDTH, draws)], minlength=WIDTH
-    )
+    draws = DrawBuilder()
+    for sampler in samplers:
+        draws.sample(sampler, PROMPT + ANSWER[:1], len(PROMPT), draft=ANSWER[1:])
+    counts = np.bincount(kernels.sample(logits.repeat(DRAWS, 1), WIDTH, draws.build())().tokens, minlength=WIDTH)
     assert not counts[expected == 0].any()
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
 
 
 def test_random_numbers_are_uniform_and_unrelated_across_neighbouring_seeds_and_positions():
-    numbers = np.array([[uniform(seed, index) for index in range(100)] for seed in range(100)])
+    numbers = np.array([uniforms(seed, 0, 100) for seed in range(100)])
     assert len(np.unique(numbers)) == numbers.size
     assert stats.kstest(numbers.ravel(), "uniform").pvalue > 0.001
     for lines in (numbers, numbers.T):

@@ -25,7 +25,7 @@ from tests.server.watching import (
 )
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import GenerationError
-from tokenloom.sampling.sampler import Sampler
+from tokenloom.sampling.sampler import DrawBuilder
 
 SHARED = "All of these prompts begin alike, and so share blocks. "
 NEIGHBOURS = [{"prompt": SHARED + "ab" * i, "max_length": 12, "temperature": 1.0, "seed": i} for i in range(6)]
@@ -76,8 +76,12 @@ def failing_pass(position, error):
 
 
 def failing_sampler(server):
-    draw = Sampler.draw
-    return mock.patch.object(Sampler, "draw", lambda self, *rest: 1 / 0 if self.seed == 666 else draw(self, *rest))
+    sample = DrawBuilder.sample
+
+    def failing(self, sampler, *rest):
+        return 1 / 0 if sampler.seed == 666 else sample(self, sampler, *rest)
+
+    return mock.patch.object(DrawBuilder, "sample", failing)
 
 
 def failing_guide(method):
@@ -86,7 +90,9 @@ def failing_guide(method):
 
         def make(self):
             if self.sampler.seed == 666:
-                self.guide = mock.Mock(finished=False, **{"begin.return_value": [], "mask.return_value": None})
+                self.guide = mock.Mock(finished=False, warnings=(), masks=lambda draft: [self.guide.mask()])
+                self.guide.begin.return_value = self.guide.draft.return_value = []
+                self.guide.mask.return_value = None
                 getattr(self.guide, method).side_effect = GenerationError("The constraint broke.")
             made(self)
 

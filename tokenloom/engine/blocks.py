@@ -1,4 +1,4 @@
-"""The cache's blocks: who holds them, and which of them can be found again by their content."""
+"""A pool of cache blocks or state slots: who holds them, and which can be found again by their content."""
 
 import hashlib
 from array import array
@@ -7,19 +7,20 @@ from collections.abc import Iterable, Sequence
 
 
 def chain(parent: bytes, tokens: Iterable[int]) -> bytes:
-    """A key for `tokens` after whatever `parent` stands for. It is a strong hash, since prompts are not trusted."""
+    """A hash of `tokens` after whatever `parent` stands for. It is a strong one, since prompts are not trusted."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.reserved = 0  # free blocks that admitted sequences will need for their prompts
+        self.by_hash: dict[bytes, int] = {}  # the prefix cache
+        self._hash_of: dict[int, bytes] = {}
         self._holders: dict[int, int] = {}
         self._untouched = 0  # blocks from here on have never been used, so their pages cost nothing yet
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # keyed but not held, least recently used first
-        self._by_key: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but not held, least recently used first
 
     @property
     def held(self) -> int:
@@ -27,55 +28,53 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self.size - self.held
+        return self.size - len(self._holders)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest run of keys that the pool has."""
-        found = []
-        for key in keys:
-            if (block := self._by_key.get(key)) is None:
-                break
-            found.append(block)
-        return found
+    def take(self) -> int:
+        """Hold a block to write to. One must be free."""
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched < self.size:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self.by_hash[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
 
-    def acquire(self, found: Sequence[int], fresh: int) -> list[int] | None:
-        """Hold the `found` blocks and `fresh` others, or hold nothing if there are too few."""
-        if fresh + sum(block in self._idle for block in found) > self.free:
-            return None
-        for block in found:
-            self._idle.pop(block, None)
-        # In ascending order, neighbours in a sequence are mostly neighbours in memory.
-        blocks = [*found, *sorted(self._take() for _ in range(fresh))]
-        for block in blocks:
-            self._holders[block] = self._holders.get(block, 0) + 1
-        return blocks
+    def hold(self, key: bytes) -> int:
+        """Hold the cached block with this hash."""
+        block = self.by_hash[key]
+        self._evictable.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+        return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, keep_cached: bool = True) -> None:
         # Last first: the end of a text is the least likely to be wanted again, so it should be evicted first.
         for block in reversed(blocks):
             self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._key_of:
-                    self._idle[block] = None
-                else:
-                    self._blank.append(block)
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block not in self._hash_of:
+                self._blank.append(block)
+                continue
+            self._evictable[block] = None
+            if not keep_cached:
+                self.forget(self._hash_of[block])
 
-    def share(self, block: int, key: bytes) -> None:
-        if key not in self._by_key and block not in self._key_of:
-            self._by_key[key] = block
-            self._key_of[block] = key
+    def cache(self, block: int, key: bytes) -> bool:
+        """Let a held block be found by its hash, unless another has that hash already."""
+        if key in self.by_hash or block in self._hash_of:
+            return False
+        self.by_hash[key] = block
+        self._hash_of[block] = key
+        return True
 
-    def unshare(self, block: int) -> None:
-        if (key := self._key_of.pop(block, None)) is not None:
-            del self._by_key[key]
-
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        if self._untouched < self.size:
-            self._untouched += 1
-            return self._untouched - 1
-        block, _ = self._idle.popitem(last=False)
-        self.unshare(block)
-        return block
+    def forget(self, key: bytes) -> None:
+        if (block := self.by_hash.pop(key, None)) is not None:
+            del self._hash_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._blank.append(block)

@@ -1,39 +1,67 @@
-"""The step loop: schedule, run the model, sample, emit."""
+"""The step loop: schedule, launch, collect."""
 
 import logging
+import time
+from typing import NamedTuple
 
 import torch
 
+from tokenloom.engine.allocation import ScheduledChunk
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.output import Output
-from tokenloom.engine.scheduler import Batch, Policy, Scheduler
-from tokenloom.engine.sequence import Sequence
-from tokenloom.errors import GenerationError
-from tokenloom.kernels.cache import CacheSize
+from tokenloom.engine.policy import Policy
+from tokenloom.engine.runner import Launched, Runner
+from tokenloom.engine.scheduler import Batch, Scheduler
+from tokenloom.engine.sequence import NO_LIMIT, Sequence
+from tokenloom.engine.speculation import add_drafts
+from tokenloom.errors import GenerationError, RequestError
+from tokenloom.kernels.draws import placeholder
 from tokenloom.models.model import Model
 
 logger = logging.getLogger(__name__)
+
+_STEPS_TO_REGROW = 8  # after this many steps with no failure, each halved chunk limit doubles
+
+
+class Stats(NamedTuple):
+    running: int
+    cache_usage: float
+    preemptions: int
+    cache_queries: int  # in tokens, as are the rest
+    cache_hits: int
+    drafted: int
+    accepted: int
 
 
 class Engine:
     """Not thread-safe: the worker alone calls it. Other threads may read its counts."""
 
-    def __init__(self, model: Model, vocabulary_size: int, policy: Policy) -> None:
+    def __init__(self, model: Model, vocabulary_size: int, policy: Policy, draft: DraftModel | None = None) -> None:
         self.model = model
-        self.vocabulary_size = vocabulary_size
         self.scheduler = Scheduler(policy)
         self.sequences: dict[int, Sequence] = {}
         self.preemptions = 0
         self.step_rows = 0  # in the latest step
+        self._runner = Runner(model, vocabulary_size, self._fail)
+        self._draft_model = draft
+        self._in_flight: Launched | None = None
         self._outputs: list[Output] = []
-        model.allocate(CacheSize(policy.blocks, policy.blocks))
+        self._drafted = self._accepted = 0
+        self._limited: dict[Sequence, int] = {}  # those with a chunk limit, and the steps until it doubles
+        model.allocate(policy.cache)
 
     @property
     def idle(self) -> bool:
-        return not (self.sequences or self._outputs)
+        return not (self.sequences or self._outputs or self._in_flight)
+
+    def stats(self) -> Stats:
+        scheduler = self.scheduler
+        counts = self.preemptions, scheduler.cache_queries, scheduler.cache_hits, self._drafted, self._accepted
+        return Stats(len(scheduler.running), scheduler.cache.usage, *counts)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
         if sequence.done:
             self._emit(sequence)
 
@@ -41,64 +69,161 @@ class Engine:
         """Drop a sequence, if it is still here."""
         if sequence := self.sequences.pop(sequence_id, None):
             self.scheduler.remove(sequence)
-            self.model.release(sequence_id)
+            self._limited.pop(sequence, None)
+            self._release(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """Advance the scheduled sequences by one forward pass."""
-        batch = self.scheduler.next_batch()
-        self.step_rows = sum(chunk.stop - chunk.start for _, chunk in batch)
-        while self.scheduler.preempted:
-            self.model.release(self.scheduler.preempted.pop().id)
-            self.preemptions += 1
-        self._run_or_split(batch)
+        """Launch the next forward pass, collect the step before it, and launch the new step's draws.
+
+        So the device has work while the host reads tokens, and the draws know every token before them.
+        """
+        previous, self._in_flight = self._in_flight, None
+        batch = self._schedule() if previous is None or self._can_follow(previous) else []
+        self.step_rows = self.scheduler.step_rows if batch else 0
+        began = time.perf_counter()
+        self._in_flight = self._launch(batch, previous)
+        if self._in_flight and not self.scheduler.policy.overlap:
+            self._collect(self._in_flight)
+            self._in_flight = None
+        if self._draft_model and self.step_rows <= self.scheduler.policy.draft_rows:
+            self._draft_model.note_target_time(time.perf_counter() - began, launched=bool(batch))
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _run(self, batch: Batch) -> None:
-        logits = self.model.extend([chunk for _, chunk in batch])  # [output rows, logit width]
-        # On a GPU the pass is still running, so masks are built meanwhile.
-        draws = [draw for sequence, chunk in batch for draw in sequence.draws(chunk)]
-        picks = iter(self.model.kernels.sample(logits, self.vocabulary_size, draws) if draws else ())
-        for sequence, chunk in batch:
-            try:
-                sequence.advance(chunk, [next(picks) for _ in range(chunk.outputs)])
-                self._emit(sequence)
-            except Exception as error:
-                self._fail(sequence, error)
+    def _can_follow(self, previous: Launched) -> bool:
+        """A draft model reads the latest tokens, and at a load where it drafts, that gains more than overlap does."""
+        drafting = self._draft_model and 2 * len(previous.batch) <= self.scheduler.policy.draft_rows
+        return previous.predictable and not drafting
 
-    def _run_or_split(self, batch: Batch) -> None:
-        """Halve a step that fails, first by sequences and then by rows, until it runs or one request is to blame."""
-        batch = [(sequence, chunk) for sequence, chunk in batch if sequence.blocks]  # less any just retracted
-        if not batch:
-            return
+    def _schedule(self) -> Batch:
+        scheduler = self.scheduler
+        if self._limited:
+            self._regrow_limits()
+        batch = scheduler.next_batch()
+        while scheduler.preempted:
+            self._release(scheduler.preempted.pop())
+            self.preemptions += 1
+        if scheduler.policy.speculation:
+            scheduler.step_rows += add_drafts(scheduler, batch, self._draft_model)
+        return batch
+
+    def _launch(self, batch: Batch, previous: Launched | None = None) -> Launched | None:
+        """A step that fails is halved, first by sequences and then by rows, until it runs or one is to blame."""
+        logits = failure = None
         try:
-            self._run(batch)
-            return
+            logits = self._runner.forward(batch) if batch else None
         except Exception as error:
-            if len(batch) == 1:
-                sequence, chunk = batch[0]
-                rows = chunk.stop - chunk.start
-                self.scheduler.retract(sequence)
-                if 1 < rows <= sequence.chunk_limit and not isinstance(error, GenerationError):
-                    sequence.chunk_limit = rows // 2
-                else:
-                    self._fail(sequence, error)
-                return
-        # Outside the handler, whose traceback would keep the failed step's memory alive.
+            failure = self._blame(batch, error)
+        if previous:
+            self._collect(previous)
+        if logits is not None:
+            try:
+                return self._runner.sample(batch, logits)
+            except Exception as error:
+                failure = self._blame(batch, error)
+        # Outside the handlers, whose tracebacks would keep the failed step's memory alive.
+        del logits
+        if batch:
+            self._recover(batch, failure)
+        return None
+
+    @staticmethod
+    def _blame(batch: Batch, error: Exception) -> Exception | None:
+        return error if len(batch) == 1 else None
+
+    def _recover(self, batch: Batch, failure: Exception | None) -> None:
         if self.model.kernels.device.type == "cuda":
             torch.cuda.empty_cache()
-        self._run_or_split(batch[: len(batch) // 2])
-        self._run_or_split(batch[len(batch) // 2 :])
+        if failure is None:
+            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                for sequence, chunk in half:
+                    if chunk.cancelled:
+                        self.scheduler.retract(sequence, chunk)
+                if launched := self._launch([(sequence, chunk) for sequence, chunk in half if not chunk.cancelled]):
+                    self._collect(launched)
+            return
+        ((sequence, chunk),) = batch
+        rows, wanted = chunk.stop - chunk.start, not chunk.cancelled
+        self.scheduler.retract(sequence, chunk)
+        if wanted and 1 < rows <= sequence.chunk_limit and not isinstance(failure, GenerationError):
+            sequence.chunk_limit, self._limited[sequence] = rows // 2, _STEPS_TO_REGROW
+        elif wanted:
+            self._fail(sequence, failure)
 
-    def _emit(self, sequence: Sequence) -> None:
+    def _regrow_limits(self) -> None:
+        for sequence in list(self._limited):
+            self._limited[sequence] -= sequence in self.scheduler.running
+            if not self._limited[sequence]:
+                sequence.chunk_limit, self._limited[sequence] = 2 * sequence.chunk_limit, _STEPS_TO_REGROW
+            if sequence.chunk_limit >= self.scheduler.policy.step_tokens:
+                sequence.chunk_limit = NO_LIMIT
+                del self._limited[sequence]
+
+    def _collect(self, launched: Launched) -> None:
+        if launched.vectors is not None:
+            self._collect_vectors(launched.batch, launched.vectors)
+            return
+        picks = launched.picks() if launched.picks else None
+        picked = picks.tokens.tolist() if picks else []
+        scheduler, commit = self.scheduler, self.scheduler.cache.commit
+        for sequence, chunk in launched.batch:
+            if chunk.cancelled:
+                continue
+            allocation = sequence.allocation
+            try:
+                computed = sequence.advance(chunk, picked, picks)
+            except Exception as error:
+                if isinstance(error, GenerationError):
+                    scheduler.cache.distrust(allocation, 0)  # the fault may lie in any of its blocks
+                commit(allocation, chunk, allocation.computed)
+                self._fail(sequence, error)
+                continue
+            commit(allocation, chunk, computed)
+            if chunk.drafted:
+                self._drafted += chunk.drafted
+                self._accepted += max(0, computed - (chunk.stop - chunk.drafted))
+            if (following := allocation.launched) and following.guesses:
+                self._resolve(sequence, following, picked)
+            if not self._emit(sequence) and scheduler.policy.rotary_switch:
+                scheduler.restart_if_rotated(sequence)
+
+    def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, picked: list[int]) -> None:
+        """Fill in the placeholder of a chunk in flight. A guide may have put another token in the picked one's place."""
+        if chunk.guesses[0] < 0:
+            token = picked[placeholder(chunk.guesses[0])]
+            chunk.guesses = [token, *chunk.guesses[1:]]
+            if sequence.tokens[chunk.start : chunk.start + 1] != [token]:
+                self.scheduler.cache.cancel(sequence.allocation)
+
+    def _collect_vectors(self, batch: Batch, vectors: torch.Tensor) -> None:
+        rows = iter(vectors.numpy())
+        for sequence, chunk in batch:
+            self.scheduler.cache.commit(sequence.allocation, chunk, chunk.stop)
+            if chunk.outputs:
+                try:
+                    self._outputs.append(sequence.pool(next(rows)))
+                    self.abort(sequence.id)
+                except GenerationError as error:
+                    self.scheduler.cache.distrust(sequence.allocation, 0)
+                    self._fail(sequence, error)
+
+    def _emit(self, sequence: Sequence) -> bool:
+        """Pass on what the sequence has published, and say whether that was the end."""
         if output := sequence.take_output():
             self._outputs.append(output)
-        if sequence.done:
-            self.abort(sequence.id)
+            if output.finish:
+                self.abort(sequence.id)
+                return True
+        return False
+
+    def _release(self, sequence: Sequence) -> None:
+        self.model.release(sequence.id)
+        if self._draft_model:
+            self._draft_model.release(sequence)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        if not isinstance(error, GenerationError):
+        if not isinstance(error, GenerationError | RequestError):
             logger.error("A request failed", exc_info=error)
             if self.model.kernels.device.type == "cuda":
                 torch.cuda.synchronize()  # raises if the device is lost to every request, which ends the worker

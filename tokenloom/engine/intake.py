@@ -6,13 +6,17 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.engine.answer import Answer
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.sampling.sampler import Sampler, best_share
 from tokenloom.sampling.text import TextStream
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
 
 if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Compiler
@@ -56,6 +60,8 @@ class Intake:
 
     def prepare(self, request: Request, arrived: float | None = None) -> Sequence:
         arrived = arrived or time.monotonic()
+        if request.pooled_rows:
+            return self._pooling(request, arrived)
         vocabulary = self.vocabulary
         if self._defaults:
             request = self._defaults.fill(request)
@@ -91,30 +97,64 @@ class Intake:
         return Sequence(
             tokens=tokens,
             max_length=max_length,
-            pieces=request.token_bytes or vocabulary.pieces,
+            answer=self._answer(request, end_tokens, len(healed), echo, arrived),
             sampler=sampler,
             end_tokens=ends,
             guide=guide,
-            text=TextStream(request.stop_strings, len(healed), keep_stop=bool(request.include_stop_str_in_output)),
-            adapter=adapter,
-            echo=echo,
+            min_tokens=request.min_tokens or 0,
+            early_mask=self._mask_without(end_tokens) if request.min_tokens else None,
             score_prompt=request.prompt_logprobs,
+            priority=request.priority or 0,
             bidirectional=self.bidirectional,
             salt=request.cache_salt or "",
+            adapter=adapter,
+        )
+
+    def _pooling(self, request: Request, arrived: float) -> Sequence:
+        """Its ids come from our own tokenizing, and may lie past the vocabulary to mark a pair's second text."""
+        self._check_length(len(request.prompt))
+        return Sequence(
+            tokens=list(request.prompt),  # type: ignore[arg-type]
+            max_length=0,
+            answer=Answer(pieces=(), arrived=arrived),
+            pooled_rows=request.pooled_rows,
+            priority=request.priority or 0,
+            bidirectional=self.bidirectional,
+            salt=request.cache_salt or "",
+            adapter=self._adapter(request.adapter),
+        )
+
+    def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str, arrived: float) -> Answer:
+        keep_stop, show_special = bool(request.include_stop_str_in_output), request.skip_special_tokens is False
+        special_text = self.vocabulary.special_text if show_special or request.stop else {}
+        if request.constraint and show_special:
+            special_text = {token: text for token, text in special_text.items() if token not in end_tokens}
+        return Answer(
+            pieces=request.token_bytes or self.vocabulary.pieces,
+            text=TextStream(request.stop_strings, healed, keep_stop=keep_stop),
+            # A constraint's match may end in the text of an end token.
+            silent_end_tokens=frozenset() if request.constraint or (keep_stop and not request.guide) else end_tokens,
+            special_text=special_text,
+            show_special=show_special,
+            new_text=echo,
             arrived=arrived,
         )
+
+    def _mask_without(self, tokens: frozenset[int]) -> NDArray[np.int32]:
+        allowed = np.ones(-(-self.vocabulary.width // 32) * 32, bool)
+        allowed[list(tokens)] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def tokenize(self, prompt: object, add_special_tokens: bool = True) -> list[int]:
         vocabulary = self.vocabulary
         if isinstance(prompt, str):
-            if len(prompt) > self.context * vocabulary.longest:
+            try:
+                tokens = vocabulary.encode(prompt, start=add_special_tokens, limit=self.context)
+            except TooManyTokens as error:
+                problem = f"has {len(prompt):,} characters, more than the context's {self.context:,} tokens can hold."
                 raise ContextLengthError(
-                    "prompt",
-                    f"has {len(prompt):,} characters, more than the context's {self.context:,} tokens can hold.",
-                    context=self.context,
-                    prompt_tokens=self.context + 1,
-                )
-            tokens = vocabulary.encode(prompt, start=add_special_tokens)
+                    "prompt", problem, context=self.context, prompt_tokens=error.at_least
+                ) from None
             if not tokens and vocabulary.tokenizer.bos_token_id is None:
                 raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
             tokens = tokens or [vocabulary.tokenizer.bos_token_id]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenloom.errors import TokenloomError
-from tokenloom.kernels.step import Pick
+from tokenloom.kernels.draws import Pick
 
 FinishReason = Literal["stop", "length"]
 

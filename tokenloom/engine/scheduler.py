@@ -1,155 +1,203 @@
 """Which sequences run in the next step, and how far each of them goes."""
 
 import time
-from collections import deque
-from dataclasses import dataclass
 
-from tokenloom.engine.blocks import BlockPool, chain
+from tokenloom.engine.allocation import ScheduledChunk
+from tokenloom.engine.fairness import Holdings, charge, fair_order
+from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
-from tokenloom.kernels.step import BLOCK, Chunk
+from tokenloom.engine.waiting import WaitingQueue
+from tokenloom.kernels.draws import placeholder
 
-Batch = list[tuple[Sequence, Chunk]]
+Batch = list[tuple[Sequence, ScheduledChunk]]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    blocks: int
-    max_running: int
-    step_tokens: int
-    draft_rows: int = 0  # drafts may fill a step up to this many rows, so they fade as load grows
-    prefix_cache: bool = True
-    chunkable: bool = True
+_MOST_DISPLACEMENTS = 3  # times that a sequence gives its memory to a newcomer, so that it finishes in the end
 
 
 class Scheduler:
-    """First come, first served. Every running sequence advances in every step; when blocks run out, the newest waits.
+    """Shares running places and each step's tokens fairly. It may plan a step while the one before is in flight.
 
-    The oldest is never preempted for room and always fits, so nothing starves.
+    When the cache runs out, a sequence is preempted. The oldest never is for that, and always fits, so none starves.
     """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.pool = BlockPool(policy.blocks)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.cache = policy.cache_manager()
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, None] = {}  # in order of admission
         self.preempted: list[Sequence] = []  # for the engine to take
+        self.step_rows = 0  # in the latest batch
         self.cache_queries = 0  # in tokens
         self.cache_hits = 0
+        self._may_admit = False  # something has changed since the queue was last looked at
+        self._out_of_room = False
+        self._borrowers: list[Sequence] = []  # they may read blocks that others fill in the latest batch
+        self._steps = 0
 
-    def next_batch(self) -> Batch:
-        self._make_room()
-        stops = []
-        spare = self.policy.step_tokens - len(self.running)  # beyond the one row that each is owed
-        for sequence in self.running:
-            stops.append(self._plan(sequence, 1 + max(0, spare)))
-            spare -= stops[-1] - sequence.computed - 1
-        while self.waiting and (spare > 0 or not stops) and len(self.running) < self.policy.max_running:
-            if not self._admit(self.waiting[0]):
-                break
-            sequence = self.waiting.popleft()
-            self.running.append(sequence)
-            stops.append(self._plan(sequence, spare))
-            spare -= stops[-1] - sequence.computed
-        room = self.policy.draft_rows - (self.policy.step_tokens - spare)
-        batch = []
-        for sequence, stop in zip(self.running, stops, strict=True):
-            draft = self._draft(sequence, stop, room) if room > 0 else []
-            room -= len(draft)
-            batch.append((sequence, sequence.chunk(stop, draft)))
-        return batch
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
+        self._may_admit = True
 
     def remove(self, sequence: Sequence) -> None:
         """A sequence leaves, finished or not. What it computed stays in the prefix cache."""
-        if not sequence.blocks:
+        self._may_admit = True
+        if sequence in self.waiting:
             self.waiting.remove(sequence)
             return
-        self.running.remove(sequence)
-        self._share(sequence, sequence.computed)
-        for block in sequence.blocks[sequence.computed // BLOCK :]:
-            self.pool.unshare(block)
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = sequence.shared = 0
+        del self.running[sequence]
+        sequence.party.running -= 1
+        sequence.request.running -= 1
+        self.cache.free(sequence.allocation)
+        self._out_of_room = False
 
-    def retract(self, sequence: Sequence) -> None:
-        """Its chunk could not be run. Send it back to wait, with all who counted on the blocks it was to fill."""
-        unfilled = set(sequence.blocks[sequence.computed // BLOCK :])
-        for each in reversed(self.running.copy()):
-            if not unfilled.isdisjoint(each.blocks):
-                # Nothing from the first such block on can be trusted, so none of it may stay shared.
-                first = next(i for i, block in enumerate(each.blocks) if block in unfilled)
-                each.computed = min(each.computed, first * BLOCK)
-                self._preempt(each)
+    def retract(self, sequence: Sequence, chunk: ScheduledChunk) -> None:
+        """The chunk could not be run. Those who counted on blocks that it was to fill start again."""
+        self.cache.distrust(sequence.allocation, chunk.start)
+        self.cache.cancel(sequence.allocation)
+        while self._borrowers:
+            if (borrower := self._borrowers.pop()) in self.running:
+                self.cache.distrust(borrower.allocation, 0)
+                self._preempt(borrower)
+
+    def next_batch(self) -> Batch:
+        """Decodes come first, so that streams flow. The rest of the step's tokens go to prefills."""
+        self._steps += 1
+        self._borrowers = []
+        if self._out_of_room and len(self.running) > 1:
+            _, *younger = self.running
+            self._preempt(max(younger, key=lambda s: (s.party.running, s.priority, s.request.running, s.id)))
+        elif self._may_admit and self.waiting:
+            self._admit()
+        self._out_of_room = False
+        decodes, prefills = self._pending()
+        step_tokens, late = self.policy.step_tokens, []
+        if len(decodes) + sum(prefills.values()) > step_tokens:
+            # Streams that would leave prompts less than half of the step take turns.
+            if len(decodes) > (half := max(1, step_tokens // 2)):
+                decodes.sort(key=lambda sequence: sequence.last_step)
+                decodes = fair_order(decodes, lambda sequence: 1, lambda share: 0)
+                decodes, late = decodes[:half], decodes[half:]
+        batch: Batch = []
+        self._add_decodes(batch, decodes)
+        self.step_rows = len(batch)
+        if prefills:
+            self._add_prefills(batch, prefills)
+        if late := late[: max(0, step_tokens - self.step_rows)]:
+            self.step_rows -= len(batch)
+            self._add_decodes(batch, late)
+            self.step_rows += len(batch)
+        return batch
+
+    def _pending(self) -> tuple[list[Sequence], dict[Sequence, int]]:
+        """The running sequences that need one row, and those that need more, with how many."""
+        decodes, prefills = [], {}
+        for sequence in self.running:
+            allocation, needed = sequence.allocation, sequence.tokens_to_compute
+            rows = needed - allocation.position
+            if rows == 1:
+                decodes.append(sequence)
+            elif rows:
+                prefills[sequence] = rows
+            # Its next token is in flight. It can go on from a placeholder, unless that token must be its last.
+            elif (
+                not sequence.ending and needed + 1 < sequence.longest and needed < self.cache.longest_guess(allocation)
+            ):
+                decodes.append(sequence)
+        return decodes, prefills
+
+    def _add_decodes(self, batch: Batch, decodes: list[Sequence]) -> None:
+        extend = self.cache.extend
+        for sequence in decodes:
+            allocation = sequence.allocation
+            launched, stop = allocation.launched, allocation.position + 1
+            guesses = [placeholder(launched.last_row)] if launched and stop > len(sequence.tokens) else ()
+            if chunk := extend(allocation, stop, 1, guesses, rewinds=sequence.rewinds):
+                batch.append((sequence, chunk))
+                sequence.last_step = self._steps
+            else:
+                self._out_of_room = True
+
+    def _add_prefills(self, batch: Batch, wanted: dict[Sequence, int]) -> None:
+        step_tokens, given = self.policy.step_tokens, {}
+        order = list(wanted)
+        if contended := self.step_rows + sum(wanted.values()) > step_tokens:
+            order = fair_order(order, lambda sequence: min(wanted[sequence], step_tokens), lambda share: share.debt)
+        for sequence in order:
+            if self.step_rows >= step_tokens:
+                break
+            if skipped := self.cache.reuse(sequence.allocation, sequence.scored_tokens - 1):
+                self._count_hits(sequence, skipped)
+                self._borrowers.append(sequence)
+                wanted[sequence] -= skipped
+            if chunk := self._prefill(sequence, step_tokens - self.step_rows):
+                batch.append((sequence, chunk))
+                given[sequence] = chunk.stop - chunk.start
+                self.step_rows += given[sequence]
+            else:
+                self._out_of_room = True
+        if contended:
+            charge(wanted, given, step_tokens)
+        self._may_admit = True  # a prefill may have found cached blocks in place of those it had reserved
+
+    def _prefill(self, sequence: Sequence, token_budget: int) -> ScheduledChunk | None:
+        allocation, stop = sequence.allocation, sequence.tokens_to_compute
+        start = allocation.position
+        if not self.policy.chunkable and start < sequence.prompt_length:
+            stop = min(stop, sequence.prompt_length)
+        else:
+            stop = min(stop, start + min(token_budget, sequence.chunk_limit), self.cache.room(allocation))
+        outputs = max(0, stop - max(start, sequence.scored_tokens - 1))
+        return self.cache.extend(allocation, stop, outputs, rewinds=sequence.rewinds) if stop > start else None
+
+    def _admit(self) -> None:
+        """Fill the running places in fair order, taking them or their memory from those who have too much."""
+        self._may_admit = False
+        places = None
+        for sequence in self.waiting.in_order(max(1, self.policy.max_running - len(self.running)) + 1):
+            if len(self.running) >= self.policy.max_running:
+                places = places or Holdings(self.running, lambda sequence: 1)
+                if (victim := places.victim_for(sequence)) is None:
+                    continue
+                self._preempt(victim)
+            places = None
+            # A position whose logits are still wanted has to be computed, cached or not.
+            while not self.cache.admit(sequence.allocation, sequence.tokens_to_compute, sequence.scored_tokens - 1):
+                if (victim := self._victim_for_memory(sequence)) is None:
+                    return  # nobody overtakes it, or a long prompt could wait for ever
+                self._preempt(victim)
+            self._start(sequence)
+
+    def _victim_for_memory(self, newcomer: Sequence) -> Sequence | None:
+        victim = Holdings(self.running, lambda sequence: len(sequence.tokens)).victim_for(newcomer)
+        if victim is None or victim.preemptions >= _MOST_DISPLACEMENTS:
+            return None
+        # A party's only sequence makes way only if it fills most of the cache.
+        return victim if victim.party.running > 1 or 2 * len(victim.tokens) > self.policy.cache_tokens else None
+
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.start(sequence)
+        self.running[sequence] = None
+        sequence.party.running += 1
+        sequence.request.running += 1
+        if sequence.answer.started is None:
+            sequence.answer.started = time.monotonic()
+            self.cache_queries += sequence.prompt_length * self.policy.prefix_cache
+        self._count_hits(sequence, sequence.allocation.computed)
+
+    def _count_hits(self, sequence: Sequence, tokens: int) -> None:
+        """What a preempted sequence finds of its own work is not a hit."""
+        if not sequence.preemptions:
+            tokens = max(0, tokens - max(0, sequence.allocation.computed - sequence.prompt_length))
+            sequence.cached_tokens += tokens
+            self.cache_hits += tokens
+
+    def restart_if_rotated(self, sequence: Sequence) -> None:
+        """A sequence that has grown past LongRoPE's switch is computed again."""
+        if self.cache.rotary_offset(sequence.tokens_to_compute) != sequence.allocation.rotary_offset:
+            self._preempt(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.put_back(sequence)
+        sequence.preemptions += 1
         self.preempted.append(sequence)
-
-    def _make_room(self) -> None:
-        for sequence in self.running.copy():
-            while sequence.blocks and not self._grow(sequence, sequence.goal):
-                self._preempt(self.running[-1])
-
-    def _grow(self, sequence: Sequence, positions: int) -> bool:
-        missing = -(-positions // BLOCK) - len(sequence.blocks)
-        if missing > 0:
-            if (blocks := self.pool.acquire((), missing)) is None:
-                return False
-            sequence.blocks.extend(blocks)
-        return True
-
-    def _admit(self, sequence: Sequence) -> bool:
-        # A position whose logits are still wanted has to be computed, cached or not.
-        reusable = (sequence.settled - 1) // BLOCK if self.policy.prefix_cache else 0
-        found = self.pool.find(self._keys(sequence, reusable)[:reusable])
-        blocks = self.pool.acquire(found, -(-sequence.goal // BLOCK) - len(found))
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        sequence.shared = len(found)
-        sequence.computed = len(found) * BLOCK
-        if sequence.started is None:
-            sequence.started = time.monotonic()
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-            self.cache_queries += sequence.prompt_length * self.policy.prefix_cache
-            self.cache_hits += sequence.cached_tokens
-        return True
-
-    def _plan(self, sequence: Sequence, allowance: int) -> int:
-        """Where its chunk stops. The blocks that it will fill are shared at once, for others in this same step."""
-        if not self.policy.chunkable and sequence.computed < sequence.prompt_length:
-            stop = min(sequence.goal, sequence.prompt_length)
-        else:
-            stop = min(sequence.goal, sequence.computed + min(allowance, sequence.chunk_limit))
-        self._share(sequence, stop)
-        return stop
-
-    def _draft(self, sequence: Sequence, stop: int, room: int) -> list[int]:
-        left = sequence.prompt_length + sequence.max_length - stop - 1
-        if sequence.guide or stop < len(sequence.tokens) or (most := min(room, left, sequence.chunk_limit - 1)) < 1:
-            return []
-        draft = sequence.drafter.propose(sequence.tokens, most)
-        return draft if self._grow(sequence, stop + len(draft)) else []
-
-    def _share(self, sequence: Sequence, positions: int) -> None:
-        full = positions // BLOCK
-        if self.policy.prefix_cache and full > sequence.shared:
-            keys = self._keys(sequence, full)
-            for index in range(sequence.shared, full):
-                self.pool.share(sequence.blocks[index], keys[index])
-            sequence.shared = full
-
-    @staticmethod
-    def _keys(sequence: Sequence, count: int) -> list[bytes]:
-        keys = sequence.keys
-        for index in range(len(keys), count):
-            parent = keys[-1] if keys else _root(sequence)
-            keys.append(chain(parent, sequence.tokens[index * BLOCK : (index + 1) * BLOCK]))
-        return keys
-
-
-def _root(sequence: Sequence) -> bytes:
-    """What the first block depends on beside its tokens: the tenant, and all of a prompt that is read both ways."""
-    tenant = chain(b"tenant", map(ord, sequence.salt))
-    return chain(tenant, [-1, *sequence.tokens[: sequence.prompt_length * sequence.bidirectional]])

@@ -1,159 +1,189 @@
-"""One request on its way through the engine."""
+"""One request's tokens on their way through the engine: which are known, and how the next is chosen."""
 
 import itertools
-import time
-from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
-from tokenloom.engine.drafts import Drafter
-from tokenloom.engine.output import Finish, FinishReason, Output, Timing, Usage
+import numpy as np
+
+from tokenloom.engine.allocation import Allocation, ScheduledChunk
+from tokenloom.engine.answer import Answer
+from tokenloom.engine.fairness import Share
+from tokenloom.engine.lookup import PromptLookup
+from tokenloom.engine.output import Finish, FinishReason, Output, Usage
 from tokenloom.errors import GenerationError
-from tokenloom.kernels.step import Chunk, Draw, Pick
+from tokenloom.kernels.draws import Picks
 from tokenloom.sampling.guide import Guide
-from tokenloom.sampling.sampler import Sampler
-from tokenloom.sampling.text import TextStream
+from tokenloom.sampling.sampler import DrawBuilder, Sampler
+
+NO_LIMIT = 2**31
 
 _ids = itertools.count()
 
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    """`tokens` are known; the first `computed` are in the cache; the first `settled` need no more logits.
+    """`tokens` are known, and the first `scored_tokens` of them need no more logits.
 
-    Without log-probabilities every known token is settled. With them, a token that was not sampled (a prompt's,
-    or one that a constraint forced) is settled by the logits of the position before it.
+    Without log-probabilities that is all of them. With them, a token that was not sampled (a prompt's, or one that
+    a constraint forced) is scored by the logits of the position before it. Only scored tokens are published.
     """
 
     tokens: list[int]
     max_length: int
-    pieces: list[bytes]
+    answer: Answer
     sampler: Sampler = field(default_factory=Sampler)
     end_tokens: frozenset[int] = frozenset()
     guide: Guide | None = None
-    text: TextStream = field(default_factory=TextStream)
-    echo: str = ""
+    min_tokens: int = 0
+    early_mask: Any = None  # allows every token but the end tokens, until `min_tokens` are there
     score_prompt: bool = False
+    pooled_rows: int = 0  # if not 0, the model pools this many last positions, and nothing is sampled
+    priority: int = 0
     bidirectional: bool = False
     salt: str = ""
     adapter: int = 0
-    arrived: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.id = next(_ids)
         self.prompt_length = len(self.tokens)
-        self.settled = 1 if self.score_prompt else self.prompt_length
+        self.longest = self.prompt_length + self.max_length
+        self.scored_tokens = 1 if self.score_prompt else self.prompt_length
         self.ending: FinishReason | None = None  # set once no more tokens will come
-        self.drafter = Drafter()
-        self.warnings: tuple[str, ...] = getattr(self.guide, "warnings", ())
+        self.allocation = Allocation(
+            self.id, self.tokens, salt=self.salt, adapter=self.adapter, bidirectional=self.bidirectional
+        )
+        self.lookup = PromptLookup()
+        self._scores = self.sampler.logprobs >= 0
+        # A guide may put another token in the sampled one's place, and scoring that takes the same logits again.
+        self.rewinds = self._scores and self.guide is not None
+        self._last_draw = NO_LIMIT  # the last position of its chunk that was drawn with the right mask
 
         # The scheduler's.
-        self.computed = 0
-        self.blocks = array("i")
-        self.keys: list[bytes] = []  # of the full blocks, as far as they have been hashed
-        self.shared = 0  # how many blocks have been offered to the prefix cache
+        self.party, self.request = Share(), Share()
         self.cached_tokens = 0
-        self.chunk_limit = 2**31
-        self.started: float | None = None
+        self.preemptions = 0
+        self.last_step = 0
+        self.chunk_limit = NO_LIMIT
 
-        self._first_token: float | None = None
-        self._published = self.prompt_length
-        self._prompt_scores: list[Pick] = []
-        self._output = self._new_output(self.echo)
-        self._output.prompt_scores = self._prompt_scores if self.score_prompt else None
-        self._append(self.guide.begin() if self.guide else [])
-        self._publish()
+        self.answer.new_scores = [] if self._scores else None
+        self.answer.prompt_scores = [] if self.score_prompt else None
+        self.answer.min_tokens = self.min_tokens
+        self.answer.text.may_stop = self.guide.may_stop if self.guide else None
+        if self.pooled_rows:
+            self.scored_tokens -= self.pooled_rows - 1
+        else:
+            self._append(self.guide.begin() if self.guide else [])
+            self._publish()
 
     @property
-    def goal(self) -> int:
-        """How many positions must be computed before another token can be sampled, or the answer is over."""
+    def arrived(self) -> float:
+        return self.answer.arrived
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.guide.warnings if self.guide else ()
+
+    @property
+    def tokens_to_compute(self) -> int:
+        """How many positions must be in the cache before another token can be sampled, or the answer is over."""
         return len(self.tokens) - (self.ending is not None)
 
     @property
     def done(self) -> bool:
-        return self.ending is not None and self.settled == len(self.tokens)
+        return self.ending is not None and self.scored_tokens == len(self.tokens)
 
-    def chunk(self, stop: int, draft: list[int]) -> Chunk:
-        stop += len(draft)
-        outputs = max(0, stop - max(self.computed, self.settled - 1))
-        prefix = self.prompt_length if self.bidirectional else 0
-        tokens = self.tokens + draft if draft else self.tokens
-        return Chunk(self.id, tokens, self.computed, stop, self.blocks, prefix, outputs)
-
-    def draws(self, chunk: Chunk) -> list[Draw]:
+    def add_draws(self, chunk: ScheduledChunk, draws: DrawBuilder) -> None:
         """One for each of the chunk's output rows: it scores a known token, or samples a new one."""
-        return [
-            Draw(self.tokens[position], logprobs=self.sampler.logprobs)
-            if position < len(self.tokens)
-            else self.sampler.draw(
-                chunk.tokens, self.prompt_length, position, self.guide.mask() if self.guide else None
-            )
-            for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1)
-        ]
+        tokens, sampler = self.tokens, self.sampler
+        known = len(tokens)
+        if chunk.outputs == 1 and chunk.stop == known and not (self.guide or self.min_tokens):
+            draws.sample(sampler, tokens, self.prompt_length)
+            return
+        draft = list(chunk.guesses[len(chunk.guesses) - (chunk.stop - known) :]) if chunk.stop > known else []
+        masks: list[Any] = [None] * (1 + len(draft))
+        if self.guide and chunk.stop >= known:
+            masks = self.guide.masks(draft) if draft else [self.guide.mask()]
+        self._last_draw = known + len(masks) - 1
+        for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1):
+            if position < known:
+                draws.score(tokens[position], sampler.logprobs)
+            elif position > self._last_draw:
+                draws.skip(1)
+            else:
+                mask = self._without_end(masks[position - known], position)
+                draws.sample(sampler, tokens, self.prompt_length, draft[: position - known], mask)
 
-    def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
-        known = len(self.tokens)
-        for position, pick in enumerate(picks, chunk.stop - chunk.outputs + 1):
-            if pick.token < 0:
-                self.computed = 0  # the fault may lie in any of its blocks, so none stays in the prefix cache
+    def advance(self, chunk: ScheduledChunk, picked: list[int], picks: Picks | None) -> int:
+        """Take the chunk's rows of a step's picks. Returns how many positions in the cache are right."""
+        tokens, guesses = self.tokens, chunk.guesses
+        first_guess = chunk.stop - len(guesses)
+        position = chunk.stop - chunk.outputs
+        for row in range(chunk.last_row - chunk.outputs + 1, chunk.last_row + 1):
+            # The rows from a wrong guess on were computed from a token that is not in the answer.
+            if position >= first_guess and guesses[position - first_guess] != tokens[position]:
+                break
+            position += 1
+            token, is_new = picked[row], position == len(tokens)
+            if is_new and chunk.drafted and position > self._last_draw:
+                break
+            if token < 0 and (is_new or position == self.scored_tokens):
                 raise GenerationError(
                     f"The model's logits for position {position:,} are not finite, or allow no token."
                 )
-            if position >= known:
-                self._append(self.guide.advance(pick.token) if self.guide else [pick.token])
-            # A guide may put another token in the sampled one's place, which the next step then scores.
-            if position == self.settled and self.tokens[position : position + 1] == [pick.token]:
-                (self._prompt_scores if position < self.prompt_length else self._output.scores).append(pick)  # type: ignore[union-attr]
-                self.settled += 1
+            if is_new:
+                self._append(self.guide.advance(token) if self.guide else [token])
+            if picks and position == self.scored_tokens and tokens[position : position + 1] == [token]:
+                scores = self.answer.prompt_scores if position < self.prompt_length else self.answer.new_scores
+                scores.append(picks.pick(row, self.sampler.logprobs))  # type: ignore[union-attr]
+                self.scored_tokens += 1
             self._publish()
-            # The rows after a wrong guess were computed from a token that is not in the answer.
-            if self.done or chunk.tokens[position : position + 1] != [pick.token]:
+            if self.ending and self.scored_tokens == len(tokens):
                 break
-        if chunk.stop > known:
-            self.drafter.review(chunk.stop - known, len(self.tokens) - known - 1)
-        self.computed = min(chunk.stop, self.settled - 1)
+        return min(position, self.scored_tokens - 1)
+
+    def pool(self, vector: Any) -> Output:
+        """The whole answer of a request that pools."""
+        if not np.isfinite(vector).all():
+            raise GenerationError("The model's output for this text is not finite.")
+        self.ending, self.scored_tokens = "stop", len(self.tokens)
+        return Output(self.id, finish=self._finish("stop"), vector=vector)
 
     def take_output(self) -> Output | None:
         """What has been published since the last call, if anything."""
-        if self.settled < self.prompt_length or not (self._output.token_ids or self.done):
-            return None
-        output, self._output = self._output, self._new_output()
-        self._first_token = self._first_token or time.monotonic()
-        if self.ending and self.done:
-            output.text += self.text.finish()
-            now = time.monotonic()
-            moments = (self.started or now, self._first_token, now)
-            timing = Timing(*(round(1000 * (moment - self.arrived), 2) for moment in moments))
-            usage = Usage(self.prompt_length, len(self.tokens) - self.prompt_length, self.cached_tokens)
-            output.finish = Finish(
-                self.ending,
-                self.sampler.seed,
-                usage,
-                timing,
-                bool(self.guide and self.guide.steered),
-                self.text.stop_string,
-                self.warnings,
-            )
-        return output
+        if self.ending and self.scored_tokens == len(self.tokens):
+            output = self.answer.take(self.id)
+            output.text += self.answer.text.finish()
+            output.finish = self._finish(self.ending)
+            return output
+        return self.answer.take(self.id) if self.answer.new_tokens else None
 
-    def _new_output(self, text: str = "") -> Output:
-        return Output(self.id, text, scores=[] if self.sampler.logprobs >= 0 else None)
+    def _finish(self, reason: FinishReason) -> Finish:
+        usage = Usage(self.prompt_length, self.answer.length, self.cached_tokens)
+        steered = bool(self.guide and self.guide.steered)
+        stop_string = self.answer.text.stop_string
+        return Finish(reason, self.sampler.seed, usage, self.answer.timing(), steered, stop_string, self.warnings)
 
-    def _append(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        if (self.guide and self.guide.finished) or (tokens and tokens[-1] in self.end_tokens):
+    def _without_end(self, mask: Any, position: int) -> Any:
+        """A constraint that allows nothing but an end token comes before `min_tokens`."""
+        if position - self.prompt_length >= self.min_tokens:
+            return mask
+        both = self.early_mask if mask is None else mask & self.early_mask
+        return both if both.any() else mask
+
+    def _append(self, new: list[int]) -> None:
+        tokens = self.tokens
+        tokens += new
+        if (self.guide and self.guide.finished) or (new and new[-1] in self.end_tokens):
             self.ending = "stop"
-        elif len(self.tokens) - self.prompt_length >= self.max_length:
+        elif len(tokens) >= self.longest:
             self.ending = "length"
-        if self.sampler.logprobs < 0:
-            self.settled = len(self.tokens)
+        if not self._scores:
+            self.scored_tokens = len(tokens)
 
     def _publish(self) -> None:
-        while self._published < self.settled:
-            token = self.tokens[self._published]
-            self._published += 1
-            self._output.token_ids.append(token)
-            if token not in self.end_tokens:
-                self._output.text += self.text.push(self.pieces[token])
-            if self.text.stopped:
-                del self.tokens[self._published :]
-                self.ending, self.settled = "stop", self._published
+        tokens, answer = self.tokens, self.answer
+        while (published := self.prompt_length + answer.length) < self.scored_tokens:
+            if answer.publish(tokens[published], self.ending is not None and published + 1 == len(tokens)):
+                del tokens[published + 1 :]
+                self.ending, self.scored_tokens = "stop", published + 1

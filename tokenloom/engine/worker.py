@@ -6,10 +6,13 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from tokenloom.engine.fairness import Share
 from tokenloom.engine.output import Output
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
@@ -22,12 +25,21 @@ logger = logging.getLogger(__name__)
 Sink = Callable[[list[Output]], None]  # called on the worker, once a step, with all outputs meant for it
 
 
+@dataclass(eq=False)
+class _Party:
+    key: object
+    places: int = 0
+    requests: int = 0
+    share: Share = field(default_factory=Share)
+
+
 class Worker:
     def __init__(self, engine: "Engine", max_waiting: int) -> None:
         self.engine = engine
         self.capacity = engine.scheduler.policy.max_running + max_waiting
         self.admitted = 0
-        self.busy_since: float | None = None  # when the step under way began
+        self._parties: dict[object, _Party] = {}  # those that hold places
+        self.busy_since: float | None = None  # when the step or the command under way began
         self.on_step: Callable[[int], None] = lambda rows: None
         self.failure: str | None = None  # why it ended, if nobody asked it to
         self._ended: str | None = None  # why no more work is taken
@@ -47,16 +59,39 @@ class Worker:
         return max(0, len(self._sinks) - len(self.engine.scheduler.running))
 
     def admit(self, count: int, party: str | None = None) -> "Admission":
-        """Take places for `count` sequences, before any work is spent on them."""
+        """Take places for one request's `count` sequences, before any work is spent on them.
+
+        `party` stands for an API key. Without one, the request is a party of its own.
+        """
         if count > self.capacity:
             raise RequestError("n", f"asks for {count:,} answers, and the server holds at most {self.capacity:,}.")
         with self._lock:
             if self._ended:
                 raise UnavailableError(self._ended)
-            if self.admitted + count > self.capacity:
+            holder = self._parties.get(party) or _Party(party or object())
+            if count and not self._has_room(holder, count):
                 raise OverloadedError(f"The queue is full at {self.capacity:,} requests. Try again shortly.")
-            self.admitted += count
-        return Admission(self, count)
+            self._count(holder, count)
+        return Admission(self, holder, count)
+
+    def _has_room(self, party: _Party, count: int) -> bool:
+        """A queue that others have filled still takes what is within a fair share, and then runs over for a while.
+
+        A party's own requests may not use up all of that margin, which is there for other parties.
+        """
+        total, share = self.admitted + count, self.capacity // (len(self._parties) + (not party.places))
+        within_own = count <= share // (party.requests + 1) and 2 * total <= 3 * self.capacity
+        return total <= self.capacity or (party.places + count <= share and total <= 2 * self.capacity) or within_own
+
+    def _count(self, party: _Party, places: int) -> None:
+        """One request comes or, with a negative number, goes."""
+        self.admitted += places
+        party.places += places
+        party.requests += (places > 0) - (places < 0)
+        if party.places:
+            self._parties[party.key] = party
+        elif places:
+            del self._parties[party.key]
 
     def end(self, reason: str) -> None:
         """Take no more work, and end every open request with an error. Safe even while a step hangs."""
@@ -101,12 +136,15 @@ class Worker:
             if self._ended:
                 raise UnavailableError(self._ended)
             self._sinks |= {sequence.id: sink for sequence in sequences}
-        for sequence in sequences:
-            self._inbox.put(partial(self.engine.add, sequence))
+        self._inbox.put(partial(self._add, sequences))
 
-    def _leave(self, count: int, sequences: Iterable[int]) -> None:
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.engine.add(sequence)
+
+    def _leave(self, party: _Party, count: int, sequences: Iterable[int]) -> None:
         with self._lock:
-            self.admitted -= count
+            self._count(party, -count)
             for sequence in sequences:
                 if self._sinks.pop(sequence, None):
                     self._inbox.put(partial(self.engine.abort, sequence))
@@ -115,23 +153,30 @@ class Worker:
         try:
             while not self._ended:
                 if self.engine.idle or not self._inbox.empty():
-                    self._inbox.get()()
+                    self._obey(self._inbox.get())
                     continue
                 self.busy_since = time.monotonic()
                 outputs = self.engine.step()
                 self.busy_since = None
-                self.on_step(self.engine.step_rows)
+                if self.engine.step_rows:
+                    self.on_step(self.engine.step_rows)
                 with self._lock:
                     self._deliver(outputs)
         except BaseException:
             logger.exception("The worker died")
             self._fail("The worker died.")
 
+    def _obey(self, command: Callable[[], None]) -> None:
+        self.busy_since = time.monotonic()
+        command()
+        self.busy_since = None
+
     def _deliver(self, outputs: list[Output]) -> None:
-        parcels: dict[Sink, list[Output]] = {}
+        parcels: dict[Sink, list[Output]] = defaultdict(list)
+        sinks = self._sinks
         for output in outputs:
-            if sink := self._sinks.pop(output.id, None) if output.last else self._sinks.get(output.id):
-                parcels.setdefault(sink, []).append(output)
+            if sink := sinks.pop(output.id, None) if output.finish or output.error else sinks.get(output.id):
+                parcels[sink].append(output)
         for sink, parcel in parcels.items():
             sink(parcel)
 
@@ -139,22 +184,26 @@ class Worker:
 class Admission:
     """Places in the queue. Closing it gives them back and aborts whatever is unfinished."""
 
-    def __init__(self, worker: Worker, count: int) -> None:
+    def __init__(self, worker: Worker, party: _Party, count: int) -> None:
         self._worker = worker
+        self._party = party
+        self._share = Share()
         self._count = count
         self._sequences: list[int] = []
 
     def submit(self, sequences: list[Sequence], sink: Sink) -> None:
-        self._sequences += [sequence.id for sequence in sequences]
+        for sequence in sequences:
+            sequence.party, sequence.request = self._party.share, self._share
+            self._sequences.append(sequence.id)
         self._worker._submit(sequences, sink)
 
     def abort(self) -> None:
         """Stop the work, and keep the places."""
-        self._worker._leave(0, self._sequences)
+        self._worker._leave(self._party, 0, self._sequences)
 
     def close(self) -> None:
         count, self._count = self._count, 0
-        self._worker._leave(count, self._sequences)
+        self._worker._leave(self._party, count, self._sequences)
 
     def __enter__(self) -> Self:
         return self

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
-from tokenloom.kernels.step import Draw, Pick, Step
+from tokenloom.kernels.draws import Draws, PendingPicks
+from tokenloom.kernels.step import Step
 from tokenloom.kernels.weights import Linear
 
 # clamped_swiglu is gpt-oss's, for gated matrices only: with the gate at most 7 and `up` within 7 of zero,
@@ -121,6 +122,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
 
     name: str
     repeatable: bool  # a row's result is bit-equal whatever else the step holds
+    asynchronous: bool  # a forward pass and `sample` only enqueue their work, and a step may hold placeholders
     device: torch.device
     dtype: torch.dtype  # of the weights, unless they are quantized, and of the KV cache
 
@@ -205,7 +207,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keep the rows that need logits."""
 
-    def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
+    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
         """One draw for each row of logits, among the first `size` tokens. The logits are left as they are."""
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from tokenloom.host import free_memory
 from tokenloom.kernels import packed
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
+from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
     SWIGLU_ALPHA,
@@ -26,7 +27,7 @@ from tokenloom.kernels.ops import (
 )
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference_sampler import sample
-from tokenloom.kernels.step import BLOCK, Chunk, Draw, Pick, Step
+from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -162,6 +163,7 @@ class ReferenceKernels:
 
     name = "reference"
     repeatable = False
+    asynchronous = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -318,5 +320,6 @@ class ReferenceKernels:
     def outputs(self, batch: RaggedBatch, x: Rows) -> Rows:
         return Rows(x.values[batch.outputs], x.adapters[batch.outputs])
 
-    def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
-        return sample(logits, size, draws)
+    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+        picks = sample(logits, size, draws)
+        return lambda: picks

@@ -1,63 +1,82 @@
 """Draws in plain torch, for all rows at once and with one transfer to the host."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.step import Draw, Pick
+from tokenloom.kernels.draws import COLUMNS, Draws, Picks
 
 
-def sample(logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
+def sample(logits: Tensor, size: int, draws: Draws) -> Picks:
     # Pythia pads its output layer to 50,304 rows; those past the tokenizer have no text.
     scores = logits[:, :size].to(torch.float32, copy=True)
-    _edit(scores, draws)
+    table = draws.table
+    matrix = torch.tensor(table.view(np.float64).reshape(len(table), -1), device=logits.device)
+    column = dict(zip(COLUMNS, matrix.T, strict=True))
+    _bias(scores, draws)
+    _penalize(scores, draws, column)
     _mask(scores, draws)
-    settings = [(d.token, d.temperature, d.top_k or size, d.top_p, d.min_p, d.uniform) for d in draws]
-    known, temperature, top_k, top_p, min_p, uniform = torch.tensor(settings, dtype=torch.float64).to(logits.device).T
     best, tokens = scores.max(-1)
-    if any(draw.temperature for draw in draws):
+    if table["temperature"].any():
+        temperature, top_k = column["temperature"], column["top_k"].where(column["top_k"] > 0, size)
         weights = ((scores - best[:, None]) / temperature.where(temperature > 0, 1).float()[:, None]).exp()
-        if filtered := [draw.top_k or size for draw in draws if draw.top_k or draw.top_p < 1]:
-            weights = weights * (scores >= _cutoff(scores, weights, min(size, max(filtered)), top_k, top_p))
-        cumulative = (weights * (weights >= min_p[:, None])).cumsum(-1, dtype=torch.float64)
-        drawn = (cumulative <= (uniform * cumulative[:, -1])[:, None]).sum(-1).clamp(max=size - 1)
+        if len(filtered := table["top_k"][(table["top_k"] > 0) | (table["top_p"] < 1)]):
+            count = min(size, int(filtered.max())) if filtered.all() else size
+            weights = weights * (scores >= _cutoff(scores, weights, count, top_k, column["top_p"]))
+        cumulative = (weights * (weights >= column["min_p"][:, None])).cumsum(-1, dtype=torch.float64)
+        drawn = (cumulative <= (column["uniform"] * cumulative[:, -1])[:, None]).sum(-1).clamp(max=size - 1)
         tokens = drawn.where(temperature > 0, tokens)
-    tokens = tokens.where(known < 0, known.long())
+    tokens = tokens.where(column["token"] < 0, column["token"].long())
     sound = (logits[:, :size].amax(-1) < math.inf) & best.isfinite()
-    columns = [tokens.where(sound, -1)[:, None]]
-    most = min(size, max(draw.logprobs for draw in draws))
-    if most >= 0:
+    columns = [tokens.where(sound, -1)[:, None], torch.zeros_like(tokens)[:, None]]
+    if (most := draws.alternatives(size)) >= 0:
         logprobs = logits.float().log_softmax(-1)
-        columns += [logprobs.gather(1, tokens[:, None]), *logprobs[:, :size].topk(most)]
-    picks = []
-    for draw, row in zip(draws, torch.cat([column.double() for column in columns], 1).tolist(), strict=True):
-        if draw.logprobs < 0 or row[0] < 0:
-            picks.append(Pick(int(row[0])))
-        else:
-            top = zip(map(int, row[2 + most :]), row[2 : 2 + min(most, draw.logprobs)], strict=False)
-            picks.append(Pick(int(row[0]), row[1], list(top)))
-    return picks
+        columns[1:] = [logprobs.gather(1, tokens[:, None]), *logprobs[:, :size].topk(most)]
+    result, ids = torch.cat([each.double() for each in columns], 1).cpu().numpy(), 2 + max(0, most)
+    return Picks(
+        result[:, 0].astype(np.int32),
+        result[:, 1].astype(np.float32),
+        result[:, ids:].astype(np.int32),
+        result[:, 2:ids].astype(np.float32),
+    )
 
 
-def _edit(scores: Tensor, draws: Sequence[Draw]) -> None:
-    edited = [(row, draw) for row, draw in enumerate(draws) if draw.edit_ids is not None]
-    if not edited:
+def _spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each entry of the rows' runs in a flat array: its row, its place in the run, and its place in the array."""
+    counts = counts.astype(np.int64)
+    rows = np.repeat(np.arange(len(counts)), counts)
+    within = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    return rows, within, starts.astype(np.int64)[rows] + within
+
+
+def _bias(scores: Tensor, draws: Draws) -> None:
+    rows, _, at = _spread(draws.table["biases"], draws.table["bias_count"])
+    if len(rows):
+        places = torch.from_numpy(rows * scores.shape[1] + draws.bias_ids[at]).to(scores.device)
+        scores.view(-1)[places] += torch.from_numpy(draws.bias_values[at]).to(scores.device)
+
+
+def _penalize(scores: Tensor, draws: Draws, column: dict[str, Tensor]) -> None:
+    """transformers' repetition penalty counts the prompt; OpenAI's two penalties count only the answer."""
+    rows, position, at = _spread(draws.table["history"], draws.table["length"])
+    if not len(rows):
         return
-    places = np.concatenate([draw.edit_ids + np.int64(row * scores.shape[1]) for row, draw in edited])
-    index = torch.from_numpy(places).to(scores.device)
-    bias, repetition, shift = torch.from_numpy(np.concatenate([d.edits for _, d in edited])).to(scores.device).T
-    biased = scores.view(-1)[index] + bias
-    scores.view(-1)[index] = torch.where(biased < 0, biased * repetition, biased / repetition) + shift
+    seen = torch.from_numpy(rows * scores.shape[1] + draws.history[at]).to(scores.device)
+    in_answer = torch.from_numpy(position >= draws.table["prompt_length"][rows]).to(scores.device)
+    places, inverse = seen.unique(return_inverse=True)
+    counts, row = torch.bincount(inverse[in_answer], minlength=len(places)), places // scores.shape[1]
+    repetition, x = column["repetition_penalty"][row].float(), scores.view(-1)[places]
+    shift = (-column["presence_penalty"][row] - column["frequency_penalty"][row] * counts).where(counts > 0, 0)
+    scores.view(-1)[places] = torch.where(x < 0, x * repetition, x / repetition) + shift.float()
 
 
-def _mask(scores: Tensor, draws: Sequence[Draw]) -> None:
-    rows = [row for row, draw in enumerate(draws) if draw.mask is not None]
+def _mask(scores: Tensor, draws: Draws) -> None:
+    rows = np.flatnonzero(draws.table["mask"] >= 0).tolist()
     if not rows:
         return
-    words = torch.from_numpy(np.stack([draws[row].mask for row in rows])).to(scores.device)
+    words = torch.from_numpy(draws.masks[draws.table["mask"][rows].astype(np.int64)]).to(scores.device)
     bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)) & 1
     scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 

@@ -1,4 +1,4 @@
-"""The plain data that describes one forward pass and the draws after it."""
+"""The plain data that describes one forward pass."""
 
 from array import array
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ class Chunk:
     """One sequence's share of a step: positions `start` up to `stop`."""
 
     sequence: int
-    tokens: list[int]  # the whole sequence, at least up to `stop`
+    tokens: list[int]  # the whole sequence, at least up to where its guesses begin
     start: int
     stop: int
     blocks: Sequence[int]  # position p lives in block blocks[p // BLOCK]
@@ -25,6 +25,8 @@ class Chunk:
     saves: Sequence[tuple[int, int]] = ()  # (n, slot): write the state after n positions, where start < n <= stop
     adapter: int = 0  # 0 is the base model
     rotary_offset: int = 0  # where its positions begin in the rotary table, which may hold two sets of frequencies
+    # Its last tokens, where those are not known yet: a draft, after a placeholder if there is one (see draws.py).
+    guesses: Sequence[int] = ()
 
 
 # The columns of Step.layout. `blocks` and `window_blocks` are offsets into Step.blocks.
@@ -41,23 +43,31 @@ class Step:
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self.chunks = chunks
-        self.tokens = array("i")  # [rows]
-        self.outputs = array("i")  # the rows that need logits
-        self.blocks = array("i")  # the chunks' block tables, end to end
-        self.layout = array("i")  # [chunks, len(LAYOUT)]
+        # Lists first, since this runs for each sequence in each step, and an array is slow to extend from one.
+        tokens: list[int] = []
+        outputs: list[int] = []
+        layout: list[int] = []
         saves = []
+        self.blocks = blocks = array("i")  # the chunks' block tables, end to end
         for chunk in chunks:
-            row, count, table = len(self.tokens), chunk.stop - chunk.start, len(self.blocks)
-            self.tokens.extend(chunk.tokens[chunk.start : chunk.stop])
-            self.outputs.extend(range(row + count - chunk.outputs, row + count))
-            self.blocks.extend(chunk.blocks)
-            window_table = table if chunk.window_blocks is None else len(self.blocks)
-            self.blocks.extend(chunk.window_blocks or ())
-            place = (row, count, chunk.start, chunk.prefix, table, window_table)
-            self.layout.extend((*place, chunk.state, chunk.adapter, chunk.rotary_offset))
+            start, row = chunk.start, len(tokens)
+            tokens += chunk.tokens[start : chunk.stop - len(chunk.guesses)]
+            tokens += chunk.guesses
+            end = len(tokens)
+            outputs += range(end - chunk.outputs, end)
+            table = window_table = len(blocks)
+            blocks.extend(chunk.blocks)
+            if chunk.window_blocks is not None:
+                window_table = len(blocks)
+                blocks.extend(chunk.window_blocks)
+            layout += row, end - row, start, chunk.prefix, table, window_table
+            layout += chunk.state, chunk.adapter, chunk.rotary_offset
             if chunk.saves:
-                saves += [(row + positions - 1 - chunk.start, slot) for positions, slot in chunk.saves]
-        self.saves = array("i", [-1]) * len(self.tokens)  # [rows]: the slot for the state after each row, or -1
+                saves += [(row + positions - 1 - start, slot) for positions, slot in chunk.saves]
+        self.tokens = array("i", tokens)  # [rows]
+        self.outputs = array("i", outputs)  # the rows that need logits
+        self.layout = array("i", layout)  # [chunks, len(LAYOUT)]
+        self.saves = array("i", [-1]) * len(tokens)  # [rows]: the slot for the state after each row, or -1
         for row, slot in saves:
             self.saves[row] = slot
 

@@ -20,6 +20,7 @@ class TextStream:
         self.stopped = False
         self.stop_string: str | None = None
         self.may_stop = may_stop
+        self.ignore_stops = False  # while set, a stop string that is completed is ordinary text
         self._stops = dict.fromkeys(stops, 0)  # each with the first place in the held text where it may still begin
         self._marked = {stop: stop for stop in stops}  # each with marks in place of the special tokens that it names
         self._marks: dict[str, str] = {}  # by a special token's name
@@ -72,7 +73,7 @@ class TextStream:
         return text[:cut].translate(self._shown)
 
     def _find(self, text: str, stop: str, start: int) -> int:
-        at = text.find(stop, start)
+        at = -1 if self.ignore_stops else text.find(stop, start)
         while at >= 0 and self.may_stop:
             if self.may_stop(self._pushed - len(self._partial) - len(text[at:].encode(errors="ignore"))):
                 break

@@ -95,14 +95,15 @@ class Metrics(Collector):
             yield from self._by_key()
         if self.worker is None:
             return
-        engine = self.worker.engine
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
-        yield GaugeMetricFamily("tokenloom_num_requests_running", "Requests in the batch.", len(scheduler.running))
+        stats = self.worker.engine.stats()
+        yield GaugeMetricFamily("tokenloom_num_requests_running", "Requests in the batch.", stats.running)
         yield GaugeMetricFamily("tokenloom_num_requests_waiting", "Requests in the queue.", self.worker.waiting)
-        yield GaugeMetricFamily("tokenloom_kv_cache_usage_perc", "Share held by live requests.", pool.held / pool.size)
-        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", engine.preemptions)
-        yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", scheduler.cache_queries)
-        yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", scheduler.cache_hits)
+        yield GaugeMetricFamily("tokenloom_kv_cache_usage_perc", "Share held by live requests.", stats.cache_usage)
+        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", stats.preemptions)
+        yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", stats.cache_queries)
+        yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", stats.cache_hits)
+        yield CounterMetricFamily("tokenloom_spec_decode_num_draft_tokens", "Tokens drafted.", stats.drafted)
+        yield CounterMetricFamily("tokenloom_spec_decode_num_accepted_tokens", "Drafted tokens kept.", stats.accepted)
 
     def _by_key(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {

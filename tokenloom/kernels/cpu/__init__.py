@@ -14,8 +14,10 @@ from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.native import address
 from tokenloom.kernels.cpu.packing import Packed, Packer, pages, round_up
 from tokenloom.kernels.cpu.program import Program, Slot
+from tokenloom.kernels.cpu.sampler import sample
+from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Convolution, DeltaRule, Norm, Routing
-from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
+from tokenloom.kernels.step import BLOCK, Step
 from tokenloom.kernels.weights import Linear
 
 
@@ -28,26 +30,11 @@ def _norm(norm: Norm | None) -> Any:
     return native.Norm(address(norm.weight), address(norm.bias), norm.eps, norm.centered) if norm else native.Norm()
 
 
-def _draw(draw: Draw) -> tuple[Any, ...]:
-    arrays = [None if each is None else each.ctypes.data for each in (draw.edit_ids, draw.edits, draw.mask)]
-    edits = 0 if draw.edit_ids is None else len(draw.edit_ids)
-    return (
-        *arrays,
-        draw.uniform,
-        draw.top_p,
-        draw.temperature,
-        draw.min_p,
-        draw.token,
-        edits,
-        draw.top_k,
-        draw.logprobs,
-    )
-
-
 class CpuKernels:
     """For one thread at a time. torch takes no part in a step, as its threads would compete with ours."""
 
     repeatable = True
+    asynchronous = False
     device = torch.device("cpu")
 
     def __init__(
@@ -205,19 +192,6 @@ class CpuKernels:
     def outputs(self, batch: Program, x: Slot) -> Slot:
         return batch.record(native.OUTPUTS, x, Slot(batch, x.width, True))
 
-    def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
-        count = len(draws)
-        packed, picks = (native.Draw * count)(*map(_draw, draws)), (native.Pick * count)()
-        rows = (logits.data_ptr(), logits.stride(0), logits.shape[1])
-        if not native.library().tl_sample(self._context, *rows, size, packed, picks, count):
-            raise MemoryError("The kernels could not allocate their scratch space.")
-        results = []
-        for draw, pick in zip(draws, picks, strict=True):
-            if draw.logprobs < 0 or pick.token < 0:
-                results.append(Pick(pick.token))
-            else:
-                top = min(draw.logprobs, size)
-                results.append(
-                    Pick(pick.token, pick.logprob, list(zip(pick.top_ids[:top], pick.top_logprobs[:top], strict=True)))
-                )
-        return results
+    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+        picks = sample(self._context, logits, size, draws)
+        return lambda: picks

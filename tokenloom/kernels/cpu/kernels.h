@@ -82,21 +82,26 @@ typedef struct {
     int rows, output_count, chunk_count;
 } Step;
 
+// A row of draws.py's table, which describes each column.
 typedef struct {
-    const int *edit_ids;
-    const float *edits;
-    const uint32_t *mask;
-    double uniform, top_p;
-    float temperature, min_p;
-    int token, edit_count, top_k, logprobs;
+    double token, biases, bias_count, history, length, prompt_length;
+    double repetition_penalty, presence_penalty, frequency_penalty, mask;
+    double temperature, top_k, top_p, min_p, uniform, logprobs;
 } Draw;
 
+// The arrays of draws.py's Draws, then those of its Picks.
 typedef struct {
-    int token;
-    float logprob;
-    int top_ids[MAX_TOP];
-    float top_logprobs[MAX_TOP];
-} Pick;
+    const float *logits;
+    const Draw *draws;
+    const int *history, *bias_ids;
+    const float *bias_values;
+    const uint32_t *masks;
+    int *tokens;
+    float *logprobs;
+    int (*top_ids)[MAX_TOP];
+    float (*top_logprobs)[MAX_TOP];
+    int stride, rows, width, size, mask_words;
+} Sampling;
 
 // pool.c
 
@@ -137,7 +142,7 @@ struct Isa {
     bool (*convolve)(Context *, const Op *);
     bool (*delta_rule)(Context *, const Op *);
     bool (*row_operation)(Context *, const Op *);
-    bool (*sample)(Context *, const float *logits, size_t stride, int width, int size, const Draw *, Pick *, int rows);
+    bool (*sample)(Context *, const Sampling *);
 };
 
 static inline float *row_of(const Step *step, int slot, int width, int row) {

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_size_t, c_uint8, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_uint8, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -13,7 +13,6 @@ from tokenloom.errors import StartupError
 
 GROUP = 64
 SHELF = 64
-MAX_TOP = 20
 UNIT = 16
 RANK_STEP = 8
 F32, F16, BF16, INT8, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(11)
@@ -70,15 +69,10 @@ Op = _structure(
 Step = _structure(
     "Step", (c_void_p, "tokens outputs blocks saves chunks slots"), (c_int, "rows output_count chunk_count")
 )
-Draw = _structure(
-    "Draw",
-    (c_void_p, "edit_ids edits mask"),
-    (c_double, "uniform top_p"),
-    (c_float, "temperature min_p"),
-    (c_int, "token edit_count top_k logprobs"),
-)
-Pick = _structure(
-    "Pick", (c_int, "token"), (c_float, "logprob"), (c_int * MAX_TOP, "top_ids"), (c_float * MAX_TOP, "top_logprobs")
+Sampling = _structure(
+    "Sampling",
+    (c_void_p, "logits draws history bias_ids bias_values masks tokens logprobs top_ids top_logprobs"),
+    (c_int, "stride rows width size mask_words"),
 )
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -89,7 +83,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "tl_packed_size": (c_size_t, [POINTER(Part)]),
     "tl_pack": (None, [c_void_p, POINTER(Part), *[c_void_p] * 5]),
     "tl_run": (c_bool, [c_void_p, c_void_p, c_int, POINTER(Step)]),
-    "tl_sample": (c_bool, [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p, c_int]),
+    "tl_sample": (c_bool, [c_void_p, POINTER(Sampling)]),
 }
 
 
@@ -102,7 +96,7 @@ def library() -> Any:
     loaded = ctypes.CDLL(spec.origin)
     for name, (result, arguments) in _SIGNATURES.items():
         getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
-    if loaded.tl_layout() != sum(map(ctypes.sizeof, (Op, Part, Step, Draw, Pick))):
+    if loaded.tl_layout() != sum(map(ctypes.sizeof, (Op, Part, Step, Sampling))):
         raise StartupError("The C kernels were built from other sources than these. Install tokenloom again.")
     return loaded
 

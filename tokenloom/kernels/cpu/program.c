@@ -28,7 +28,7 @@ EXPORT const Isa *tl_isa(int index) {
     return index < next - found ? found[index] : NULL;
 }
 
-EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Part) + sizeof(Step) + sizeof(Draw) + sizeof(Pick); }
+EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Part) + sizeof(Step) + sizeof(Sampling); }
 
 EXPORT Context *tl_open(const Isa *isa, int threads) {
     Context *context = malloc(sizeof(Context));
@@ -92,10 +92,9 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
     return ok;
 }
 
-EXPORT bool tl_sample(Context *context, const float *logits, size_t stride, int width, int size, const Draw *draws,
-                      Pick *picks, int rows) {
-    pool_hold(context->pool, rows > 1);
-    bool ok = context->isa->sample(context, logits, stride, width, size, draws, picks, rows);
+EXPORT bool tl_sample(Context *context, const Sampling *sampling) {
+    pool_hold(context->pool, sampling->rows > 1);
+    bool ok = context->isa->sample(context, sampling);
     pool_hold(context->pool, false);
     return ok;
 }

@@ -3,13 +3,9 @@
 enum { RUN = 256 };  // values summed in float32 before the sum moves to a double
 
 typedef struct {
-    const float *logits;
-    size_t stride;
-    int width, size;
-    const Draw *draws;
-    Pick *picks;
+    const Sampling *sampling;
     float *scratch;  // [threads][3][padded size]
-} Sampling;
+} SamplingJob;
 
 // The largest value, or NaN if any is NaN or +inf.
 static float row_max(const float *x, int size) {
@@ -67,22 +63,22 @@ static float rough_threshold(const float *x, int size, float top, int k, float *
 }
 
 static int draw_token(const Draw *d, const float *x, int size, float top, float *kept, float *weights, int *ids) {
-    float low = -INFINITY;
+    float low = -INFINITY, temperature = d->temperature, min_p = d->min_p;
     if (d->top_k) {
-        low = fmaxf(rough_threshold(x, size, top, d->top_k, weights), -3.4e38f);
+        low = fmaxf(rough_threshold(x, size, top, (int)d->top_k, weights), -3.4e38f);
         int count = 0;
         for (int i = 0; (i = next_at_least(x, i, size, low)) < size; i++) ids[count] = i, kept[count++] = x[i];
         x = kept, size = count;
         low = threshold(x, NULL, size, top, d->top_k);
     }
     for (int i = 0; i < size; i += LANES)
-        WRITE(weights + i, exponential((load_some(x + i, size - i, -INFINITY) - top) / d->temperature));
+        WRITE(weights + i, exponential((load_some(x + i, size - i, -INFINITY) - top) / temperature));
     if (d->top_p < 1) {
         float nucleus = threshold(x, weights, size, top, d->top_p * mass(x, weights, size, low));
         low = MAX(low, nucleus);
     }
-    for (int i = 0; d->min_p && i < size; i += LANES)
-        WRITE(weights + i, choose(load(weights + i) >= d->min_p, load(weights + i), splat(0)));
+    for (int i = 0; min_p && i < size; i += LANES)
+        WRITE(weights + i, choose(load(weights + i) >= min_p, load(weights + i), splat(0)));
 
     double left = d->uniform * mass(x, weights, size, low);
     int chosen = -1;
@@ -98,57 +94,73 @@ static int draw_token(const Draw *d, const float *x, int size, float top, float 
     return d->top_k ? ids[chosen] : chosen;
 }
 
-static const float *edited(const Draw *d, const float *logits, int size, float *x) {
-    if (!d->edit_count && !d->mask) return logits;
-    memcpy(x, logits, size * sizeof(float));
-    for (int i = 0; i < d->edit_count; i++) {
-        const float *edit = d->edits + 3 * i, biased = x[d->edit_ids[i]] + edit[0];
-        x[d->edit_ids[i]] = (biased < 0 ? biased * edit[1] : biased / edit[1]) + edit[2];
+// `counts` is scratch space. Only the entries of the history's tokens are touched, so its size costs nothing.
+static void penalize(const Draw *d, const int *history, float *x, int *counts) {
+    int length = d->length;
+    float repetition = d->repetition_penalty;
+    for (int i = 0; i < length; i++) counts[history[i]] = 0;
+    for (int i = d->prompt_length; i < length; i++) counts[history[i]]++;
+    for (int i = 0; i < length; i++) {
+        int token = history[i], count = counts[token];
+        if (count < 0) continue;  // it has had its penalty
+        x[token] = x[token] < 0 ? x[token] * repetition : x[token] / repetition;
+        if (count) x[token] += (float)(-d->presence_penalty - d->frequency_penalty * count);
+        counts[token] = -1;
     }
+}
+
+static const float *edited(const Sampling *s, const Draw *d, const float *logits, float *x, int *counts) {
+    if (!d->bias_count && !d->length && d->mask < 0) return logits;
+    memcpy(x, logits, s->size * sizeof(float));
+    for (int i = d->biases, end = i + d->bias_count; i < end; i++) x[s->bias_ids[i]] += s->bias_values[i];
+    if (d->length) penalize(d, s->history + (size_t)d->history, x, counts);
+    if (d->mask < 0) return x;
+    const uint32_t *mask = s->masks + (size_t)d->mask * s->mask_words;
     vu bits = {0};
     for (int lane = 0; lane < LANES; lane++) bits[lane] = 1u << lane;
-    for (int i = 0; d->mask && i < size; i += LANES)
-        WRITE(x + i, choose((bits & d->mask[i / 32] >> i % 32) != 0, load(x + i), splat(-INFINITY)));
+    for (int i = 0; i < s->size; i += LANES)
+        WRITE(x + i, choose((bits & mask[i / 32] >> i % 32) != 0, load(x + i), splat(-INFINITY)));
     return x;
 }
 
-static void score(const Sampling *s, const float *logits, int count, float *weights, Pick *pick) {
+static void score(const Sampling *s, int row, const float *logits, int count, float *weights) {
     float top = row_max(logits, s->width);
     for (int i = 0; i < s->width; i += LANES)
         WRITE(weights + i, exponential(load_some(logits + i, s->width - i, -INFINITY) - top));
     float log_total = log(mass(logits, weights, s->width, -INFINITY));
-    pick->logprob = logits[pick->token] - top - log_total;
-    if (top != top) pick->token = -1;
-    if (!count || pick->token < 0) return;
+    s->logprobs[row] = logits[s->tokens[row]] - top - log_total;
+    if (top != top) s->tokens[row] = -1;
+    if (!count || s->tokens[row] < 0) return;
+    int *ids = s->top_ids[row];
     float low = rough_threshold(logits, s->size, top, count, weights);
     for (int i = 0, found = 0; (i = next_at_least(logits, i, s->size, low)) < s->size; i++) {
-        if (found == count && logits[i] <= logits[pick->top_ids[count - 1]]) continue;
+        if (found == count && logits[i] <= logits[ids[count - 1]]) continue;
         int at = found < count ? found++ : count - 1;
-        for (; at && logits[pick->top_ids[at - 1]] < logits[i]; at--) pick->top_ids[at] = pick->top_ids[at - 1];
-        pick->top_ids[at] = i;
+        for (; at && logits[ids[at - 1]] < logits[i]; at--) ids[at] = ids[at - 1];
+        ids[at] = i;
     }
-    for (int i = 0; i < count; i++) pick->top_logprobs[i] = logits[pick->top_ids[i]] - top - log_total;
+    for (int i = 0; i < count; i++) s->top_logprobs[row][i] = logits[ids[i]] - top - log_total;
 }
 
-static void sample_row(void *job, int row, int thread) {
-    const Sampling *s = job;
+static void sample_row(void *argument, int row, int thread) {
+    const SamplingJob *job = argument;
+    const Sampling *s = job->sampling;
     const Draw *d = &s->draws[row];
-    Pick *pick = &s->picks[row];
     size_t padded = ROUND_UP(s->width, GROUP);
-    float *values = s->scratch + 3 * padded * thread, *weights = values + padded;
-    const float *logits = s->logits + row * s->stride, *x = edited(d, logits, s->size, values);
+    float *values = job->scratch + 3 * padded * thread, *weights = values + padded;
+    int *integers = (int *)(weights + padded), *token = &s->tokens[row];
+    const float *logits = s->logits + (size_t)row * s->stride, *x = edited(s, d, logits, values, integers);
     float top = row_max(x, s->size);
-    if (!isfinite(top) || (x != logits && isnan(row_max(logits, s->size)))) pick->token = -1;
-    else if (d->token >= 0) pick->token = d->token;
-    else if (d->temperature == 0) pick->token = next_at_least(x, 0, s->size, top);
-    else pick->token = draw_token(d, x, s->size, top, values, weights, (int *)(weights + padded));
-    if (pick->token >= 0 && d->logprobs >= 0) score(s, logits, MIN(d->logprobs, s->size), weights, pick);
+    if (!isfinite(top) || (x != logits && isnan(row_max(logits, s->size)))) *token = -1;
+    else if (d->token >= 0) *token = d->token;
+    else if (d->temperature == 0) *token = next_at_least(x, 0, s->size, top);
+    else *token = draw_token(d, x, s->size, top, values, weights, integers);
+    if (*token >= 0 && d->logprobs >= 0) score(s, row, logits, MIN((int)d->logprobs, s->size), weights);
 }
 
-static bool sample(Context *context, const float *logits, size_t stride, int width, int size, const Draw *draws,
-                   Pick *picks, int rows) {
-    size_t bytes = 3 * sizeof(float) * ROUND_UP(width, GROUP) * context->threads;
-    Sampling s = {logits, stride, width, size, draws, picks, scratch(context, PARTIALS, bytes)};
-    if (s.scratch) parallel(context->pool, rows, sample_row, &s);
-    return s.scratch;
+static bool sample(Context *context, const Sampling *sampling) {
+    size_t bytes = 3 * sizeof(float) * ROUND_UP(sampling->width, GROUP) * context->threads;
+    SamplingJob job = {sampling, scratch(context, PARTIALS, bytes)};
+    if (job.scratch) parallel(context->pool, sampling->rows, sample_row, &job);
+    return job.scratch;
 }

@@ -1,0 +1,276 @@
+"""The cache manager: blocks, prefix caching and eviction, for all that a model's layers keep.
+
+There are three pools. One has the blocks of layers that keep every position, one those of layers with a sliding
+window, and one the slots of recurrent states. A block or a state is found by the hash of the tokens up to it.
+A state is never overwritten: each chunk saves to new slots. So a saved state can be shared as a block is, and a
+rejected draft or a failed step goes back to the slot that it came from.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+from tokenloom.engine.allocation import Allocation, ScheduledChunk
+from tokenloom.engine.blocks import BlockPool
+from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.step import BLOCK
+
+STATE_INTERVAL = 256  # positions between the saved states that stay in the prefix cache
+# Blocks that are held behind a window, since a chat's next turn resumes a little before the end of the last.
+_WINDOW_LAG = 2
+# A prompt with another ending can resume anywhere in this many last positions of a cached one.
+WINDOW_REUSE = 512
+
+
+def blocks_for(positions: int) -> int:
+    return -(-positions // BLOCK)
+
+
+def window_span(window: int) -> int:
+    """The most window blocks that a sequence holds while it decodes."""
+    return blocks_for(window) + _WINDOW_LAG + 2
+
+
+class CacheManager:
+    def __init__(
+        self, size: CacheSize, *, window: int = 0, prefix_cache: bool = True, rotary_switch: int | None = None
+    ) -> None:
+        self.blocks = BlockPool(size.blocks)
+        self.window_blocks = BlockPool(size.window_blocks)
+        self.states = BlockPool(size.states)
+        self._window = window
+        self._prefix_cache = prefix_cache
+        self._rotary_switch = rotary_switch
+
+    @property
+    def usage(self) -> float:
+        """The share that running sequences hold of the fullest pool."""
+        return max(pool.held / pool.size for pool in (self.blocks, self.window_blocks, self.states) if pool.size)
+
+    def rotary_offset(self, length: int) -> int:
+        """LongRoPE rotates all positions of a longer sequence differently, so it cannot use a shorter one's cache."""
+        return self._rotary_switch if self._rotary_switch and length > self._rotary_switch else 0
+
+    def admit(self, allocation: Allocation, length: int, reusable: int) -> bool:
+        """Reserve room for `length` positions, or say that there is none. Blocks are taken as chunks need them."""
+        if allocation.rotary_offset != (offset := self.rotary_offset(length)):
+            allocation.rotary_offset, allocation.hashes = offset, []
+        self.reuse(allocation, reusable)
+        span = min(blocks_for(length), window_span(self._window)) if self._window else 0
+        window_held = len(allocation.window_blocks) - allocation.window_start
+        self._reserve(allocation, blocks_for(length) - len(allocation.blocks), span - window_held)
+        if self.blocks.reserved <= self.blocks.free and self.window_blocks.reserved <= self.window_blocks.free:
+            return True
+        self.free(allocation)
+        return False
+
+    def reuse(self, allocation: Allocation, reusable: int) -> int:
+        """Skip ahead over what the prefix cache has of the first `reusable` positions. Returns how far."""
+        position, most = allocation.position, reusable // BLOCK
+        first = position // BLOCK
+        if not self._prefix_cache or most <= first:
+            return 0
+        hashes = allocation.hash_blocks(most)
+        found = next((index for index in range(first, most) if hashes[index] not in self.blocks.by_hash), most)
+        if found == first:
+            return 0
+        allocation.fork = found
+        if (count := self._resumable(allocation, first, found)) == first:
+            return 0
+        self.cancel(allocation)
+        before = len(allocation.blocks)
+        held = [self.blocks.hold(key) for key in hashes[first:count]]
+        self.blocks.release(allocation.blocks[first:])
+        allocation.blocks = allocation.blocks[:first] + array("i", held)
+        if self._window:
+            self._resume_window(allocation, first, count)
+        if self.states.size:
+            self._set_state(allocation, self.states.hold(hashes[count - 1]))
+        allocation.computed, allocation.cached_blocks = count * BLOCK, count
+        self._reserve(allocation, allocation.reserved[0] - (count - before), allocation.reserved[1])
+        return allocation.computed - position
+
+    def room(self, allocation: Allocation) -> int:
+        """The furthest that its next chunk could stop."""
+        count = len(allocation.blocks) + self.blocks.free
+        if self._window:
+            count = min(count, len(allocation.window_blocks) + self.window_blocks.free)
+        return count * BLOCK
+
+    def extend(
+        self, allocation: Allocation, stop: int, outputs: int, guesses: Sequence[int] = (), *, rewinds: bool = False
+    ) -> ScheduledChunk | None:
+        """Its next chunk, or None if there is no room. If it `rewinds`, its last position may be computed again.
+
+        The blocks that it will fill are cached at once, so others can read them in this same step.
+        """
+        if stop > len(allocation.blocks) * BLOCK and not self._grow(allocation, stop):
+            return None
+        launched = allocation.launched
+        chunk = ScheduledChunk(
+            allocation.sequence,
+            allocation.tokens,
+            launched.stop if launched else allocation.computed,
+            stop,
+            allocation.blocks,
+            allocation.prefix,
+            outputs,
+            allocation.window_blocks if self._window else None,
+            launched.saves[-1][1] if launched and launched.saves else allocation.state,
+            (),
+            allocation.adapter,
+            allocation.rotary_offset,
+            guesses,
+        )
+        if self.states.size and not self._plan_saves(allocation, chunk, rewinds):
+            return None
+        if stop // BLOCK > allocation.cached_blocks:
+            self._cache_blocks(allocation, min(stop, len(allocation.tokens)) // BLOCK)
+        allocation.launched = chunk
+        return chunk
+
+    def add_draft(self, allocation: Allocation, chunk: ScheduledChunk, draft: list[int]) -> None:
+        """Lengthen its latest chunk by as much of a draft as there is room for."""
+        stop = min(chunk.stop + len(draft), self.room(allocation))
+        if self.states.size:
+            # Half, so that a draft never takes the slot that another sequence needs for its next step.
+            stop = min(stop, chunk.stop + self.states.free // 2)
+            chunk.saves = [*chunk.saves, *((n, self.states.take()) for n in range(chunk.stop + 1, stop + 1))]
+        self._grow(allocation, stop)
+        chunk.drafted = stop - chunk.stop
+        chunk.guesses = [*chunk.guesses, *draft[: chunk.drafted]]
+        chunk.outputs += chunk.drafted
+        chunk.stop = stop
+
+    def longest_guess(self, allocation: Allocation) -> int:
+        """The position that a guess may not pass, since a longer sequence is computed anew."""
+        return self._rotary_switch if self._rotary_switch and not allocation.rotary_offset else 2**31
+
+    def commit(self, allocation: Allocation, chunk: ScheduledChunk, computed: int) -> None:
+        """The chunk has run, and the first `computed` positions turned out right."""
+        if allocation.launched is chunk:
+            allocation.launched = None
+        allocation.computed = computed
+        for position, slot in chunk.saves:
+            if self._prefix_cache and position % BLOCK == 0 and position <= computed:
+                self._cache_state(allocation, position, slot)
+            if position == computed:
+                self._set_state(allocation, slot)
+            else:
+                self.states.release((slot,))
+        if self._window and (start := self._first_visible(computed) - _WINDOW_LAG) > allocation.window_start:
+            self._slide_window(allocation, start)
+
+    def cancel(self, allocation: Allocation) -> None:
+        """Drop the result of its chunk in flight. Its slots can be given out, since the device runs steps in order."""
+        if chunk := allocation.launched:
+            chunk.cancelled, allocation.launched = True, None
+            self.states.release([slot for _, slot in chunk.saves])
+
+    def distrust(self, allocation: Allocation, position: int) -> None:
+        """Take all from this position on out of the prefix cache, since it was not computed or may be wrong."""
+        for key in allocation.hashes[position // BLOCK :]:
+            for pool in (self.blocks, self.window_blocks, self.states):
+                pool.forget(key)
+        allocation.cached_blocks = min(allocation.cached_blocks, position // BLOCK)
+        allocation.computed = min(allocation.computed, position)
+
+    def free(self, allocation: Allocation) -> None:
+        """Give back all that it holds. What it computed stays in the prefix cache."""
+        self.cancel(allocation)
+        self._cache_blocks(allocation, allocation.computed // BLOCK)
+        self.blocks.release(allocation.blocks)
+        self.window_blocks.release(allocation.window_blocks[allocation.window_start :])
+        self._set_state(allocation, -1)
+        self._reserve(allocation, 0, 0)
+        allocation.blocks, allocation.window_blocks = array("i"), array("i")
+        allocation.computed = allocation.cached_blocks = allocation.window_start = 0
+
+    def _reserve(self, allocation: Allocation, blocks: int, window_blocks: int) -> None:
+        before, allocation.reserved = allocation.reserved, (max(0, blocks), max(0, window_blocks))
+        self.blocks.reserved += allocation.reserved[0] - before[0]
+        self.window_blocks.reserved += allocation.reserved[1] - before[1]
+
+    def _grow(self, allocation: Allocation, positions: int) -> bool:
+        if positions > self.room(allocation):
+            return False
+        missing = range(blocks_for(positions) - len(allocation.blocks))
+        # In ascending order, neighbours in a sequence are mostly neighbours in memory.
+        allocation.blocks.extend(sorted([self.blocks.take() for _ in missing]))
+        if self._window:
+            allocation.window_blocks.extend(sorted([self.window_blocks.take() for _ in missing]))
+        if allocation.reserved != (0, 0):
+            self._reserve(allocation, *(count - len(missing) for count in allocation.reserved))
+        return True
+
+    def _cache_blocks(self, allocation: Allocation, count: int) -> None:
+        if self._prefix_cache:
+            hashes = allocation.hash_blocks(count)
+            for index in range(allocation.cached_blocks, count):
+                self.blocks.cache(allocation.blocks[index], hashes[index])
+                if self._window and index >= allocation.window_start:
+                    self.window_blocks.cache(allocation.window_blocks[index], hashes[index])
+        allocation.cached_blocks = max(allocation.cached_blocks, count)
+
+    def _resumable(self, allocation: Allocation, first: int, found: int) -> int:
+        """The most blocks, up to `found`, after which the window and the state are cached too."""
+        hashes, best, missing = allocation.hashes, first, -1
+        for index in range(first, found):
+            if self._window and hashes[index] not in self.window_blocks.by_hash:
+                missing = index
+            has_window = missing < self._first_visible((index + 1) * BLOCK)
+            if has_window and (not self.states.size or hashes[index] in self.states.by_hash):
+                best = index + 1
+        return best
+
+    def _first_visible(self, position: int) -> int:
+        """The first block that the query at this position reads in a layer with a window."""
+        return max(0, position - self._window + 1) // BLOCK
+
+    def _resume_window(self, allocation: Allocation, first: int, count: int) -> None:
+        start = max(first, self._first_visible(count * BLOCK))
+        held = [self.window_blocks.hold(key) for key in allocation.hashes[start:count]]
+        self.window_blocks.release(allocation.window_blocks[first:])
+        allocation.window_blocks = allocation.window_blocks[:first] + array("i", [0] * (start - first) + held)
+        if start > first:
+            self._slide_window(allocation, first)
+            allocation.window_start = start
+
+    def _slide_window(self, allocation: Allocation, start: int) -> None:
+        """Free the blocks before `start`. Only those that another sequence is likely to resume after stay cached."""
+        near_end = self._first_visible(allocation.prompt_length - WINDOW_REUSE), blocks_for(allocation.prompt_length)
+        before_fork = self._first_visible(allocation.fork * BLOCK), allocation.fork
+        for index in range(allocation.window_start, start):
+            wanted = any(low <= index < high for low, high in (near_end, before_fork))
+            self.window_blocks.release((allocation.window_blocks[index],), keep_cached=wanted)
+        allocation.window_start = start
+
+    def _plan_saves(self, allocation: Allocation, chunk: ScheduledChunk, rewinds: bool) -> bool:
+        """Give the chunk slots for the states that it needs and, while there are more, for those worth caching."""
+        start, stop = chunk.start, chunk.stop
+        needed = {stop - 1, stop} - {start} if rewinds else {stop}
+        if self.states.free < len(needed):
+            return False
+        if self._prefix_cache and stop - start > 1:
+            regular = range(stop - stop % STATE_INTERVAL, start, -STATE_INTERVAL)
+            wanted = {*self._resume_points(allocation), stop - stop % BLOCK, *regular} - needed
+            needed.update(sorted((n for n in wanted if start < n < stop), reverse=True)[: (self.states.free - 1) // 2])
+        chunk.saves = [(position, self.states.take()) for position in sorted(needed)]
+        return True
+
+    @staticmethod
+    def _resume_points(allocation: Allocation) -> tuple[int, int]:
+        """Where the same prompt would resume, and where it left an earlier one."""
+        return (allocation.prompt_length - 1) // BLOCK * BLOCK, allocation.fork * BLOCK
+
+    def _cache_state(self, allocation: Allocation, position: int, slot: int) -> None:
+        key = allocation.hash_blocks(position // BLOCK)[position // BLOCK - 1]
+        if self.states.cache(slot, key):
+            if allocation.latest_state:
+                self.states.forget(allocation.latest_state)
+            lasting = position % STATE_INTERVAL == 0 or position in self._resume_points(allocation)
+            allocation.latest_state = None if lasting else key
+
+    def _set_state(self, allocation: Allocation, slot: int) -> None:
+        if allocation.state >= 0:
+            self.states.release((allocation.state,))
+        allocation.state = slot

@@ -1,0 +1,118 @@
+"""The engine's limits, and the size of the cache's pools, from the settings and the memory that is left."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenloom.config import EngineConfig
+from tokenloom.engine.cache import STATE_INTERVAL, WINDOW_REUSE, CacheManager, blocks_for, window_span
+from tokenloom.errors import StartupError
+from tokenloom.kernels.cache import CacheLayout, CacheSize
+from tokenloom.kernels.step import BLOCK
+
+if TYPE_CHECKING:
+    from tokenloom.models.model import Model
+
+# max_running, step_tokens, and the rows up to which a step is bound by reading weights, so that drafts are nearly free
+_DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
+_STATES_PER_SEQUENCE = 3  # the state that it has, that of the step in flight, and that of the next
+_FEWEST_STATES = _STATES_PER_SEQUENCE + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    cache: CacheSize
+    max_running: int
+    step_tokens: int
+    speculation: bool = False
+    draft_rows: int = 0  # drafts may fill a step up to this many rows, so they fade as load grows
+    prefix_cache: bool = True
+    chunkable: bool = True
+    overlap: bool = False  # launch each step before the one before it is collected
+    window: int = 0
+    rotary_switch: int | None = None
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.cache.blocks * BLOCK
+
+    def cache_manager(self) -> CacheManager:
+        options = {"window": self.window, "prefix_cache": self.prefix_cache, "rotary_switch": self.rotary_switch}
+        return CacheManager(self.cache, **options)  # type: ignore[arg-type]
+
+
+def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" = None) -> list[Policy]:
+    """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs."""
+    max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device.type, _DEFAULTS["cpu"])
+    max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
+    if config.cache_tokens:
+        memory = model.kernels.free_memory()
+    else:
+        # Scoring a prompt wants logits for every row, so that is the largest step.
+        rows = max(step_tokens, max_running) + (0 if model.chunkable else model.context)
+        memory = model.cache_room(rows, step_tokens)
+    models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
+    all_bytes = sum(each.token_bytes for each, _ in models)
+    policies = []
+    for each, places in models:
+        chunk = step_tokens if each.chunkable else each.context
+        sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
+        size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
+        generates = each.task == "generate"
+        speculation = config.speculation and each.paged and generates
+        policy = Policy(
+            cache=size,
+            max_running=min(places, size.states // _STATES_PER_SEQUENCE) if size.states else places,
+            step_tokens=step_tokens,
+            speculation=speculation,
+            draft_rows=min(draft_rows, step_tokens) if speculation else 0,
+            prefix_cache=config.prefix_cache and each.paged and (generates or each.chunkable),
+            chunkable=each.chunkable,
+            overlap=each.kernels.asynchronous and each.paged and generates,
+            window=each.cache_layout.window,
+            rotary_switch=each.rotary_switch,
+        )
+        policies.append(policy)
+    return policies
+
+
+@dataclass(frozen=True)
+class _Sizing:
+    """The three pools for a cache of some number of tokens. A sequence of that length always fits."""
+
+    layout: CacheLayout
+    memory: int
+    max_running: int
+    longest_chunk: int
+
+    def exactly(self, tokens: int) -> CacheSize:
+        size = self._size(blocks_for(tokens))
+        if (needed := self._bytes(size)) > self.memory:
+            raise StartupError(
+                f"--cache-tokens {tokens:,} needs {needed / 1e9:.1f} GB, and {self.memory / 1e9:.1f} GB is free."
+            )
+        return size
+
+    def at_most(self, context: int) -> CacheSize:
+        """The largest that fits the memory, and that running sequences could fill."""
+        counts = range(1, blocks_for(self.max_running * (context + BLOCK)) + 1)
+        if not (blocks := bisect_right(counts, self.memory, key=lambda count: self._bytes(self._size(count)))):
+            raise StartupError("The weights leave no memory for a cache. Try a narrower --dtype, or a smaller model.")
+        return self._size(blocks)
+
+    def _size(self, blocks: int) -> CacheSize:
+        """Windows and states get only a part of the memory, so that they leave a long context its blocks."""
+        layout, tokens, window_blocks, states = self.layout, blocks * BLOCK, 0, 0
+        if layout.window:
+            span, chunks = window_span(layout.window), 2 * blocks_for(self.longest_chunk)
+            wanted = self.max_running * (2 * span + blocks_for(WINDOW_REUSE)) + chunks
+            affordable = self.memory * (2 if layout.token_bytes else 3) // 3 // (layout.window_token_bytes * BLOCK)
+            window_blocks = min(blocks, wanted, max(span + chunks, affordable))
+        if layout.state_bytes:
+            wanted = min(tokens // 32, _STATES_PER_SEQUENCE * self.max_running + tokens // STATE_INTERVAL)
+            states = max(_FEWEST_STATES, min(wanted, self.memory // 2 // layout.state_bytes))
+        return CacheSize(blocks, window_blocks, states)
+
+    def _bytes(self, size: CacheSize) -> int:
+        positions = size.blocks * self.layout.token_bytes + size.window_blocks * self.layout.window_token_bytes
+        return positions * BLOCK + size.states * self.layout.state_bytes

@@ -1,0 +1,50 @@
+"""A step on the device: its forward pass and its draws are launched, and its picks are collected later."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenloom.engine.scheduler import Batch
+from tokenloom.engine.sequence import Sequence
+from tokenloom.kernels.draws import PendingPicks
+from tokenloom.models.model import Model
+from tokenloom.sampling.sampler import DrawBuilder
+
+
+@dataclass(slots=True)
+class Launched:
+    batch: Batch
+    picks: PendingPicks | None  # None if no row needs logits
+    vectors: Tensor | None = None  # of a model that pools: one for each chunk with outputs
+    predictable: bool = True  # each chunk will be kept whole, so the next step can be planned before it is collected
+
+
+class Runner:
+    def __init__(self, model: Model, vocabulary_size: int, fail: Callable[[Sequence, Exception], None]) -> None:
+        self._model = model
+        self._vocabulary_size = vocabulary_size
+        self._fail = fail
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._model.extend([chunk for _, chunk in batch])  # [output rows, logit width]
+
+    def sample(self, batch: Batch, logits: Tensor) -> Launched:
+        """On a GPU the forward pass is still running, so constraints build their masks meanwhile."""
+        if self._model.task != "generate":
+            return Launched(batch, None, logits)
+        draws, rows, predictable = DrawBuilder(), 0, True
+        for sequence, chunk in batch:
+            rows += chunk.outputs
+            chunk.last_row = rows - 1
+            if chunk.drafted or sequence.rewinds:
+                predictable = False
+            if chunk.outputs and not chunk.cancelled:
+                try:
+                    sequence.add_draws(chunk, draws)
+                    continue
+                except Exception as error:
+                    self._fail(sequence, error)
+            draws.skip(rows - draws.rows)
+        picks = self._model.kernels.sample(logits, self._vocabulary_size, draws.build()) if rows else None
+        return Launched(batch, picks, None, predictable)
