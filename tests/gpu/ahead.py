@@ -1,11 +1,16 @@
-"""Compile the kernels for a card that is not here: python -m tests.gpu.ahead 90
+"""Compile the kernels for a card that is not here, at real models' shapes: python -m tests.gpu.ahead 90 [CASE ...]
 
 The real launch code runs on tensors without data, so each kernel is specialized just as it would be on a card.
-Prints a line of JSON for each distinct kernel.
+Prints a line of JSON for each distinct kernel, with its shared memory, its registers and the bytes that it spills.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import torch
@@ -13,81 +18,166 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokenloom.kernels.cuda import dense
+from tests.gpu.weights import FORMATS, quantized
+from tokenloom.kernels import packed
 from tokenloom.kernels.cuda.card import Card
-from tokenloom.kernels.cuda.tuned import Residual, Tuned
-from tokenloom.kernels.ops import Attention, Norm
-from tokenloom.kernels.reference import ACTIVATIONS, Dense
-from tokenloom.kernels.step import Chunk, Draw, Step
+from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
+from tokenloom.kernels.draws import Draw, Draws
+from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.step import Chunk, Step
+from tokenloom.kernels.weights import Linear
 
-HEAD_SIZES = (64, 80, 96, 128, 256)
-# The sizes that the tests compile. Sizes are padded to a power of 2, and the largest needs the most shared memory.
-TESTED = {torch.bfloat16: (64, 80, 128, 256), torch.float16: (80,), torch.float32: (256,)}
-CARD = Card(torch.device("meta"), 1)
+BF16, META = torch.bfloat16, torch.device("meta")
+TILE_ROWS = (1, 64, 4096)  # one for each tile of a product
+
+
+class Absent(Card):
+    def download(self, words):
+        return None
 
 
 def empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attend(dtype, size, fixed, group=4, rotated=0, normed=False, counts=(1, 200)):
-    norm = Norm(empty(size), None, 1e-6, False) if normed else None
-    attention = Attention(8 * group, 8, size, 0.1, 0, empty(512, 2, rotated // 2) if rotated else None, norm, norm)
-    tuned = Tuned(CARD, dtype, fixed)
-    step = Step([Chunk(0, [0] * 512, 300, 300 + count, range(32)) for count in counts])
-    qkv = empty(sum(counts), (8 * group + 16) * size, dtype=dtype)
-    tuned.attend(tuned.batch(step), qkv, attention, empty(2, 512, 8, size, dtype=dtype))
+def rms(size):
+    return Norm(empty(size), None, 1e-6, False)
 
 
-def project(dtype, rows):
-    for biased in (False, True):
-        bias = empty(4096, dtype=dtype) if biased else None
-        norm = Norm(empty(4096), empty(4096) if biased else None, 1e-5, biased)
-        x = Residual(empty(rows, 4096), empty(rows, 4096, dtype=dtype) if biased else None)
-        Tuned(CARD, dtype, True).project(x, Dense(empty(4096, 4096, dtype=dtype), bias, False), norm=norm)
-    for activation in ACTIVATIONS:
-        dense.activate(empty(rows, 2 * 14336, dtype=dtype), activation, activation == "silu")
+def tuned(dtype=BF16, repeatable=True):
+    return Tuned(Absent(META, 1), dtype, repeatable)
 
 
-def sample(draws):
-    try:
-        Tuned(CARD, torch.float32, False).sample(empty(len(draws), 128256), 128000, draws)
-    except NotImplementedError as error:  # the transfer of the results, which have no data
-        assert "meta" in str(error)
+def rows(count, width, dtype=BF16):
+    return Rows(empty(count, width, dtype=dtype), Adapters(empty(count, dtype=torch.int32)))
 
 
-def main(capability, everything):
+def batch(counts):
+    return tuned().upload(Step([Chunk(0, [0] * 2048, 600, 600 + count, range(128)) for count in counts]))
+
+
+def weight(kind, *shape, dtype=BF16):
+    if kind == "plain":
+        return empty(*shape, dtype=dtype)
+    (row,) = packed.pack([Linear(quantized(1, shape[-1], **FORMATS[kind]))], torch.device("cpu"), dtype).weights
+    tall = {name: getattr(row, name) for name in ("codes", "scales", "offsets")}
+    tall = {name: empty(*shape[:-1], x.shape[1], dtype=x.dtype) for name, x in tall.items() if x is not None}
+    return replace(row, **tall, levels=None if row.levels is None else row.levels.to(META))
+
+
+def attend(heads, kv_heads, size, dtype=BF16, counts=(1, 200), **options):
+    attention = Attention(heads, kv_heads, size, 0.1, 0, empty(2048, 2, size // 2), **options)
+    qkv = rows(sum(counts), (heads + 2 * kv_heads) * size, dtype)
+    tuned(dtype).attend(batch(counts), qkv, attention, empty(2, 2048, kv_heads, size, dtype=dtype))
+
+
+def mlp(kind, sizes=TILE_ROWS, dtype=BF16, rank=0):
+    adapters = (empty(4, rank, 4096, dtype=dtype), empty(4, 28672, rank, dtype=dtype)) if rank else ()
+    matrix = Matrix([weight(kind, 28672, 4096, dtype=dtype)], None, True, *adapters)
+    for count in sizes:
+        x = replace(rows(count, 4096, torch.float32), addend=empty(count, 4096, dtype=dtype))
+        tuned(dtype).project(x, matrix, norm=rms(4096), activation="silu")
+
+
+def split_product():
+    tuned(repeatable=False).project(rows(1, 14336), Matrix([weight("int4", 4096, 14336)], None, False))
+
+
+def experts(kind, routing, hidden, inner, sizes, activation="silu"):
+    count = routing.experts
+    up = Matrix([weight(kind, count, 2 * inner, hidden)], empty(count, 2 * inner, dtype=BF16), True)
+    down = Matrix([weight(kind, count, hidden, inner)], empty(count, hidden, dtype=BF16), False)
+    for size in sizes:
+        tuned().experts(rows(size, hidden), rows(size, count), routing, up, down, activation=activation)
+
+
+def recurrent(counts=(1, 200)):
+    rule, convolution = DeltaRule(16, 32, 128, 128, empty(32), empty(32), rms(128)), Convolution(empty(4, 8192), None, "silu")
+    qkv = tuned().convolve(batch(counts), rows(sum(counts), 8192), convolution, empty(9, convolution.keeps.size))
+    tuned().delta_rule(batch(counts), qkv, rows(sum(counts), 64), rule, empty(9, rule.keeps.size))
+
+
+def sample(width, count=1):
+    ops, draws = tuned(), Draws.of([Draw(length=count, logprobs=count % 9)] * count, history=[0] * count)
+    ops.sample(empty(count, width), width - 256, draws)
+    ops.upload(Step([Chunk(0, [-1], 0, 1, [0])] * count))
+
+
+def other_sizes():
+    """Compiles nothing, after the cases of Llama and of Qwen3-Next's recurrent layers."""
+    for counts in ((1,), (16,), (1, 1, 3, 16, 64), (1,) * 300):
+        attend(32, 8, 128, counts=counts)
+        mlp("plain", [sum(counts)])
+        recurrent(counts)
+        sample(128256, len(counts))
+
+
+TESTED = {
+    "Llama 3 8B: attention": partial(attend, 32, 8, 128),
+    "Llama 3 8B: bfloat16": partial(mlp, "plain"),
+    "Llama 3 8B: int4": partial(mlp, "int4"),
+    "Llama 3 8B: int4, split": split_product,
+    "Llama 3 8B: FP8": partial(mlp, "FP8 in blocks", [1]),
+    "Llama 3 8B: adapters": partial(mlp, "plain", [1], rank=32),
+    "Llama 3 8B: sampler": partial(sample, 128256),
+    "Gemma 2 9B: attention": partial(attend, 16, 8, 256, soft_cap=50.0),
+    "Gemma 4 31B: attention": partial(attend, 32, 4, 512, query_norm=rms(512), key_norm=rms(512), value_norm=rms(512)),
+    "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
+    "Qwen3-Next: recurrent layers": recurrent,
+    "other sizes": other_sizes,
+}
+CASES = TESTED | {
+    "gpt-oss-20b: attention": partial(attend, 64, 8, 64, sinks=empty(64)),
+    "gpt-oss-20b: experts, prefill": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [512, 4096], "clamped_swiglu"),
+    "Qwen2.5 7B: attention": partial(attend, 28, 4, 128),
+    "Phi-3 mini: attention": partial(attend, 32, 32, 96),
+    "GPT-J: attention": partial(attend, 16, 16, 256, torch.float16),
+    "Qwen3-Next: experts": partial(experts, "plain", Routing(512, 10), 2048, 512, [1, 4096]),
+    "GLM-4.5-Air: experts": partial(experts, "plain", Routing(128, 8, "sigmoid", True, empty(128), 8, 4), 4096, 1408, [4096]),
+    "Gemma 3: sampler": partial(sample, 262144),
+    **{f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind) for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "AWQ", "FP8 in blocks")},
+    **{f"float32: heads of {size}": partial(attend, 8, 2, size, torch.float32) for size in (64, 128, 256, 512)},
+    **{f"float32: {kind}": partial(mlp, kind, [1], torch.float32) for kind in ("plain", "Q4_K")},
+}
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    used = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+    code = kernel.asm["ttgir"]
+    return {
+        "shared": kernel.metadata.shared,
+        "registers": used["REG"],
+        "spilled": used["STACK"] + used["LOCAL"],
+        # The matrix unit's instruction, and how a thread's inputs are laid out for it, decide the order of a sum.
+        "order": sorted({*re.findall(r"versionMajor = \d|kWidth = \d+", code)}),
+    }
+
+
+def main(capability, cases):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    launch, seen, case = JITFunction.run, set(), {}
+    launch, seen = JITFunction.run, set()
 
-    def compile_only(self, *args, grid, warmup, **options):
+    def compile_only(self, *args, grid, warmup, case, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
-            print(json.dumps(facts | case), flush=True)
+            facts = {"case": case, "kernel": kernel.name}
+            print(json.dumps(facts | resources(kernel)), flush=True)
 
-    JITFunction.run = compile_only
-    for dtype, sizes in TESTED.items():
-        for size in HEAD_SIZES if everything else sizes:
-            for fixed in (False, True):
-                case = {"dtype": str(dtype), "size": size, "fixed": fixed}
-                for group in (4, 1, 2) if everything else (4,):
-                    attend(dtype, size, fixed, group, rotated={64: 0, 80: 20}.get(size, size), normed=size == 128)
-        case = {"dtype": str(dtype)}
-        project(dtype, 7)
-    case = {}
-    sample([Draw()])
-
-    case = {"again": True}
-    for counts in ((1,), (16,), (1, 1, 3, 16, 64), (1,) * 300):
-        attend(torch.bfloat16, 64, False, counts=counts)
-        project(torch.bfloat16, sum(counts))
-        sample([Draw(logprobs=len(counts) % 9)] * len(counts))
+    for case in cases:
+        JITFunction.run = partialmethod(compile_only, case=case)
+        CASES[case]()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--all" in sys.argv)
+    torch.manual_seed(0)
+    wanted = sys.argv[2:]
+    main(int(sys.argv[1]), [case for case in CASES if any(word in case for word in wanted)] if wanted else TESTED)

@@ -1,5 +1,7 @@
 """The card that the tests use: the real one, or a stand-in on the CPU."""
 
+from contextlib import nullcontext
+
 import torch
 
 from tokenloom.kernels.cuda.card import Card, Memory
@@ -18,6 +20,23 @@ class StandIn(Card):
     def capture(self, passes):
         return list(passes)
 
+    def download(self, words):
+        return words.numpy().copy
+
+    def unsplit_sums(self):
+        return nullcontext()
+
 
 def make_card(fraction=0.9):
     return (Card if ON_GPU else StandIn)(DEVICE, fraction)
+
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_close(got, expected, dtype):
+    torch.testing.assert_close(got.float(), expected.float(), atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])

@@ -17,3 +17,8 @@ if not torch.cuda.is_available():
 
 # A rented GPU machine may have none of these, so nothing here may come to need them.
 sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "psutil"]))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

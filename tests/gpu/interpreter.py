@@ -18,8 +18,15 @@ def _widened(handle):
 
 
 def _dot(a, b, total, *_):
-    # The interpreter's own reads bfloat16 as integers, and its BLAS sums a row in an order that depends on its place.
-    return TensorHandle(np.einsum("ik,kj->ij", _widened(a), _widened(b)) + total.data, tl.float32)
+    """As a matrix unit sums: 16 products at a time with more precision, each such sum added to the total in turn.
+
+    The interpreter's own reads bfloat16 as integers, and its BLAS sums a row in an order that depends on its place.
+    """
+    left, right, result = _widened(a).astype(np.float64), _widened(b).astype(np.float64), total.data
+    with np.errstate(invalid="ignore", over="ignore"):
+        for k in range(0, len(right), 16):
+            result = (result + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
+    return TensorHandle(result, tl.float32)
 
 
 def adjust():

@@ -1,4 +1,4 @@
-"""The interpreter accepts code that the compiler does not, and knows nothing of shared memory."""
+"""The interpreter accepts code that the compiler does not, and knows nothing of shared memory or registers."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from tokenloom.kernels.cuda import attention, dense, sampler
+from tokenloom.kernels.cuda import attention, experts, products, recurrent, rows, sampler
 
 # The most that one program may ask for. sm_86 and sm_89 are compiled as sm_80 is, and allow less.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
@@ -27,7 +27,7 @@ def compiled():
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
-    sources = {module: Path(module.__file__).read_text() for module in (attention, dense, sampler)}
+    sources = {module: Path(module.__file__).read_text() for module in (attention, experts, products, recurrent, rows, sampler)}
     launched = {
         name
         for module, source in sources.items()
@@ -35,8 +35,21 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
         if isinstance(value, triton.KernelInterface) and f"{name}[" in source
     }
     assert {kernel["kernel"] for kernel in compiled[sm]} == launched
-    assert [kernel for kernel in compiled[sm] if not kernel["cubin"] or kernel["shared"] > SHARED_MEMORY[sm]] == []
+    assert [kernel for kernel in compiled[sm] if kernel["shared"] > SHARED_MEMORY[sm]] == []
 
 
 def test_a_step_of_a_new_size_never_waits_for_the_compiler(compiled):
-    assert [kernel for kernels in compiled.values() for kernel in kernels if kernel.get("again")] == []
+    assert [kernel for kernels in compiled.values() for kernel in kernels if kernel["case"] == "other sizes"] == []
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+def test_no_kernel_spills_registers_at_a_real_models_shape(compiled, sm):
+    assert [kernel for kernel in compiled[sm] if kernel["spilled"]] == []
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+@pytest.mark.parametrize("case", ["Llama 3 8B: bfloat16", "Llama 3 8B: int4"])
+def test_every_tile_of_a_product_sums_with_the_same_instruction_and_layout(compiled, sm, case):
+    first, *others = [each["order"] for each in compiled[sm] if (each["case"], each["kernel"]) == (case, "_multiply")]
+    assert first
+    assert others == [first] * 2

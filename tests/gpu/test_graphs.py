@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.gpu.cards import StandIn
-from tokenloom.kernels.cuda.batch import padded, ragged
+from tokenloom.kernels.cuda.batch import DECODE_SPAN, LANES, PREFILL_SPAN, SPLIT, Capacity, upload
 from tokenloom.kernels.cuda.card import Card, Memory
-from tokenloom.kernels.cuda.graphs import EXTRA_ROWS, TABLE_WORDS, Graphs
+from tokenloom.kernels.cuda.graphs import TABLE_WORDS, Graphs, capacities
+from tokenloom.kernels.cuda.tuned import Tuned
 from tokenloom.kernels.reference import RaggedBatch
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 
@@ -18,12 +19,12 @@ CPU = torch.device("cpu")
 CARD = StandIn(CPU, 1)
 
 
-def random_step(rng, counts):
+def random_step(rng, counts, longest=90):
     chunks = []
     for count in counts:
-        stop = rng.randrange(90) + count
+        stop = rng.randrange(longest) + count
         tokens, blocks = rng.choices(range(999), k=stop), rng.sample(range(999), stop // BLOCK + 1)
-        chunks.append(Chunk(0, tokens, stop - count, stop, blocks, outputs=rng.randint(0, count)))
+        chunks.append(Chunk(0, tokens, stop - count, stop, blocks, outputs=rng.randint(0, min(2, count))))
     return Step(chunks)
 
 
@@ -33,59 +34,72 @@ def echo(batch):
     return torch.stack(columns, 1)[batch.outputs]
 
 
+def echoing(rows, sequences):
+    return Graphs(echo, Tuned(CARD, torch.float32, False), capacities(rows, sequences, 2**20))
+
+
 def decoding(rows):
     return Step([Chunk(0, [0], 0, 1, [0])] * rows)
 
 
 def test_a_replay_sees_each_new_step_through_the_buffers_that_were_captured():
-    rng, graphs = random.Random(0), Graphs(echo, CARD, 1, 100, 2048)
+    rng, graphs = random.Random(0), echoing(2000, 32)
     for _ in range(200):
-        step = random_step(rng, rng.choices([1, 1, 1, 2, 5], k=rng.choice([1, 2, 3, 9, 15])))
+        step = random_step(rng, rng.choices([1, 1, 1, 2, 5, 130], k=rng.choice([1, 2, 3, 9, 15])))
         plain = RaggedBatch(step, CPU)
         first = torch.tensor([chunk.blocks[0] for chunk in step.chunks for _ in range(chunk.start, chunk.stop)])
-        expected = torch.stack([plain.tokens, plain.positions, plain.write, first], 1)[plain.outputs]
-        assert graphs.replay(step, graphs.bucket(step)).equal(expected.float())
+        expected = torch.stack([plain.tokens, plain.positions, plain.slots(0), first], 1)[plain.outputs]
+        assert graphs.replay(step, graphs.capacity(step)).equal(expected.float())
 
 
-def test_a_step_gets_the_smallest_bucket_that_holds_it():
-    graphs = Graphs(echo, CARD, 1, 100, 2048)
-    for rows in range(1, 129):
-        assert graphs.bucket(decoding(rows)) == min(size for size in graphs.sizes if size >= rows) < 2 * rows
-    assert graphs.bucket(decoding(129)) is None
+def test_decoded_tokens_with_any_chunk_of_a_prompt_replay_a_graph_with_little_padding():
+    graphs = echoing(4096, 256)
+    for users in (0, 1, 31, 255):
+        for prompt in (1, 2, 33, 100, 513, 1000, 2049, 4096 - users):
+            step = Step([*decoding(users).chunks, Chunk(0, [0] * prompt, 0, prompt, range(256))])
+            rows = users + prompt
+            assert rows <= graphs.capacity(step).rows < (1.25 if rows > 128 else 2) * rows
 
 
-def test_drafts_replay_a_graph_and_long_chunks_or_huge_tables_do_not():
-    graphs, rng = Graphs(echo, CARD, 1, 4096, 2048), random.Random(0)
-    assert graphs.bucket(random_step(rng, [1, 9, 21])) == 32
-    assert graphs.bucket(random_step(rng, [1, EXTRA_ROWS + 2])) is None
-    full = Step([Chunk(0, [7], 0, 1, range(TABLE_WORDS // 512))] * 512)
-    assert graphs.replay(full, graphs.bucket(full))[-1].tolist() == [7, 0, 0, 0]
-    assert graphs.bucket(Step([Chunk(0, [0], 0, 1, range(TABLE_WORDS + 1))])) is None
+def test_only_a_step_with_very_many_logits_or_huge_tables_leaves_the_graphs():
+    graphs = echoing(4096, 512)
+    assert graphs.capacity(Step([Chunk(0, [0] * 513, 0, 513, range(33), outputs=513)])) is None
+    full = Step([Chunk(0, [7] * 8, 0, 8, range(TABLE_WORDS // 512))] * 512)
+    assert graphs.replay(full, graphs.capacity(full))[-1].tolist() == [7, 7, 7, 0]
+    assert graphs.capacity(Step([Chunk(0, [0], 0, 1, range(TABLE_WORDS + 1))])) is None
 
 
 def test_padding_rows_have_no_slot_and_see_nothing_whatever_the_buffer_held():
-    batch = padded(decoding(5), CARD, 1, 8, 2048, torch.full((999,), 77, dtype=torch.int32))
-    assert batch.slots[5:].tolist() == [-1] * 3
+    batch = upload(decoding(5), CARD, Capacity(8, 8, 8, 2048), torch.full((999,), 77, dtype=torch.int32))
+    for column in (batch.slots, batch.window_slots, batch.adapters, batch.saves, batch.decode_rows):
+        assert column[5:].tolist() == [-1] * 3
     for column in (batch.ends, batch.tokens, batch.positions, batch.tables, batch.outputs):
         assert column[5:].tolist() == [0] * 3
+    assert batch.bounds.diff().tolist() == [1] * 5 + [0] * 3
 
 
-@pytest.mark.parametrize("heights", [(1, 64), (16, 16)])
-def test_tiles_cover_each_row_once_and_never_join_two_chunks(heights):
+def test_spans_cover_each_row_once_in_each_of_its_lanes_and_never_join_two_chunks():
     rng = random.Random(0)
     for _ in range(100):
-        counts = rng.choices([1, 2, 4, 5, 16, 17, 64, 130], k=rng.randint(1, 6))
-        owner, covered = np.repeat(range(len(counts)), counts), []
-        for tiles in ragged(random_step(rng, counts), CARD, heights).tiles:
-            for rows in np.split(tiles.rows.numpy(), tiles.bounds[1:-1].tolist()):
-                assert 0 < len(rows) == rows[-1] - rows[0] + 1 <= tiles.height
-                assert len(set(owner[rows])) == 1
-                covered += list(rows)
-        assert sorted(covered) == list(range(sum(counts)))
+        counts = rng.choices([1, 2, 4, 5, 16, 32, 33, 130], k=rng.randint(1, 6))
+        step, owner = random_step(rng, counts, rng.choice([90, 9000])), np.repeat(range(len(counts)), counts)
+        capacity = Capacity.of(step)._replace(sequences=rng.choice([len(counts), sum(counts)]))
+        batch, lanes = upload(step, CARD, capacity), [[] for _ in owner]
+        needed = [list(range(min(LANES, -(-end // SPLIT)))) for end in batch.ends.tolist()]
+        for first, count, place, lane in batch.decode_spans[1:].view(-1, 4)[: batch.decode_spans[0]].tolist():
+            assert (count <= DECODE_SPAN, owner[first]) == (True, owner[first + count - 1])
+            assert batch.decode_rows[place : place + count].tolist() == list(range(first, first + count))
+            for row in range(first, first + count):
+                lanes[row] += [lane] * (lane in needed[row])
+        for first, count in batch.prefill_spans[1:].view(-1, 2)[: batch.prefill_spans[0]].tolist():
+            assert (capacity.prefills, count <= PREFILL_SPAN, owner[first]) == (True, True, owner[first + count - 1])
+            for row in range(first, first + count):
+                lanes[row] += needed[row]
+        assert lanes == needed
 
 
 def test_uploaded_arrays_arrive_whole_and_aligned():
-    arrays = [np.arange(3, dtype=np.int32), np.zeros(0, np.int32), np.array([[0.1], [0.2]]), np.ones(1, np.float32)]
+    arrays = [np.arange(3, dtype=np.int32), np.array([[0.1], [0.2]]), np.ones(1, np.float32)]
     for sent, array in zip(CARD.upload(arrays), arrays, strict=True):
         assert sent.numpy().tobytes() == array.tobytes()
         assert sent.data_ptr() % 16 == 0
@@ -99,6 +113,8 @@ def cuda(monkeypatch):
     for name in [*names, "reset_peak_memory_stats", "graph_pool_handle", "graph", "stream"]:
         calls.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    calls.Event.return_value = mock.Mock(torch.cuda.Event)
+    monkeypatch.setattr(torch.cuda, "Event", calls.Event)
     monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda spec=torch.cuda.CUDAGraph: mock.Mock(spec))
     return calls
@@ -121,3 +137,29 @@ def test_the_peak_is_read_before_it_is_reset_and_free_memory_after_the_cache_is_
     order = [name for name, *_ in cuda.mock_calls].index
     assert order("max_memory_reserved") < order("reset_peak_memory_stats")
     assert order("empty_cache") < min(order("mem_get_info"), order("memory_reserved"))
+
+
+def test_a_download_waits_for_its_own_event_and_only_when_it_is_collected(cuda):
+    collect, event = Card(CPU, 1).download(torch.arange(3, dtype=torch.int32)), cuda.Event.return_value
+    assert (event.record.call_count, event.synchronize.call_count) == (1, 0)
+    assert collect().tolist() == [0, 1, 2]
+    assert (event.synchronize.call_count, cuda.synchronize.call_count) == (1, 0)
+
+
+def test_sums_are_left_unsplit_only_within_the_block(monkeypatch):
+    matmul, libraries = torch.backends.cuda.matmul, ["default"]
+
+    def prefer(backend=None):  # torch's own refuses cuBLASLt in a build without CUDA
+        libraries.extend([backend] if backend else [])
+        return libraries[-1]
+
+    def settings():
+        return [getattr(matmul, f"allow_{kind}_reduced_precision_reduction_split_k") for kind in ("bf16", "fp16")]
+
+    if not torch.version.cuda:
+        monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", prefer)
+    before = torch.backends.cuda.preferred_blas_library()
+    with Card(CPU, 1).unsplit_sums():
+        assert "cublaslt" in str(torch.backends.cuda.preferred_blas_library()).lower()
+        assert settings() == [False, False]
+    assert (torch.backends.cuda.preferred_blas_library(), settings()) == (before, [True, True])

@@ -1,176 +1,288 @@
-"""Each kernel against the torch reference."""
+"""Each operation but attention against the torch reference, and against itself in other company."""
 
 import math
-import random
+from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
-from tests.gpu.cards import DEVICE, DTYPES, make_card
-from tokenloom.kernels.cuda import attention as attention_kernels
-from tokenloom.kernels.cuda.batch import padded
-from tokenloom.kernels.cuda.tuned import Residual, Tuned
-from tokenloom.kernels.ops import Attention, Norm
-from tokenloom.kernels.reference import ACTIVATIONS, RaggedBatch, ReferenceKernels
-from tokenloom.kernels.step import BLOCK, Chunk, Step
+from tests.gpu.cards import DEVICE, DTYPES, assert_close, make_card, noise
+from tests.gpu.weights import FORMATS, random_weight
+from tokenloom.errors import StartupError
+from tokenloom.kernels import packed, reference
+from tokenloom.kernels.cuda import cublas, experts, products
+from tokenloom.kernels.cuda.batch import Capacity
+from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
+from tokenloom.kernels.ops import Activation, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
+from tokenloom.kernels.step import Chunk, Step
+from tokenloom.kernels.weights import Linear, LowRank
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def noise(*shape, dtype=torch.float32):
-    return torch.randn(shape).to(DEVICE, dtype)
+F32, F16, BF16 = DTYPES
 
 
-def assert_close(got, expected, dtype):
-    torch.testing.assert_close(got.float(), expected.float(), atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+def tuned(dtype, repeatable=True):
+    return Tuned(make_card(), dtype, repeatable)
 
 
-@pytest.mark.parametrize(("dtype", "fixed"), [(torch.float32, False), *((dtype, True) for dtype in DTYPES)])
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
-@pytest.mark.parametrize("llama_like", [False, True])
-def test_a_projection_matches_the_reference(dtype, fixed, activation, llama_like):
-    reference, gated = ReferenceKernels(DEVICE, dtype), llama_like and activation is not None
-    bias = None if llama_like else noise(74)
-    matrix = reference.pack(noise(74 * (1 + gated), 136) / 12, bias, gated=gated)
-    norm = Norm(noise(136), None if llama_like else noise(136), 0.1, centered=not llama_like)
-    total, addend, residual = noise(67, 136) + 1, noise(67, 136, dtype=dtype), noise(67, 74)
-    expected = reference.project(total + addend, matrix, norm=norm, activation=activation, residual=residual)
+def ours(values, adapters=None):
+    return Rows(values, Adapters(torch.tensor(adapters or [0] * len(values), dtype=torch.int32, device=DEVICE)))
 
-    x = Residual(total.clone(), addend)
-    got = Tuned(make_card(), dtype, fixed).project(
-        x, matrix, norm=norm, activation=activation, residual=Residual(residual)
+
+def theirs(x):
+    values = x.values.float() + (0 if x.addend is None else x.addend_scale * x.addend.float())
+    return reference.Rows(values, x.adapters.numbers)
+
+
+def compare(operation, dtype, *arguments, step=None, repeatable=True, **options):
+    """Run an operation on both paths. It may not change what its arguments stand for."""
+
+    def plain(value):
+        return theirs(value) if isinstance(value, Rows) else value
+
+    ops, given = tuned(dtype, repeatable), [each for each in (*arguments, *options.values()) if isinstance(each, Rows)]
+    before = [theirs(each).values.clone() for each in given]
+    batches = ([ops.upload(step)], [RaggedBatch(step, DEVICE)]) if step else ([], [])
+    expected = getattr(ReferenceKernels(DEVICE, dtype), operation)(
+        *batches[1], *map(plain, arguments), **{name: plain(value) for name, value in options.items()}
+    )
+    got = getattr(ops, operation)(*batches[0], *arguments, **options).settled()
+    assert_close(got, expected.values, dtype)
+    for each, values in zip(given, before, strict=True):
+        assert_close(theirs(each).values, values, F32)
+    return got
+
+
+def linear(kind, outputs, inputs, biased=False, ranks=None):
+    adapters = {
+        number: LowRank(torch.randn(rank, inputs) / inputs**0.5, torch.randn(outputs, rank) / rank**0.5)
+        for number, rank in (ranks or {}).items()
+    }
+    return Linear(random_weight(kind, outputs, inputs), torch.randn(outputs) if biased else None, adapters)
+
+
+def norm(size, centered=False):
+    return Norm(noise(size) / 4 + 1, noise(size) / 4 if centered else None, 0.1, centered)
+
+
+@pytest.mark.parametrize(("dtype", "repeatable"), [(F32, False), *((dtype, True) for dtype in DTYPES)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_projection_of_the_residual_stream_matches(dtype, repeatable, gated):
+    matrix = packed.pack([linear("plain", 37, 136, biased=not gated)] * (1 + gated), DEVICE, dtype, gated=gated)
+    x = replace(ours(noise(19, 136) + 1), addend=noise(19, 136, dtype=dtype), addend_scale=0.3)
+    options = {"norm": norm(136, centered=not gated), "activation": "silu", "scale": 0.7}
+    compare("project", dtype, x, matrix, residual=ours(noise(19, 37)), repeatable=repeatable, **options)
+    compare("project", dtype, x, matrix, repeatable=repeatable, **options)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_each_activation_matches(activation):
+    matrix = packed.pack([linear("plain", 30, 16) for _ in range(2)], DEVICE, F32, gated=True)
+    x = noise(6, 16) * torch.logspace(-3, 0.9, 6, device=DEVICE)[:, None]
+    compare("project", F32, ours(x), matrix, activation=activation)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_quantized_matrix_keeps_its_values_in_few_bits_and_is_multiplied_by_them(kind, monkeypatch):
+    monkeypatch.setattr(packed, "SLAB", 2000)
+    part, x = linear(kind, 20, 224, biased=True), noise(3, 224)
+    matrix, weight = packed.pack([part], DEVICE, F32), part.weight.dequantize().to(DEVICE)
+    (stored,) = matrix.weights
+    assert stored.to(F32).equal(weight)
+    assert stored.codes.nbytes == 20 * 256 // (2 if part.weight.bits <= 4 else 1)
+    assert_close(tuned(F32).project(ours(x), matrix).values, x @ weight.T + matrix.bias, F32)
+
+
+def test_only_levels_that_are_no_float_format_are_looked_up():
+    formats = {kind: packed.pack([linear(kind, 1, 32)], DEVICE, F32).weights[0].format for kind in FORMATS}
+    tables = [kind for kind, form in formats.items() if form.levels and not products._float_form(form.levels)[0]]
+    assert tables == ["IQ4_NL"]
+
+
+def test_parts_of_one_format_are_joined_and_others_lie_side_by_side():
+    kinds = ["Q4_K", "Q4_K", "Q6_K", "plain", "GPTQ, reordered", "GPTQ, reordered"]
+    parts, x = [linear(kind, 9, 64, biased=kind == "Q6_K") for kind in kinds], noise(3, 64, dtype=F16)
+    matrix = packed.pack(parts, DEVICE, F16)
+    weight = torch.cat(
+        [part.weight if kind == "plain" else part.weight.dequantize() for part, kind in zip(parts, kinds, strict=True)]
+    )
+    assert len(matrix.weights) == 5
+    assert_close(tuned(F16).project(ours(x), matrix).values, x.float() @ weight.to(DEVICE).T + matrix.bias, F16)
+
+
+@pytest.mark.parametrize("kind", ["plain", "Q4_K", "FP8 in blocks"])
+def test_a_row_has_the_same_bits_in_every_tile(kind):
+    matrix, x = packed.pack([linear(kind, 40, 320, biased=True)], DEVICE, F16), noise(130, 320, dtype=F16)
+    assert len({products.choose_tile(matrix.weights[0], F16, rows) for rows in (1, 17, 130)}) == 3
+    whole = compare("project", F16, ours(x), matrix)
+    for rows in (1, 17):
+        assert tuned(F16).project(ours(x[-rows:].clone()), matrix).values.equal(whole[-rows:])
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4"])
+def test_a_sum_that_is_split_for_few_rows_matches_with_its_bias_and_adapters(kind):
+    parts = [linear(kind, 9, 1600, biased=True, ranks={2: 4}), linear("Q8_0", 5, 1600)]
+    compare("project", F16, ours(noise(3, 1600), [2, 0, 2]), packed.pack(parts, DEVICE, F16), repeatable=False)
+
+
+def test_cublas_serves_repeatable_answers_only_at_sizes_where_it_sums_in_our_order(monkeypatch):
+    calls = []
+
+    def library(x, weight, bias):
+        """Our order at 2 rows, a sum split in two at 4, and no algorithm at 8."""
+        calls.append(len(x))
+        if len(x) == 8:
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        total = 0
+        for columns in (slice(None),) if len(x) == 2 else (slice(48), slice(48, None)):
+            out = x.new_empty((len(x), len(weight)), dtype=F32)
+            part = weight[:, columns].contiguous()
+            products.multiply(x[:, columns], part, None, out, products.choose_tile(part, BF16, 1))
+            total = total + out
+        return total.to(x.dtype)
+
+    monkeypatch.setattr(cublas.functional, "linear", library)
+    ops, matrix = tuned(BF16), packed.pack([linear("plain", 16, 256)], DEVICE, BF16)
+    ops.try_cublas(matrix, [2, 4, 8])
+    calls.clear()
+    for rows in (1, 2, 4, 8):
+        ops.project(ours(noise(rows, 256)), matrix)
+    assert calls == [2]
+
+
+@pytest.mark.parametrize("kind", ["plain", "Q4_0"])
+def test_each_row_gets_its_own_adapter_with_the_same_bits_as_alone(kind):
+    parts = [linear(kind, 20, 64, ranks={1: 3, 3: 12}), linear(kind, 20, 64, ranks={3: 9})]
+    matrix, x, numbers = packed.pack(parts, DEVICE, F32, gated=True), noise(6, 64), [3, 0, 1, 2, 3, 4]
+    got = tuned(F32).project(ours(x, numbers), matrix, activation="relu").values
+    for row, number in enumerate(numbers):
+        gate, up = (
+            (part.weight if kind == "plain" else part.weight.dequantize()).to(DEVICE) @ x[row]
+            + (term.b.to(DEVICE) @ term.a.to(DEVICE) @ x[row] if (term := part.adapters.get(number)) else 0)
+            for part in parts
+        )
+        assert_close(got[row], gate.relu() * up, F32)
+    assert tuned(F32).project(ours(x[4:5], [3]), matrix, activation="relu").values.equal(got[4:5])
+
+
+@pytest.mark.parametrize("kind", ["plain", "Q6_K"])
+def test_an_embedding_matches_with_its_positions_and_adapters(kind):
+    tokens = packed.pack([linear(kind, 50, 48, ranks={2: 5})], DEVICE, F16)
+    positions = packed.pack([linear("plain", 9, 48)], DEVICE, F16)
+    step = Step([Chunk(0, [7, 3, 49, 0], 1, 4, [0], adapter=number) for number in (2, 0, 1, 3)])
+    compare("embed", F16, tokens, positions, step=step, scale=3.0)
+
+
+ROUTINGS = {
+    "softmax": lambda: Routing(6, 2),
+    "unnormalized": lambda: Routing(6, 3, normalize=False, scales=noise(6)),
+    "groups": lambda: Routing(12, 3, "sigmoid", bias=noise(12), groups=4, top_groups=2),
+}
+
+
+@pytest.mark.parametrize("kind", ROUTINGS)
+def test_routing_matches_and_the_lowest_number_wins_a_tie(kind):
+    routing = ROUTINGS[kind]()
+    logits = (noise(70, routing.experts) * 2).round()
+    choices, weights = experts.route(logits, routing, ours(logits).adapters.numbers)
+    expected = reference.route(logits, routing)
+    assert choices.long().equal(expected[0])
+    assert_close(weights, expected[1], F32)
+
+
+def expert_layer(kind, dtype, count=4):
+    up = packed.pack_experts(
+        ([linear(kind, 16, 32, True) for _ in range(2)] for _ in range(count)), DEVICE, dtype, gated=True
+    )
+    return (
+        Routing(count, 2),
+        up,
+        packed.pack_experts(([linear(kind, 32, 16, True)] for _ in range(count)), DEVICE, dtype),
     )
 
-    assert_close(got.settle(), expected, dtype)
-    assert x.settle().equal(total + addend)
+
+@pytest.mark.parametrize("kind", ["plain", "MXFP4", "GPTQ, reordered"])
+def test_experts_match_and_a_row_has_the_same_bits_whoever_else_chose_them(kind, monkeypatch):
+    monkeypatch.setattr(products, "SCAN", 32)
+    layer, x, logits = expert_layer(kind, F16), noise(70, 32), noise(70, 4)
+    logits[:, 0] += 9  # so that it has more rows than a tile
+    logits[:, 2] -= 9
+    options = {"activation": "clamped_swiglu", "norm": norm(32), "scale": 0.5}
+    whole = compare("experts", F16, ours(x), ours(logits), *layer, residual=ours(x), **options)
+    alone = tuned(F16).experts(ours(x[-1:]), ours(logits[-1:]), *layer, residual=ours(x[-1:]), **options)
+    assert alone.settled().equal(whole[-1:])
 
 
-def layer(size=64, heads=4, kv_heads=2, window=0, rotated=None, normed=False):
-    rotated = size if rotated is None else rotated
-    angles = noise(2400, rotated // 2)
-    norms = [Norm(noise(size) / 4 + 1, None, 0.1, False) if normed else None for _ in range(2)]
-    rotary = torch.stack([angles.cos(), angles.sin()], 1) if rotated else None
-    return Attention(heads, kv_heads, size, size**-0.5, window, rotary, *norms)
+def test_a_row_with_nan_logits_or_padding_harms_no_other():
+    layer, x, logits = expert_layer("plain", F32), noise(4, 32), noise(4, 4)
+    clean = compare("experts", F32, ours(x), ours(logits), *layer, activation="silu", scale=2.0)
+    logits[0], logits[2] = math.nan, math.nan
+    got = tuned(F32).experts(ours(x, [0, 0, -1, 0]), ours(logits), *layer, activation="silu", scale=2.0).values
+    assert got[0].isnan().all()
+    assert got[1::2].equal(clean[1::2])
 
 
-def scene(attention, dtype, spans):
-    """A step of (start, stop, prefix) chunks over scattered blocks, and a cache that is NaN wherever it is unused."""
-    free = list(range(sum(-(-stop // BLOCK) for _, stop, _ in spans) + 2))
-    cache = noise(2, len(free) * BLOCK, attention.kv_heads, attention.head_size, dtype=dtype)
-    random.Random(0).shuffle(free)
-    chunks = [
-        Chunk(0, [0] * stop, start, stop, [free.pop() for _ in range(-(-stop // BLOCK))], prefix)
-        for start, stop, prefix in spans
-    ]
-    unused = torch.ones(cache.shape[1], dtype=torch.bool, device=DEVICE)
-    for chunk, slots in zip(chunks, RaggedBatch(Step(chunks), DEVICE).read, strict=True):
-        unused[slots[: chunk.start]] = False
-    cache[:, unused] = math.nan
-    width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
-    return Step(chunks), noise(sum(stop - start for start, stop, _ in spans), width, dtype=dtype), cache
-
-
-def compare_attention(attention, dtype, step, qkv, cache, fixed=False, size=None):
-    theirs = cache.clone()
-    expected = ReferenceKernels(DEVICE, dtype).attend(RaggedBatch(step, DEVICE), qkv.float(), attention, theirs)
-    tuned = Tuned(make_card(), dtype, fixed)
-    batch = tuned.batch(step)
-    if size:
-        buffer = torch.zeros(4096, dtype=torch.int32, device=DEVICE)
-        batch = padded(step, tuned.card, tuned.heights[0], size, 300, buffer)
-        qkv = torch.cat([qkv, qkv.new_full((size - len(qkv), qkv.shape[1]), math.nan)])
-    assert_close(tuned.attend(batch, qkv, attention, cache)[: len(expected)], expected, dtype)
-    assert cache.isnan().equal(theirs.isnan())
-    assert_close(cache.nan_to_num(), theirs.nan_to_num(), dtype)
-
-
-MIXED = [(140, 141, 0), (0, 70, 0), (0, 1, 0), (120, 139, 0), (31, 33, 0)]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [64, 80, 96, 128, 256])
-def test_attention_matches_for_each_head_size(size, dtype):
-    attention = layer(size, heads=2, kv_heads=1)
-    compare_attention(attention, dtype, *scene(attention, dtype, MIXED))
-
-
-@pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"heads": 2, "kv_heads": 2, "rotated": 0},
-        {"heads": 7, "kv_heads": 1, "normed": True},
-        {"heads": 18, "kv_heads": 1, "size": 12},
-        {"heads": 4, "kv_heads": 2, "size": 80, "rotated": 20},
-        {"heads": 2, "kv_heads": 1, "window": 1},
-        {"heads": 2, "kv_heads": 1, "window": 37},
-    ],
-    ids=str,
+    ("other", "reason"), [({"kind": "Q8_0"}, "different formats"), ({"kind": "Q4_0", "ranks": {1: 2}}, "adapter")]
 )
-def test_attention_matches_for_each_kind_of_layer(options, fixed):
-    attention = layer(**options)
-    compare_attention(attention, torch.float16, *scene(attention, torch.float16, MIXED[:4:3]), fixed)
+def test_experts_that_cannot_be_stacked_are_refused_by_name(other, reason):
+    with pytest.raises(StartupError, match=reason):
+        packed.pack_experts([[linear("Q4_0", 4, 32)], [linear(outputs=4, inputs=32, **other)]], DEVICE, F32)
 
 
-@pytest.mark.parametrize("size", [None, 48])
-def test_a_bidirectional_prompt_is_seen_whole_and_what_follows_it_is_causal(size):
-    attention = layer(heads=1, kv_heads=1)
-    spans = [(0, 37, 30), (0, 3, 3), (20, 22, 20), (0, 5, 9)]
-    compare_attention(attention, torch.float32, *scene(attention, torch.float32, spans), size=size)
+def test_the_row_operations_match_also_on_a_range_of_columns():
+    ops, wide = tuned(F16), replace(ours(noise(5, 100)), addend=noise(5, 100, dtype=F16))
+    compare("columns", F16, wide, 3, 24)
+    x, other, gate = (ops.columns(wide, start, width) for start, width in ((3, 24), (40, 24), (99, 1)))
+    compare("normalize", F16, x, norm(8))
+    compare("multiply", F16, x, other)
+    compare("multiply", F16, x, gate)
+    compare("project", F16, x, packed.pack([linear("plain", 7, 24)], DEVICE, F16), residual=ours(noise(5, 7)))
+    for options in ({}, {"scale": 0.4}, {"scale": 0.4, "norm": norm(24, centered=True)}):
+        compare("add", F16, x, other, **options)
+    compare("outputs", F16, x, step=Step([Chunk(0, [0] * 5, 0, 5, [0], outputs=2)]))
 
 
-@pytest.mark.parametrize(("fixed", "window"), [(False, 0), (True, 0), (False, 300), (True, 1100)])
-def test_a_cache_with_more_splits_than_lanes_is_read_once_over(fixed, window):
-    length = attention_kernels.SPLIT * (attention_kernels.MOST_LANES + 1) + 9
-    attention = layer(heads=2, kv_heads=1, window=window)
-    spans = [(length - 1, length, 0), (length - 15, length, 0)]
-    compare_attention(attention, torch.float32, *scene(attention, torch.float32, spans), fixed)
+def recurrence(kind):
+    """The operation, its description, and the widths of its inputs."""
+    if kind == "delta rule":
+        return "delta_rule", DeltaRule(1, 2, 12, 10, noise(2).abs(), noise(2), norm(10)), (44, 4)
+    taps, activation = {"convolution": (4, "silu"), "short convolution": (2, None)}[kind]
+    return "convolve", Convolution(noise(taps, 20), None if activation else noise(20), activation), (20,)
 
 
-def test_a_launch_that_fills_the_card_reads_a_long_cache_in_one_lane(monkeypatch):
-    monkeypatch.setattr(attention_kernels, "PROGRAMS", 1)
-    attention = layer(heads=2, kv_heads=1)
-    compare_attention(attention, torch.float32, *scene(attention, torch.float32, [(300, 301, 0), (250, 290, 0)]))
+@pytest.mark.parametrize("kind", ["delta rule", "convolution", "short convolution"])
+def test_a_recurrent_layer_matches_and_saves_the_states_that_it_is_asked_for(kind):
+    operation, layer, widths = recurrence(kind)
+    step = Step(
+        [
+            Chunk(0, [0] * 9, 0, 6, [0], saves=[(2, 0), (6, 1)]),
+            Chunk(1, [0] * 9, 5, 8, [0], state=2, saves=[(6, 2), (7, 3), (8, 4)]),  # a draft, which may be rejected
+            Chunk(2, [0] * 9, 7, 8, [0], state=5),
+        ]
+    )
+    cache, inputs = noise(7, layer.keeps.size), [noise(12, width) for width in widths]
+    cache[[0, 1, 3, 4]] = math.nan
+    ops, their_cache = tuned(F32), cache.clone()
+    got = getattr(ops, operation)(ops.upload(step, Capacity(12, 4, 4, 16)), *map(ours, inputs), layer, cache)
+    rows = [theirs(ours(x[:10])) for x in inputs]
+    expected = getattr(ReferenceKernels(DEVICE, F32), operation)(RaggedBatch(step, DEVICE), *rows, layer, their_cache)
+    assert_close(got.values[:10], expected.values, F32)
+    assert_close(cache, their_cache, F32)
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-def test_padding_rows_write_nothing_and_change_nothing(fixed):
-    attention = layer(heads=2, kv_heads=1)
-    compare_attention(attention, torch.float32, *scene(attention, torch.float32, MIXED[::2]), fixed, size=8)
+@pytest.mark.parametrize("kind", ["delta rule", "convolution"])
+def test_a_state_has_the_same_bits_however_its_sequence_is_cut(kind):
+    operation, layer, widths = recurrence(kind)
+    ops, inputs = tuned(BF16), [noise(8, width, dtype=BF16) for width in widths]
 
+    def run(*bounds):
+        cache, results = noise(1, layer.keeps.size), []
+        for start, stop in bounds:
+            step = Step([Chunk(0, [0] * 8, start, stop, [0], state=0 if start else -1, saves=[(stop, 0)])])
+            rows = [ours(x[start:stop]) for x in inputs]
+            results.append(getattr(ops, operation)(ops.upload(step), *rows, layer, cache).values)
+        return torch.cat([torch.cat(results).flatten().float(), cache[0]])
 
-def test_a_chunk_reads_blocks_that_another_writes_in_the_same_step():
-    attention = layer()
-    _, qkv, cache = scene(attention, torch.float32, [(0, 41, 0)])
-    step = Step([Chunk(0, [0] * 33, 32, 33, [3, 1, 0]), Chunk(1, [0] * 40, 0, 40, [3, 1, 2])])
-    compare_attention(attention, torch.float32, step, qkv, cache)
-
-
-@pytest.mark.parametrize("part", ["key", "value"])
-@pytest.mark.parametrize("fault", [math.nan, math.inf])
-def test_a_fault_reaches_the_rows_that_see_it_and_no_earlier_one(part, fault):
-    attention, tuned = layer(heads=1, kv_heads=1), Tuned(make_card(), torch.float32, False)
-    step, qkv, cache = scene(attention, torch.float32, [(0, 24, 0)])
-    clean = tuned.attend(tuned.batch(step), qkv, attention, cache)
-    qkv[20, {"key": slice(64, 128), "value": 130}[part]] = fault
-    got = tuned.attend(tuned.batch(step), qkv, attention, cache)
-    assert got[:20].equal(clean[:20])
-    assert got[20:].isnan().all()
-
-
-@pytest.mark.parametrize(("first", "window"), [(110, 0), (1010, 0), (1010, 200)])
-def test_fixed_attention_is_bit_equal_however_a_sequence_is_cut(first, window):
-    """The rows cross into the second lane, or into the lanes' second round."""
-    attention, tuned = layer(heads=2, kv_heads=1, window=window), Tuned(make_card(), torch.float32, True)
-    step, qkv, cache = scene(attention, torch.float32, [(first, first + 35, 0)])
-    whole = tuned.attend(tuned.batch(step), qkv, attention, cache.clone())
-    parts = []
-    for start, stop in ((0, 1), (1, 16), (16, 18), (18, 35)):
-        part = Step([Chunk(0, [0] * 2000, first + start, first + stop, step.chunks[0].blocks)])
-        parts.append(tuned.attend(tuned.batch(part), qkv[start:stop], attention, cache))
-    assert torch.cat(parts).equal(whole)
+    assert run((0, 8)).equal(run((0, 1), (1, 3), (3, 7), (7, 8)))

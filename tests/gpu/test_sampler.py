@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from tests.gpu.cards import DEVICE, make_card
-from tokenloom.kernels import reference_sampler
 from tokenloom.kernels.cuda import sampler
-from tokenloom.kernels.step import Draw
+from tokenloom.kernels.cuda.tuned import Tuned
+from tokenloom.kernels.draws import Draw, Draws, placeholder
+from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.kernels.step import Chunk, Step
 
 WIDTH, SIZE = 700, 650
 
@@ -17,8 +19,12 @@ def several_spans_in_a_row(monkeypatch):
     monkeypatch.setattr(sampler, "SPAN", 256)
 
 
-def sample(logits, draws):
-    return sampler.sample(make_card(), logits.to(DEVICE), SIZE, draws)
+def sample(logits, rows, kernels=None, **arrays):
+    """Each row's pick, with only what the row asked for."""
+    kernels = kernels or Tuned(make_card(), torch.float32, False)
+    picks = kernels.sample(logits.to(DEVICE), SIZE, Draws.of(rows, **arrays))()
+    scored = [draw.logprobs >= 0 and token >= 0 for draw, token in zip(rows, picks.tokens, strict=True)]
+    return [picks.pick(i, rows[i].logprobs) if scored[i] else (picks.tokens[i], 0, []) for i in range(len(rows))]
 
 
 def only(*tokens):
@@ -31,41 +37,56 @@ def random_case(seed, count):
     random = np.random.default_rng(seed)
     logits = torch.tensor(random.normal(size=(count, WIDTH)) * 3, dtype=torch.float32)
     logits[::3] -= 100  # as GPT-2's are
-    draws = []
+    logits[::4, 32:44] += 7  # likely tokens are often neighbours
+    logits[::5] = logits[::5].round()
+    arrays = {
+        "history": random.integers(SIZE, size=400),
+        "bias_ids": random.permutation(SIZE)[:400],
+        "bias_values": random.normal(size=400) * 3,
+        "masks": [only(*random.permutation(SIZE)[:allowed]) for allowed in (2, 300)],
+    }
+    rows = []
     for _ in range(count):
         fields = {"uniform": random.random(), "logprobs": int(random.choice([-1, 0, 3]))}
-        edited = int(random.choice([1, 20, 400]))
+        length = int(random.choice([1, 20, 390]))
+        penalties = dict(zip(("repetition", "presence", "frequency"), random.uniform(0.5, 2, 3), strict=True))
         options = [
-            {"mask": only(*random.permutation(SIZE)[: random.choice([2, 300])])},
-            {
-                "edit_ids": random.permutation(SIZE)[:edited].astype(np.int32),
-                "edits": random.uniform(0.5, 2, (edited, 3)).astype(np.float32),
-            },
-            {"top_k": int(random.choice([1, 5, 100]))},
-            {"top_p": float(random.choice([0, 0.3, 0.9]))},
-            {"min_p": float(random.choice([0.02, 1]))},
+            {"mask": random.integers(2)},
+            {"biases": 7, "bias_count": random.choice([1, 300])},
+            {"history": 3, "length": length, "prompt_length": length // 3}
+            | {f"{name}_penalty": value for name, value in penalties.items()},
+            {"top_k": random.choice([1, 5, 100])},
+            {"top_p": random.choice([0, 0.3, 0.9])},
+            {"min_p": random.choice([0.02, 1])},
         ]
         for option in options:
             fields |= option if random.random() < 0.4 else {}
-        draw = Draw(temperature=float(random.choice([0, 0.6, 1, 3])), **fields)
-        draws.append(draw if random.random() < 0.9 else Draw(int(random.integers(SIZE)), logprobs=2))
-    return logits, draws
+        draw = Draw(temperature=random.choice([0, 0.6, 1, 3]), **fields)
+        rows.append(draw if random.random() < 0.9 else Draw(random.integers(SIZE), logprobs=2))
+    return logits, rows, arrays
+
+
+def assert_same_picks(ours, theirs):
+    for (token, logprob, top), expected in zip(ours, theirs, strict=True):
+        assert token == expected[0]
+        assert logprob == pytest.approx(expected[1], abs=1e-4)
+        assert [score for _, score in top] == pytest.approx([score for _, score in expected[2]], abs=1e-4)
 
 
 def test_any_mix_of_draws_matches_the_reference():
-    logits, draws = random_case(0, 48)
+    logits, rows, arrays = random_case(0, 60)
     on_card = logits.to(DEVICE, copy=True)
-    for got, expected in zip(sample(on_card, draws), reference_sampler.sample(logits, SIZE, draws), strict=True):
-        assert got.token == expected.token
-        assert got.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert list(dict(got.top)) == list(dict(expected.top))
-        assert dict(got.top) == pytest.approx(dict(expected.top), abs=1e-4)
+    picks = sample(on_card, rows, **arrays)
+    assert_same_picks(picks, sample(logits, rows, ReferenceKernels(DEVICE, torch.float32), **arrays))
+    for row, (_, _, top) in zip(logits, picks, strict=True):
+        assert list(dict(top)) == row[:SIZE].argsort(descending=True, stable=True)[: len(top)].tolist()
     assert on_card.cpu().equal(logits)
 
 
 def test_a_draw_is_bit_equal_alone_and_among_others():
-    logits, draws = random_case(1, 8)
-    assert sample(logits, draws) == [sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+    logits, rows, arrays = random_case(1, 6)
+    alone = [sample(row[None], [draw], **arrays)[0] for row, draw in zip(logits, rows, strict=True)]
+    assert sample(logits, rows, **arrays) == alone
 
 
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all():
@@ -73,16 +94,25 @@ def test_ties_go_to_the_lowest_id_and_filters_keep_them_all():
     logits[:, [5, 261, 600]] = torch.tensor([0.0, -0.0, 0.0])
     logits[:, SIZE] = 1  # padding, which has no text
     last = 1 - 2**-53
-    draws = [Draw(logprobs=4), Draw(temperature=1, top_k=1, uniform=last)]
-    draws += [Draw(temperature=1, top_p=0.1, uniform=0.5), Draw(temperature=1, top_k=2, uniform=0)]
-    picks = sample(logits, draws)
-    assert [pick.token for pick in picks] == [5, 600, 261, 5]
-    assert list(dict(picks[0].top)) == [5, 261, 600, 0]
+    rows = [Draw(logprobs=6), Draw(temperature=1, top_k=1, uniform=last)]
+    rows += [Draw(temperature=1, top_p=0.1, uniform=0.5), Draw(temperature=1, top_k=2, uniform=0)]
+    picks = sample(logits, rows)
+    assert [pick[0] for pick in picks] == [5, 600, 261, 5]
+    assert list(dict(picks[0].top)) == [5, 261, 600, 0, 1, 2]
 
 
 def test_a_row_that_is_not_finite_or_allows_nothing_fails_alone():
     logits = torch.zeros(6, WIDTH)
     logits[0, 300], logits[1, 7], logits[2], logits[3, 2] = math.nan, math.inf, -math.inf, math.nan
-    draws = [Draw(mask=only(1)), Draw(temperature=1), Draw(), Draw(4, logprobs=1), Draw(mask=only(SIZE))]
-    picks = sample(logits, [*draws, Draw(mask=only(31, 649), temperature=1, top_k=9, uniform=0.9)])
-    assert [pick.token for pick in picks] == [-1, -1, -1, -1, -1, 649]
+    rows = [Draw(mask=0), Draw(temperature=1), Draw(), Draw(4, logprobs=1), Draw(mask=1)]
+    rows += [Draw(mask=2, temperature=1, top_k=9, uniform=0.9)]
+    picks = sample(logits, rows, masks=[only(1), only(SIZE), only(31, 649)])
+    assert [pick[0] for pick in picks] == [-1, -1, -1, -1, -1, 649]
+
+
+def test_a_placeholder_becomes_the_token_that_the_latest_draw_picked_or_0():
+    ops, logits = Tuned(make_card(), torch.float32, False), torch.eye(3, WIDTH).roll(40, 1)
+    logits[1] = math.nan
+    sample(logits, [Draw(logprobs=2)] * 3, ops)
+    tokens = [placeholder(2), 7, placeholder(1), placeholder(0)]
+    assert ops.upload(Step([Chunk(0, tokens, 0, 4, [0])])).tokens.tolist() == [42, 7, 0, 40]

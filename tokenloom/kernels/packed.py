@@ -13,7 +13,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import Linear, QuantizedWeight, Weight
 
 RUN = 128  # a row's codes are padded to whole runs of this many inputs
-HALF = RUN // 2
+SLAB = 2**24  # weights that are dequantized at a time, which bounds the float32 copies
 LEAST_RANK = 16  # adapters' ranks are padded to a multiple of this, which a matrix unit can sum over
 
 
@@ -22,8 +22,8 @@ class Format:
     """How codes become numbers, as in `QuantizedWeight`."""
 
     inputs: int
-    nibbles: bool  # byte j of a run holds its input j in the low four bits, and its input j + HALF in the high four
-    group: int  # a divisor or a multiple of HALF
+    nibbles: bool  # a byte holds two codes, the first in its low four bits
+    group: int  # a divisor or a multiple of RUN
     zero: int
     levels: tuple[float, ...] | None
 
@@ -34,7 +34,7 @@ class Codes:
 
     format: Format
     codes: Tensor  # uint8 [..., outputs, bytes]
-    scales: Tensor  # [..., outputs, groups], in the narrowest type that holds them exactly
+    scales: Tensor  # [..., outputs, groups]; in 16 bits where the groups are small and that is exact
     offsets: Tensor | None
     levels: Tensor | None
     order: Tensor | None  # int64 [..., inputs]
@@ -47,7 +47,7 @@ class Codes:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (self.codes, self.scales, self.offsets, self.order) if each is not None)
 
-    def __getitem__(self, index: int | Tensor) -> "Codes":
+    def __getitem__(self, index: int | slice | Tensor) -> "Codes":
         """One expert of a stack, or some rows of a table."""
         offsets = None if self.offsets is None else self.offsets[index]
         order = self.order if self.order is None or self.order.dim() == 1 else self.order[index]
@@ -55,10 +55,15 @@ class Codes:
 
     def to(self, dtype: torch.dtype) -> Tensor:
         """Dequantize, with the inputs in their true order."""
+        rows, slab = len(self.codes), max(1, SLAB // self.format.inputs)
+        if rows > slab:
+            out = self.codes.new_empty(self.shape, dtype=dtype)
+            for start in range(0, rows, slab):
+                out[start : start + slab] = self[start : start + slab].to(dtype)
+            return out
         codes, form = self.codes, self.format
         if form.nibbles:
-            runs = codes.unflatten(-1, (-1, HALF))
-            codes = torch.cat([runs & 15, runs >> 4], -1).flatten(-2)
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
         weight = codes.float() - form.zero if self.levels is None else self.levels[codes.int()]
         weight = functional.pad(weight, (0, -weight.shape[-1] % form.group)).unflatten(-1, (-1, form.group))
         weight = weight * self.scales[..., None]
@@ -116,15 +121,14 @@ def _store(weight: Weight, device: torch.device, dtype: torch.dtype) -> Stored:
     padded = inputs + -inputs % RUN
     codes = functional.pad(weight.codes.to(device), (0, padded - inputs))
     if weight.bits <= 4:
-        low, high = codes.unflatten(1, (-1, 2, HALF)).unbind(2)
-        codes = (low | high << 4).flatten(1)
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
     if weight.group >= inputs:
         group = padded
     else:
-        group = weight.group if weight.group % HALF == 0 else math.gcd(weight.group, HALF)
+        group = weight.group if weight.group % RUN == 0 else math.gcd(weight.group, RUN)
     source = torch.arange(0, padded, group, device=device).clamp(max=inputs - 1) // weight.group
-    scales = _narrowest(weight.scales.to(device)[:, source])
-    offsets = None if weight.offsets is None else _narrowest(weight.offsets.to(device)[:, source])
+    scales = _narrowest(weight.scales.to(device)[:, source], group)
+    offsets = None if weight.offsets is None else _narrowest(weight.offsets.to(device)[:, source], group)
     # FP8 has codes for NaN, which no weight uses. As zeros, they leave formats comparable.
     levels = None if weight.levels is None else weight.levels.float().nan_to_num(0, 0, 0)
     form = Format(inputs, weight.bits <= 4, group, weight.zero, None if levels is None else tuple(levels.tolist()))
@@ -132,8 +136,10 @@ def _store(weight: Weight, device: torch.device, dtype: torch.dtype) -> Stored:
     return Codes(form, codes.contiguous(), scales, offsets, None if levels is None else levels.to(device), order)
 
 
-def _narrowest(values: Tensor) -> Tensor:
-    exact = (dtype for dtype in (torch.float16, torch.bfloat16) if values.to(dtype).float().equal(values.float()))
+def _narrowest(values: Tensor, group: int) -> Tensor:
+    """Triton prefetches only what gives each thread four bytes, which the 16-bit scales of larger groups would not."""
+    narrow = (torch.float16, torch.bfloat16) if group <= 32 else ()
+    exact = (dtype for dtype in narrow if values.to(dtype).float().equal(values.float()))
     return values.to(next(exact, torch.float32)).contiguous()
 
 

@@ -1,45 +1,81 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Rotation with the cache write, and ragged attention over the paged cache.
+"""Rotation with the cache write, and ragged attention over the paged KV cache.
 
-Positions are cut into splits of a fixed size, which are dealt in turn to a few lanes that run side by side and are
-then merged. A graph thus serves a cache of any length, and the order of a row's sums follows from the lanes alone.
+Positions are cut into splits of a fixed size, and lane l takes splits l, l + LANES, ... A row's result is its lanes'
+results, merged in order. Decoding gives each lane a program of its own, and merges them in a second kernel. Prefill
+takes tall tiles, and each program does the lanes one after another. The arithmetic is the same, and so are the bits.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.batch import Batch, Tiles
-from tokenloom.kernels.ops import Attention
+from tokenloom.kernels.cuda.batch import DECODE_SPAN, LANES, PREFILL_SPAN, SPLIT, Batch
+from tokenloom.kernels.cuda.rows import normalize, tanh
+from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.step import BLOCK
 
-SPLIT = 128  # positions
-MOST_LANES = 16
-FIXED_LANES = 8
-PROGRAMS = 512  # a few for each multiprocessor of a large card; lanes are added until a launch has about this many
+PROGRAMS = 2048  # several for each multiprocessor of a large card. If there is more work, programs take it in turn.
+LOG2_E = tl.constexpr(math.log2(math.e))
+# The compiler may not fuse a product with a sum, since it could do so in one tile's code and not in another's.
+# Rotation then also rounds as the reference does: Pythia's huge scores magnify a key's last bit.
+UNFUSED = {"enable_fp_fusion": False}
 
 
-def tile_heights(dtype: torch.dtype, fixed: bool) -> tuple[int, int]:
-    """For short chunks and for long ones. With one height, one compiled kernel computes a row wherever it falls."""
-    return (16, 16) if fixed else (1, 32 if dtype == torch.float32 else 64)
+class Tile(NamedTuple):
+    queries: int  # pairs of a row and a head. The heads of a group share each read of their keys and values.
+    warps: int
+    stages: int
 
 
-def attend(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, fixed: bool) -> Tensor:
-    rows, size, rotary = len(qkv), attention.head_size, attention.rotary
-    keys, values = cache.unbind()
-    queries = qkv.new_empty(rows, attention.heads * size)
+def tiles(head_size: int, dtype: torch.dtype) -> tuple[int, Tile, Tile]:
+    """The positions read at a time, and the tiles for decoding and for prefill.
+
+    They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere.
+    """
+    padded = _padded(head_size)
+    if dtype == torch.float32:
+        return 16, Tile(16, 4, 1), Tile(32 if padded <= 128 else 16, 4, 1)
+    if padded <= 128:
+        return 64, Tile(16, 4, 3), Tile(128, 8, 3)
+    if padded <= 256:
+        return 32, Tile(16, 4, 3), Tile(32, 8, 3)
+    return 16, Tile(16, 8, 2), Tile(32, 8, 2)
+
+
+def attend(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, one_tile: bool = False) -> Tensor:
+    """With `one_tile`, prefill uses decoding's tile, for a card on which the two would round differently."""
+    heads, size, capacity = attention.heads, attention.head_size, batch.capacity
+    group, padded = heads // attention.kv_heads, _padded(size)
+    stride, short, tall = tiles(size, cache.dtype)
+    queries = _rotate_and_store(batch, qkv, attention, cache)
     out = torch.empty_like(queries)
-    norms = [(norm.weight, norm.eps) if norm else (None, 0.0) for norm in (attention.query_norm, attention.key_norm)]
-    _prepare[(triton.cdiv(rows, 16), attention.heads + attention.kv_heads)](
-        qkv, queries, keys, values, batch.positions, batch.slots, rotary, *norms[0], *norms[1], rows,
-        attention.heads, attention.kv_heads, size, _padded(size), 0 if rotary is None else rotary.shape[2], 16,
-        enable_fp_fusion=False,  # round as the reference does: Pythia's huge scores magnify a key's last bit
+
+    def launch(spans: Tensor, most: int, span: int, tile: Tile, parts: Tensor | None, sums: Tensor | None) -> None:
+        span_tiles = triton.cdiv(span * group, tile.queries)
+        _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads),)](
+            queries, *cache.unbind(), attention.sinks, out, parts, sums, spans, batch.positions, batch.ends,
+            batch.window_tables if attention.window else batch.tables, batch.blocks,
+            float(attention.scale), attention.window or 2**30, capacity.lanes, float(attention.soft_cap),
+            heads, group, size, padded, tile.queries, span_tiles, stride, SPLIT, LANES, BLOCK,
+            num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
+        )  # fmt: skip
+
+    if capacity.prefills:
+        most = triton.cdiv(capacity.rows, PREFILL_SPAN) + min(capacity.sequences, 8)
+        launch(batch.prefill_spans, most, PREFILL_SPAN, short if one_tile else tall, None, None)
+    parts = out.new_empty((capacity.sequences, heads, capacity.lanes, size), dtype=torch.float32)
+    sums = out.new_empty((capacity.sequences, heads, capacity.lanes, 2), dtype=torch.float32)
+    launch(batch.decode_spans, capacity.sequences * capacity.lanes, DECODE_SPAN, short, parts, sums)
+    pairs, height = capacity.sequences * heads, max(1, 512 // padded)
+    _merge[(triton.cdiv(pairs, height),)](
+        parts, sums, attention.sinks, out, batch.decode_rows, batch.ends, pairs, capacity.lanes,
+        heads, size, padded, height, SPLIT, **UNFUSED,
     )  # fmt: skip
-    for tiles in batch.tiles:
-        _attend_tiles(batch, tiles, queries, keys, values, out, attention, fixed)
     return out
 
 
@@ -47,38 +83,34 @@ def _padded(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
-def _attend_tiles(
-    batch: Batch, tiles: Tiles, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, attention: Attention,
-    fixed: bool,
-) -> None:  # fmt: skip
-    heads, size, padded = attention.heads, attention.head_size, _padded(attention.head_size)
-    group, head_bytes = heads // attention.kv_heads, padded * keys.itemsize
-    # Heads that share keys share a program. The sizes keep its shared memory under 99 KiB, the least since Ampere.
-    most = 32 if keys.dtype == torch.float32 else 128 if padded <= 128 else 64
-    together = max(16 // tiles.height, min(triton.next_power_of_2(group), most // tiles.height, 4))
-    stride = max(16, min(64, 16384 // head_bytes))
-    grid = (len(tiles.bounds) - 1, attention.kv_heads * triton.cdiv(group, together))
-    lanes = FIXED_LANES if fixed else min(MOST_LANES, triton.cdiv(PROGRAMS, grid[0] * grid[1]))
-    lanes = min(lanes, triton.cdiv(batch.longest, SPLIT))  # a lane without a split would add exactly 0
-    pairs = len(tiles.rows) * heads if lanes > 1 else 1
-    parts = out.new_empty((pairs, lanes, size), dtype=torch.float32)
-    sums = out.new_empty((pairs, lanes, 2), dtype=torch.float32)
-    _attend[(*grid, lanes)](
-        queries, keys, values, out, parts, sums, tiles.rows, tiles.bounds,
-        batch.positions, batch.ends, batch.tables, batch.blocks,
-        attention.scale * math.log2(math.e), attention.window or 2**30,
-        heads, group, size, padded, tiles.height, together, stride, SPLIT // stride, BLOCK,
-        num_warps=8 if tiles.height * together * head_bytes >= 32768 else 4, num_stages=2,
+def _rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
+    """Write the keys and values to the cache, and return the queries."""
+    rows, size, rotary = len(qkv), attention.head_size, attention.rotary
+
+    def source(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor | None, float, int]:
+        if norm and len(norm.weight) > size:  # a program sees one head, so a norm over all of them comes first
+            x, norm = normalize(x, norm, torch.float32)[1], None
+        return x, norm.weight if norm else None, norm.eps if norm else 0.0, x.stride(0)
+
+    width = attention.heads * size
+    k, v = (qkv, qkv) if attention.shares_cache else qkv[:, width:].chunk(2, 1)
+    queries = cache.new_empty(rows, width)
+    height = max(1, 1024 // _padded(size))
+    _prepare[(triton.cdiv(rows, height), attention.heads + (0 if attention.shares_cache else attention.kv_heads))](
+        *source(qkv[:, :width], attention.query_norm),
+        *source(k, None if attention.shares_cache else attention.key_norm),
+        *source(v, None if attention.shares_cache else attention.value_norm),
+        queries, *cache.unbind(), rotary, attention.query_scales, batch.positions, batch.rotary_rows,
+        batch.window_slots if attention.window else batch.slots, rows,
+        attention.heads, attention.kv_heads, size, _padded(size), 0 if rotary is None else rotary.shape[2], height,
+        **UNFUSED,
     )  # fmt: skip
-    if lanes > 1:
-        height = max(1, 512 // padded)
-        _merge[(triton.cdiv(pairs, height),)](
-            parts, sums, out, tiles.rows, pairs, lanes, heads, size, padded, height, MOST_LANES
-        )
+    return queries
 
 
 @triton.jit
-def _rotated(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.constexpr):
+def _head(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.constexpr):
+    """One head of some rows, normalized and rotated."""
     x = tl.load(source + d, inside, 0.0).to(tl.float32)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps)
@@ -96,100 +128,155 @@ def _rotated(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: t
 
 @triton.jit(do_not_specialize=["rows"])
 def _prepare(
-    qkv, queries, keys, values, positions, slots, rotary, query_norm, query_eps, key_norm, key_eps, rows,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    q_in, q_norm, q_eps, Q_STRIDE: tl.constexpr, k_in, k_norm, k_eps, K_STRIDE: tl.constexpr,
+    v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, rotary, query_scales, positions, rotary_rows,
+    slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    HALF: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     head, d = tl.program_id(1), tl.arange(0, PADDED)[None, :]
     inside = (row < rows) & (d < SIZE)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    angles = source  # never read, without a rotation
+    angles = row  # never read, without a rotation
     if HALF > 0:
-        angles = rotary + tl.load(positions + row, row < rows, 0).to(tl.int64) * (2 * HALF)
+        angles = rotary + tl.load(rotary_rows + row, row < rows, 0).to(tl.int64) * (2 * HALF)
     if head < HEADS:
-        q = _rotated(source, inside, d, angles, query_norm, query_eps, SIZE, HALF)
+        q = _head(q_in + row * Q_STRIDE + head * SIZE, inside, d, angles, q_norm, q_eps, SIZE, HALF)
+        if query_scales is not None:
+            q *= tl.load(query_scales + tl.load(positions + row, row < rows, 0))
         tl.store(queries + (row * HEADS + head) * SIZE + d, q, inside)
     else:
-        k = _rotated(source, inside, d, angles, key_norm, key_eps, SIZE, HALF)
-        v = tl.load(source + KV_HEADS * SIZE + d, inside, 0.0).to(tl.float32)
+        column = (head - HEADS) * SIZE
+        k = _head(k_in + row * K_STRIDE + column, inside, d, angles, k_norm, k_eps, SIZE, HALF)
+        v = _head(v_in + row * V_STRIDE + column, inside, d, angles, v_norm, v_eps, SIZE, 0)
         # A weight of 0 cannot hide a NaN value from earlier rows, whose blocks other requests may share.
         # A masked score does hide a NaN key, so the key carries the fault to just those rows that see it.
         sound = tl.min((tl.abs(v) < float("inf")).to(tl.int32), 1)[:, None] == 1
         slot = tl.load(slots + row, row < rows, -1).to(tl.int64)
-        at = (slot * KV_HEADS + head - HEADS) * SIZE + d
+        at = slot * (KV_HEADS * SIZE) + column + d
         tl.store(keys + at, tl.where(sound, k, float("nan")), inside & (slot >= 0))
         tl.store(values + at, tl.where(sound, v, 0.0), inside & (slot >= 0))
 
 
 @triton.jit
-def _dealt(strides, lane, lanes, RUN: tl.constexpr):
-    """How many of the first `strides` fall to a lane, when they are dealt RUN at a time."""
-    return strides // (lanes * RUN) * RUN + tl.minimum(tl.maximum(strides % (lanes * RUN) - lane * RUN, 0), RUN)
+def _lane_share(strides, lane, RUN: tl.constexpr, LANES: tl.constexpr):
+    """How many of the first `strides` belong to a lane, where a split has RUN of them."""
+    return strides // (LANES * RUN) * RUN + tl.minimum(tl.maximum(strides % (LANES * RUN) - lane * RUN, 0), RUN)
 
 
-@triton.jit(do_not_specialize=["window"])
-def _attend(
-    queries, keys, values, out, parts, sums, rows, bounds, positions, ends, tables, blocks, scale, window,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
-    TOGETHER: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit
+def _lane(
+    q, keys, values, table, lane, oldest, limit, begin, end, scale, SOFT_CAP: tl.constexpr, WIDTH: tl.constexpr,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One tile's rows, for TOGETHER heads of one group, over one lane's splits, STRIDE positions at a time."""
-    tile, lane, lanes = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    teams = (GROUP + TOGETHER - 1) // TOGETHER
-    kv_head = tl.program_id(1) // teams
-    m, d = tl.arange(0, HEIGHT * TOGETHER), tl.arange(0, PADDED)[None, :]
-    member = tl.program_id(1) % teams * TOGETHER + m % TOGETHER
-    first, count = tl.load(bounds + tile), tl.load(bounds + tile + 1) - tl.load(bounds + tile)
-    real = (m // TOGETHER < count) & (member < GROUP)
-    top = tl.load(rows + first)
-    row, head = top + m // TOGETHER, kv_head * GROUP + member
-    at = ((row.to(tl.int64) * HEADS + head) * SIZE)[:, None] + d
-    q = tl.load(queries + at, real[:, None] & (d < SIZE), 0.0)
-    oldest = tl.load(positions + top) - window + 1
-    begin, end = oldest + m // TOGETHER, tl.load(ends + row, real, 0)
-    limit = tl.load(ends + top + count - 1)
-    table = blocks + tl.load(tables + top)
+    """Online softmax over a lane's positions from `oldest` up to `limit`. A query sees from `begin` up to `end`.
 
-    best = tl.full((HEIGHT * TOGETHER,), -1e30, tl.float32)  # finite, so that a stride out of sight changes nothing
-    mass = tl.zeros((HEIGHT * TOGETHER,), tl.float32)
-    mixed = tl.zeros((HEIGHT * TOGETHER, PADDED), tl.float32)
-    skipped = _dealt(tl.maximum(oldest, 0) // STRIDE, lane, lanes, RUN)
-    for i in range(skipped, _dealt((limit + STRIDE - 1) // STRIDE, lane, lanes, RUN)):
-        j = ((i // RUN * lanes + lane) * RUN + i % RUN) * STRIDE + tl.arange(0, STRIDE)
-        slot = tl.load(table + j // BLOCK, j < limit, 0).to(tl.int64) * BLOCK + j % BLOCK
-        place = ((slot * (HEADS // GROUP) + kv_head) * SIZE)[:, None] + d
-        written = (j < limit)[:, None] & (d < SIZE)  # the rest of a block holds whatever was there before
-        scores = tl.dot(q, tl.trans(tl.load(keys + place, written, 0.0)), input_precision="ieee") * scale
+    Returns each query's highest score, the sum of its weights relative to that score, and the weighted values.
+    """
+    d = tl.arange(0, q.shape[1])[None, :]
+    best = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a stride out of sight changes nothing
+    # The matrix unit sums the weights, as a product with ones. The order of tl.sum would follow the tile's layout.
+    mass = tl.zeros((q.shape[0], 16), tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
+    first = _lane_share(oldest // STRIDE, lane, RUN, LANES)
+    for i in range(first, _lane_share((limit + STRIDE - 1) // STRIDE, lane, RUN, LANES)):
+        j = ((i // RUN * LANES + lane) * RUN + i % RUN) * STRIDE + tl.arange(0, STRIDE)
+        kept = (j >= oldest) & (j < limit)  # blocks behind the window are freed, and the last one is partly unwritten
+        slot = tl.load(table + j // BLOCK, kept, 0).to(tl.int64) * BLOCK + j % BLOCK
+        place, inside = (slot * WIDTH)[:, None] + d, kept[:, None] & (d < SIZE)
+        scores = tl.dot(q, tl.trans(tl.load(keys + place, inside, 0.0)), input_precision="ieee")
+        if SOFT_CAP > 0:
+            scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
         scores = tl.where((j[None, :] >= begin[:, None]) & (j[None, :] < end[:, None]), scores, -float("inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-        v = tl.load(values + place, written, 0.0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        mass, best = mass * fade + tl.sum(weights, 1), higher
+        weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(best - higher)[:, None]
+        ones = tl.full((STRIDE, 16), 1.0, tl.float32).to(q.dtype)
+        mass = tl.dot(weights, ones, mass * fade, input_precision="ieee")
+        mixed = tl.dot(weights, tl.load(values + place, inside, 0.0), mixed * fade, input_precision="ieee")
+        best = higher
+    return best, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, mass, 0.0), 1), mixed
 
-    if lanes == 1:
-        tl.store(out + at, mixed / tl.where(mass == 0, 1.0, mass)[:, None], real[:, None] & (d < SIZE))
-    else:
-        part = ((first + m // TOGETHER).to(tl.int64) * HEADS + head) * lanes + lane
-        tl.store(sums + 2 * part, best, real)
-        tl.store(sums + 2 * part + 1, mass, real)
-        tl.store(parts + part[:, None] * SIZE + d, mixed, (real & (mass != 0))[:, None] & (d < SIZE))
+
+@triton.jit
+def _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed):
+    """Add a lane to the running result. An empty lane changes nothing."""
+    higher = tl.maximum(best, lane_best)
+    fade, lane_fade = tl.exp2(best - higher), tl.exp2(lane_best - higher)
+    return higher, mass * fade + lane_mass * lane_fade, mixed * fade[:, None] + lane_mixed * lane_fade[:, None]
+
+
+@triton.jit
+def _finish(best, mass, mixed, sinks, head):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * LOG2_E - best)
+    return mixed * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
+
+
+@triton.jit(do_not_specialize=["window", "lanes"])
+def _attend(
+    queries, keys, values, sinks, out, parts, sums, spans, positions, ends, tables, blocks, scale, window, lanes,
+    SOFT_CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, TILES: tl.constexpr, STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A task is one key head, for a tile of a span's queries: over one lane with `sums`, and otherwise over all."""
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    d = tl.arange(0, PADDED)[None, :]
+    for task in range(tl.program_id(0), tl.load(spans) * (TILES * KV_HEADS), tl.num_programs(0)):
+        kv_head, skipped = task % KV_HEADS, task // KV_HEADS % TILES * QUERIES
+        span = spans + 1 + task // (TILES * KV_HEADS) * (2 if sums is None else 4)
+        first, count = tl.load(span), tl.load(span + 1)
+        if skipped < count * GROUP:
+            query = skipped + tl.arange(0, QUERIES)
+            offset, head = query // GROUP, kv_head * GROUP + query % GROUP
+            real = query < count * GROUP
+            inside = real[:, None] & (d < SIZE)
+            top, at = first.to(tl.int64) * (HEADS * SIZE), ((offset * HEADS + head) * SIZE)[:, None]
+            q = tl.load(queries + top + at + d, inside, 0.0)
+            behind = tl.load(positions + first) - window + 1
+            begin, end = behind + offset, tl.load(ends + first + offset, real, 0)
+            oldest = tl.maximum(behind + skipped // GROUP, 0)
+            limit = tl.load(ends + first + tl.minimum(count - 1, (skipped + QUERIES - 1) // GROUP))
+            table = blocks + tl.load(tables + first)
+            head_keys, head_values = keys + kv_head * SIZE, values + kv_head * SIZE
+            if sums is not None:
+                lane = tl.load(span + 3)
+                best, mass, mixed = _lane(
+                    q, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                    SOFT_CAP, KV_HEADS * SIZE, SIZE, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                )  # fmt: skip
+                part = ((tl.load(span + 2) + offset).to(tl.int64) * HEADS + head) * lanes + lane
+                tl.store(sums + 2 * part, best, real)
+                tl.store(sums + 2 * part + 1, mass, real)
+                tl.store(parts + part[:, None] * SIZE + d, mixed, inside)
+            else:
+                best, mass = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+                mixed, used = tl.zeros((QUERIES, PADDED), tl.float32), tl.minimum((limit + SPLIT - 1) // SPLIT, LANES)
+                for lane in range(used):
+                    lane_best, lane_mass, lane_mixed = _lane(
+                        q, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                        SOFT_CAP, KV_HEADS * SIZE, SIZE, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                    )  # fmt: skip
+                    best, mass, mixed = _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed)
+                tl.store(out + top + at + d, _finish(best, mass, mixed, sinks, head), inside)
 
 
 @triton.jit(do_not_specialize=["pairs", "lanes"])
 def _merge(
-    parts, sums, out, rows, pairs, lanes,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr, LANES: tl.constexpr,
+    parts, sums, sinks, out, rows, ends, pairs, lanes,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
-    pair = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]  # of a row and a head
-    lane, d = tl.arange(0, LANES)[None, :], tl.arange(0, PADDED)[None, :]
-    part, real = pair * lanes + lane, (pair < pairs) & (lane < lanes)
-    best, mass = tl.load(sums + 2 * part, real, -1e30), tl.load(sums + 2 * part + 1, real, 0.0)
-    fade = tl.exp2(best - tl.max(best, 1)[:, None])
-    written = (mass != 0)[:, :, None] & (d < SIZE)[:, None, :]
-    mixed = tl.sum(tl.load(parts + part[:, :, None] * SIZE + d[:, None, :], written, 0.0) * fade[:, :, None], 1)
-    total = tl.sum(mass * fade, 1)[:, None]
-    row = tl.load(rows + pair // HEADS, pair < pairs, 0).to(tl.int64)
-    at = (row * HEADS + pair % HEADS) * SIZE + d
-    tl.store(out + at, mixed / tl.where(total == 0, 1.0, total), (pair < pairs) & (d < SIZE))
+    pair = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)  # of a row and a head
+    head, d = pair % HEADS, tl.arange(0, PADDED)[None, :]
+    row = tl.load(rows + pair // HEADS, pair < pairs, -1).to(tl.int64)
+    used = tl.minimum((tl.load(ends + row, row >= 0, 0) + SPLIT - 1) // SPLIT, lanes)
+    best, mass = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
+    mixed = tl.zeros((HEIGHT, PADDED), tl.float32)
+    for lane in range(tl.max(used)):
+        part, written = pair * lanes + lane, lane < used
+        lane_best, lane_mass = tl.load(sums + 2 * part, written, -1e30), tl.load(sums + 2 * part + 1, written, 0.0)
+        lane_mixed = tl.load(parts + part[:, None] * SIZE + d, written[:, None] & (d < SIZE), 0.0)
+        best, mass, mixed = _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed)
+    at = ((row * HEADS + head) * SIZE)[:, None] + d
+    tl.store(out + at, _finish(best, mass, mixed, sinks, head), (row >= 0)[:, None] & (d < SIZE))

@@ -1,7 +1,8 @@
 """Every call into CUDA itself, so that the rest can run on a CPU in Triton's interpreter."""
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ class Card:
 
     def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
         """Send arrays in one transfer that the host does not wait for. Each arrives as flat int32 words."""
-        words = [array.reshape(-1).view(np.int32) for array in arrays]
+        # An empty tensor would reach a kernel as a null pointer.
+        words = [array.reshape(-1).view(np.int32) if array.size else np.zeros(1, np.int32) for array in arrays]
         # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
         *starts, size = accumulate((-(-len(each) // 4) * 4 for each in words), initial=0)
         # torch pools pinned buffers, and lends one again only when its transfer is over.
@@ -68,6 +70,35 @@ class Card:
         sent = torch.empty(size, dtype=torch.int32, device=self.device) if into is None else into[:size]
         sent.copy_(host, non_blocking=True)
         return [sent[start : start + len(each)] for start, each in zip(starts, words, strict=True)]
+
+    def download(self, words: Tensor) -> Callable[[], NDArray[np.int32]]:
+        """Start a transfer to the host. The function waits for it, and for nothing that was launched after it."""
+        host = torch.empty(words.shape, dtype=words.dtype, pin_memory=self.device.type == "cuda")
+        host.copy_(words, non_blocking=True)
+        arrived = torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> NDArray[np.int32]:
+            arrived.synchronize()
+            return host.numpy().copy()  # so that the pinned buffer goes back to its pool
+
+        return wait
+
+    @contextmanager
+    def unsplit_sums(self) -> Iterator[None]:
+        """Have torch multiply with cuBLASLt, and forbid that to split a sum. Both settings are the whole process's."""
+        matmul, library = torch.backends.cuda.matmul, torch.backends.cuda.preferred_blas_library()
+        names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+        before = {name: (getattr(matmul, name), getattr(matmul, f"{name}_split_k")) for name in names}
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        try:
+            for name in names:
+                setattr(matmul, name, (False, False))
+            yield
+        finally:
+            for name, allowed in before.items():
+                setattr(matmul, name, allowed)
+            torch.backends.cuda.preferred_blas_library(library)
 
 
 class CardKernels(ReferenceKernels):

@@ -6,36 +6,70 @@ depends on the weights, and no tolerance would both pass every sound model and c
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cuda.attention import SPLIT
-from tokenloom.kernels.cuda.batch import Batch
+from tokenloom.kernels import reference
+from tokenloom.kernels.cuda.batch import DECODE_CHUNK, SPLIT, Batch
 from tokenloom.kernels.cuda.graphs import Graphs
-from tokenloom.kernels.cuda.tuned import Residual, Tuned
+from tokenloom.kernels.cuda.tuned import Rows, Tuned
+from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.ops import Attention
-from tokenloom.kernels.reference import Dense, RaggedBatch, ReferenceKernels
-from tokenloom.kernels.step import BLOCK, Chunk, Draw, Step
+from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
+from tokenloom.kernels.step import BLOCK, Chunk, Step
 
 LENGTH = SPLIT + 8  # enough to need a second split
 # Of an error's norm to the result's. Pythia's scores are so large that even float32 attention is off by 0.1%.
 TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 GRAPH_TOLERANCE = 0.1  # a replay should be exact, but cuBLAS is free to choose another algorithm in a capture
+NAMES = {
+    "embed": "the embedding",
+    "project": "a projection",
+    "experts": "a layer of experts",
+    "attend": "attention",
+    "convolve": "a convolution",
+    "delta_rule": "the delta rule",
+    "normalize": "a norm",
+    "add": "a residual sum",
+    "multiply": "a gate",
+    "columns": "a choice of columns",
+    "outputs": "the choice of output rows",
+}
 
 
 class MismatchError(Exception):
     """The tuned path computes something else than it should."""
 
 
-def probe(tokens: list[int], cuts: Sequence[int]) -> list[Step]:
-    """The tokens as steps that end at the cuts, in the first blocks of the cache."""
-    blocks = range(-(-len(tokens) // BLOCK))[::-1]
-    bounds = sorted({0, *cuts, len(tokens)})
-    return [Step([Chunk(0, tokens, start, stop, blocks)]) for start, stop in pairwise(bounds)]
+@dataclass(frozen=True)
+class Probe:
+    """A prompt that lives in the first blocks of the cache, and in its first state slot."""
+
+    tokens: list[int]
+    adapter: int
+
+    def chunk(self, start: int, stop: int, saves: bool = True) -> Chunk:
+        blocks = range(-(-len(self.tokens) // BLOCK))[::-1]
+        state, saved = 0 if start else -1, [(stop, 0)] if saves else []
+        return Chunk(0, self.tokens, start, stop, blocks, state=state, saves=saved, adapter=self.adapter)
+
+    def steps(self) -> list[Step]:
+        """Chunks that need each size of tile, within the first split and beyond it."""
+        length = len(self.tokens)
+        cuts = sorted({0, length // 8, length // 8 + 1, length - length // 128 - 1, length})
+        return [Step([self.chunk(start, stop)]) for start, stop in pairwise(cuts)]
+
+    def crowd(self, rows: int, sequences: int) -> Step:
+        """The whole prompt, as many times as fit in a step."""
+        copies = max(1, min(rows // len(self.tokens), sequences))
+        return Step([self.chunk(0, len(self.tokens), saves=False)] * copies)
 
 
 def _require(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
@@ -47,42 +81,71 @@ def _require(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None
         raise MismatchError(f"{what} is off by {error / (size or math.ulp(1)):.2%}, where {tolerance:.1%} is allowed")
 
 
-def _plain(x: Any) -> Any:
-    """A float32 copy, as the reference would hold the rows."""
-    if isinstance(x, Residual):
-        return x.total + (0 if x.addend is None else x.addend)
-    return None if x is None else x.to(torch.float32, copy=True)
+def _plain(x: Rows) -> Tensor:
+    """As the reference would hold the rows. An addend stays where it is, so that the kernel that adds it is checked."""
+    return x.values.float() if x.addend is None else x.values.float() + x.addend_scale * x.addend.float()
+
+
+class Batches(NamedTuple):
+    ours: Batch
+    theirs: RaggedBatch
+
+
+def _ours(argument: object) -> object:
+    return argument.ours if isinstance(argument, Batches) else argument
+
+
+def _theirs(argument: object) -> object:
+    if isinstance(argument, Rows):
+        return reference.Rows(_plain(argument), argument.adapters.numbers)
+    return argument.theirs if isinstance(argument, Batches) else argument
 
 
 class Comparison:
     """Operations that run on both paths, and go on with the tuned path's result."""
 
-    def __init__(self, tuned: Tuned, reference: ReferenceKernels) -> None:
+    def __init__(self, tuned: Tuned, reference: ReferenceKernels, sizes: Sequence[int]) -> None:
         self.tuned = tuned
         self.reference = reference
+        self.sizes = sizes
+        self.tolerance = TOLERANCES[tuned.dtype]
 
-    def _same(self, what: str, got: Any, expected: Tensor) -> Any:
-        _require(what, _plain(got), expected, TOLERANCES[self.tuned.dtype])
+    def upload(self, step: Step) -> Batches:
+        return Batches(self.tuned.upload(step), RaggedBatch(step, self.reference.device))
+
+    def __getattr__(self, operation: str) -> Callable[..., Rows]:
+        return partial(self._compare, operation)
+
+    def _compare(self, operation: str, *arguments: Any, states: Tensor | None = None, **options: Any) -> Rows:
+        theirs, their_options = [*map(_theirs, arguments)], {name: _theirs(value) for name, value in options.items()}
+        if states is not None:
+            theirs[-1] = states
+        got: Rows = getattr(self.tuned, operation)(*map(_ours, arguments), **options)
+        expected = getattr(self.reference, operation)(*theirs, **their_options)
+        _require(NAMES[operation], _plain(got), expected.values, self.tolerance)
         return got
 
-    def batch(self, step: Step) -> tuple[Batch, RaggedBatch]:
-        return self.tuned.batch(step), RaggedBatch(step, self.reference.device)
+    def project(self, x: Rows, matrix: Matrix, **options: Any) -> Rows:
+        if self.tuned.repeatable:
+            self.tuned.try_cublas(matrix, self.sizes)
+        return self._compare("project", x, matrix, **options)
 
-    def embed(self, batch: tuple[Batch, RaggedBatch], *tables: Any) -> Any:
-        return self._same("the embedding", self.tuned.embed(batch[0], *tables), self.reference.embed(batch[1], *tables))
+    def attend(self, batch: Batches, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        if not attention.shares_cache:
+            cache[:, batch.theirs.slots(attention.window)] = math.nan  # or an earlier run's keys could stand in
+        return self._compare("attend", batch, qkv, attention, cache)
 
-    def project(self, x: Any, matrix: Dense, *, residual: Any = None, **options: Any) -> Any:
-        expected = self.reference.project(_plain(x), matrix, residual=_plain(residual), **options)
-        return self._same("a projection", self.tuned.project(x, matrix, residual=residual, **options), expected)
+    def convolve(self, *arguments: Any) -> Rows:
+        return self._compare_states("convolve", *arguments)
 
-    def attend(self, batch: tuple[Batch, RaggedBatch], qkv: Tensor, attention: Attention, cache: Tensor) -> Any:
-        cache[:, batch[1].write] = math.nan  # or an earlier run's keys could stand in for missing ones
-        got = self.tuned.attend(batch[0], qkv, attention, cache)
-        return self._same("attention", got, self.reference.attend(batch[1], _plain(qkv), attention, cache))
+    def delta_rule(self, *arguments: Any) -> Rows:
+        return self._compare_states("delta_rule", *arguments)
 
-    def outputs(self, batch: tuple[Batch, RaggedBatch], x: Any) -> Any:
-        expected = self.reference.outputs(batch[1], _plain(x))
-        return self._same("the choice of output rows", self.tuned.outputs(batch[0], x), expected)
+    def _compare_states(self, operation: str, *arguments: Any) -> Rows:
+        states = arguments[-1][:1].clone()
+        got = self._compare(operation, *arguments, states=states)
+        _require(f"the state of {NAMES[operation]}", arguments[-1][:1], states, self.tolerance)
+        return got
 
 
 def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None:
@@ -91,26 +154,29 @@ def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None
     # A few tokens hold nearly all the weight, so that rounding cannot move a cut from one to the next.
     row = random.normal(size=width)
     row[random.permutation(width)[:12]] = np.linspace(24, 20, 12)[:width]
-    edit = {"edit_ids": np.array([row.argmax()], np.int32), "edits": np.array([[1, 2, -1]], np.float32)}
-    draws = [Draw(logprobs=3), Draw(0, logprobs=0), Draw(mask=mask), Draw(**edit)]  # type: ignore[arg-type]
-    draws += [Draw(temperature=0.8, top_k=k, top_p=p, uniform=0.77) for k, p in ((0, 1), (4, 1), (0, 0.7))]
-    logits = torch.tensor(row, dtype=torch.float32, device=reference.device).repeat(len(draws), 1)
-    for got, expected in zip(tuned.sample(logits, width, draws), reference.sample(logits, width, draws), strict=True):
+    best = int(row.argmax())
+    rows = [Draw(logprobs=3), Draw(0, logprobs=0), Draw(mask=0), Draw(bias_count=1)]
+    rows += [Draw(length=2, prompt_length=1, repetition_penalty=1.01, frequency_penalty=0.3)]
+    rows += [Draw(temperature=0.8, top_k=k, top_p=p, uniform=0.77) for k, p in ((0, 1), (4, 0.9), (0, 0.7))]
+    draws = Draws.of(rows, history=[0, best], bias_ids=[best], bias_values=[-2], masks=[mask])
+    logits = torch.tensor(row, dtype=torch.float32, device=reference.device).repeat(len(rows), 1)
+    ours, theirs = tuned.sample(logits, width, draws)(), reference.sample(logits, width, draws)()
+    for index, draw in enumerate(rows):
+        got, expected = (picks.pick(index, max(0, draw.logprobs)) for picks in (ours, theirs))
         tokens = [[pick.token, *(token for token, _ in pick.top)] for pick in (got, expected)]
-        if tokens[0] != tokens[1] or not abs(got.logprob - expected.logprob) < 1e-3:
+        if tokens[0] != tokens[1] or (draw.logprobs >= 0 and not abs(got.logprob - expected.logprob) < 1e-3):
             raise MismatchError(f"the sampler gives {got} for {expected}")
 
 
-def check_graphs(graphs: Graphs, tokens: list[int]) -> None:
-    for size in graphs.sizes:
-        (step,) = probe(tokens[-min(size, 3) :], ())
-        got = graphs.replay(step, size)
-        _require(f"the graph for {size} rows", got, graphs.launch(step, size), GRAPH_TOLERANCE)
+def check_graphs(graphs: Graphs, probe: Probe) -> None:
+    """Each graph was captured with one row, and now gets a chunk long enough for each of its kernels."""
+    for capacity in graphs.capacities:
+        step = Step([probe.chunk(0, min(capacity.rows, len(probe.tokens), DECODE_CHUNK + 1))])
+        got = graphs.replay(step, capacity)
+        _require(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)
 
 
-def check_repeatable(run: Callable[[Step], Tensor], tokens: list[int]) -> None:
-    whole, cut = (
-        [run(step).clone() for step in probe(tokens, cuts)][-1] for cuts in ((), (len(tokens) // 4, len(tokens) - 1))
-    )
-    if not whole.view(torch.int32).equal(cut.view(torch.int32)):
-        raise MismatchError("logits depend on how a prompt is split into steps")
+def repeats(run: Callable[[Step], Tensor], steps: Sequence[Step], crowd: Step) -> bool:
+    """Whether the prompt has the same logits in chunks, and whole among others. One bit in any layer would show."""
+    cut = [run(step).clone() for step in steps][-1]
+    return bool((run(crowd).view(torch.int32) == cut.view(torch.int32)).all())

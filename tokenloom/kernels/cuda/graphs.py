@@ -1,4 +1,7 @@
-"""Small steps replay a CUDA graph, since launching their kernels one by one takes longer than running them."""
+"""A step replays a CUDA graph, whether it holds decoded tokens, chunks of prompts or both.
+
+A graph is captured for a capacity. What the step holds within it, the kernels read from the card's memory.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,45 +10,53 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cuda.batch import Batch, padded
-from tokenloom.kernels.cuda.card import Card
+from tokenloom.kernels.cuda.batch import Batch, Capacity, words
+from tokenloom.kernels.cuda.tuned import Tuned
 from tokenloom.kernels.step import Chunk, Step
 
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, *range(512, 2048, 128))
+BUCKETS += (*range(2048, 4096, 256), *range(4096, 8193, 512))
 TABLE_WORDS = 2**20  # room for the block tables of 16 million positions
-EXTRA_ROWS = 64  # beyond one a sequence. Each row of a graph reads the cache for itself, which suits no long chunk.
+
+
+def capacities(rows: int, sequences: int, context: int) -> list[Capacity]:
+    """One for each bucket, up to the first that holds the largest step."""
+    sizes = BUCKETS[: bisect_left(BUCKETS, rows) + 1]
+    most = next((size for size in sizes if size >= sequences), sizes[-1])
+    return [Capacity(size, min(size, most), min(size, most), context) for size in sizes]
 
 
 class Graphs:
-    """A graph for each bucket that a step of up to `rows` rows can fall in. Capturing writes to block 0."""
+    """Capturing writes to block 0."""
 
-    def __init__(self, forward: Callable[[Batch], Tensor], card: Card, height: int, rows: int, context: int) -> None:
-        self.sizes = BUCKETS[: bisect_left(BUCKETS, rows) + 1]
+    def __init__(self, forward: Callable[[Batch], Tensor], tuned: Tuned, capacities: list[Capacity]) -> None:
+        self.capacities = capacities
         self._forward = forward
-        buffer = torch.zeros(TABLE_WORDS + 32 * self.sizes[-1], dtype=torch.int32, device=card.device)
-        self._load = partial(padded, card=card, height=height, context=context, buffer=buffer)
+        card, largest = tuned.card, capacities[-1]
+        buffer = torch.zeros(words(largest) + TABLE_WORDS, dtype=torch.int32, device=card.device)
+        self._load = partial(tuned.upload, into=buffer)
         blank = Step([Chunk(0, [0], 0, 1, [0])])
-        width = forward(self._load(blank, size=1)).shape[1]
-        self._logits = torch.empty(self.sizes[-1], width, dtype=torch.float32, device=card.device)
-        # The buckets lay the one buffer out differently, so each is loaded just before its capture.
-        passes = (partial(_fill, self._logits, forward, self._load(blank, size=n)) for n in self.sizes[::-1])
-        self._replays = dict(zip(self.sizes[::-1], card.capture(passes), strict=True))
+        width = forward(self._load(blank, capacities[0])).shape[1]
+        self._logits = torch.empty(largest.outputs, width, dtype=torch.float32, device=card.device)
+        # The capacities lay the one buffer out differently, so each is loaded just before its capture.
+        passes = (partial(_fill, self._logits, forward, self._load(blank, each)) for each in capacities[::-1])
+        self._replays = dict(zip(capacities[::-1], card.capture(passes), strict=True))
 
-    def bucket(self, step: Step) -> int | None:
-        rows = len(step.tokens)
-        if rows > min(self.sizes[-1], len(step.chunks) + EXTRA_ROWS) or len(step.blocks) > TABLE_WORDS:
+    def capacity(self, step: Step) -> Capacity | None:
+        """The smallest that holds the step. None does if it wants logits for very many rows, as scoring a prompt does."""
+        if len(step.blocks) > TABLE_WORDS:
             return None
-        return self.sizes[bisect_left(self.sizes, rows)]
+        return next((each for each in self.capacities if each.holds(step)), None)
 
-    def replay(self, step: Step, size: int) -> Tensor:
-        self._load(step, size=size)
-        self._replays[size]()
+    def replay(self, step: Step, capacity: Capacity) -> Tensor:
+        self._load(step, capacity)
+        self._replays[capacity]()
         return self._logits[: len(step.outputs)]
 
-    def launch(self, step: Step, size: int) -> Tensor:
+    def launch(self, step: Step, capacity: Capacity) -> Tensor:
         """What `replay` should give, computed without the graph."""
-        return self._forward(self._load(step, size=size))[: len(step.outputs)]
+        return self._forward(self._load(step, capacity))[: len(step.outputs)]
 
 
 def _fill(logits: Tensor, forward: Callable[[Batch], Tensor], batch: Batch) -> None:
-    logits[: len(batch.tokens)].copy_(forward(batch))
+    logits[: batch.capacity.outputs].copy_(forward(batch))

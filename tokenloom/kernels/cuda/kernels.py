@@ -1,8 +1,11 @@
 """The kernels that serve on a GPU: the tuned path once it has passed its checks, and the reference otherwise."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,95 +13,142 @@ from torch import Tensor
 
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
+from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues
 from tokenloom.kernels.cuda.card import Card, CardKernels
-from tokenloom.kernels.ops import HOST_CACHE_SHARE, Attention, Batch, Rows
-from tokenloom.kernels.packed import Matrix as Dense
-from tokenloom.kernels.step import BLOCK, Draw, Pick, Step
+from tokenloom.kernels.draws import Draw, Draws
+from tokenloom.kernels.ops import HOST_CACHE_SHARE
+from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.quantize import quantize_int4, quantize_int8
+from tokenloom.kernels.step import BLOCK, Step
+from tokenloom.kernels.weights import Linear
 
 logger = logging.getLogger(__name__)
 
-GRAPH_ROWS = 256  # unless --max-running says how many sequences a step may hold
-DRAFT_ROWS = 32  # a step of few sequences may still have this many rows
+# What graphs are captured for, unless --max-running and --step-tokens say what a step may hold.
+SEQUENCES, STEP_ROWS = 256, 4096
+DRAFT_ROWS = 32  # a step of few sequences may still want logits for this many rows
+
+Forward = Callable[[Any], Any]
 
 
 class CudaKernels:
-    """Both paths read the same weights and cache, so changing from one to the other moves nothing."""
+    """Both paths read the same weights and caches, so changing from one to the other moves nothing."""
 
     def __init__(self, card: Card, dtype: torch.dtype, config: EngineConfig, context: int) -> None:
+        self._reference = CardKernels(card, dtype)
+        self._ops: Any = self._reference
         self.name = "triton"
         self.repeatable = config.deterministic
+        self.asynchronous = True
         self.device = card.device
         self.dtype = dtype
         self._card = card
         self._config = config
         self._context = context
-        self._rows = max(DRAFT_ROWS, config.max_running or GRAPH_ROWS)
-        self._reference = CardKernels(card, dtype)
-        self._ops: Any = self._reference
+        self._sequences = max(DRAFT_ROWS, config.max_running or SEQUENCES)
+        self._rows = max(self._sequences, min(config.step_tokens or STEP_ROWS, self._sequences * context))
         self._graphs: Any = None
         self._table_rows = context  # lowered to the shortest table's, so that any number below it is a token
-        self._slots = self._cache_bytes = 0
+        self._adapters = self._slots = self._cache_bytes = 0
         with self._or_reference():
             from tokenloom.kernels.cuda.tuned import Tuned  # torch brings Triton on Linux only
 
             self._ops = Tuned(card, dtype, config.deterministic)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, table: bool = False) -> Dense:
-        if table:
-            self._table_rows = min(self._table_rows, len(weight))
-        with self._fitting("The weights do not fit", "Try a narrower --dtype, or a smaller model."):
-            return self._reference.pack(weight, bias, gated=gated)
+    def __getattr__(self, operation: str) -> Any:
+        """The operations of a forward pass, and `sample`, are those of the path that serves."""
+        return getattr(self._ops, operation)
 
-    def allocate(self, layers: int, kv_heads: int, head_size: int, blocks: int) -> Sequence[Tensor]:
+    def pack(
+        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+    ) -> Matrix:
+        if table:
+            self._table_rows = min(self._table_rows, parts[0].weight.shape[0])
+        self._adapters = max([self._adapters, *(number for part in parts for number in part.adapters)])
+        with self._fitting_weights():
+            return self._reference.pack(parts if precise else self._quantized(parts, table), gated=gated)
+
+    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Matrix:
+        with self._fitting_weights():
+            return self._reference.pack_experts(map(self._quantized, experts), count, gated=gated)
+
+    def _quantized(self, parts: Sequence[Linear], table: bool = False) -> Sequence[Linear]:
+        """As on a CPU, a table gets twice the bits of the other weights."""
+        kinds = {"int4": quantize_int8} if table else {"int4": quantize_int4, "int8": quantize_int8}
+        if not (quantize := kinds.get(self._config.quantize or "")):
+            return parts
+        return [
+            replace(part, weight=quantize(part.weight.to(self.device))) if isinstance(part.weight, Tensor) else part
+            for part in parts
+        ]
+
+    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Tensor]:
         self._graphs = None  # they point into the last cache
         self._card.memory()
         with self._fitting("The cache does not fit", "Lower --cache-tokens or --gpu-memory-fraction."):
-            caches = self._reference.allocate(layers, kv_heads, head_size, blocks)
-        self._slots, self._cache_bytes = blocks * BLOCK, sum(cache.nbytes for cache in caches)
+            caches = self._reference.allocate(specs, size)
+        pools = [size.count(spec) * BLOCK for spec in specs if isinstance(spec, KeysAndValues)]
+        self._slots, self._cache_bytes = min(pools, default=self._context), sum(cache.nbytes for cache in caches)
         return caches
 
     def free_memory(self) -> int:
         return self._reference.free_memory()
 
-    def cache_room(self, rehearse: Callable[[], Any]) -> int:
+    def cache_room(self, rehearse: Callable[[], Tensor]) -> int:
         with self._fitting("The largest step does not fit", "Lower --step-tokens, or try a narrower --dtype."):
-            logits = rehearse()[: self._rows]
-            self.sample(logits, logits.shape[1], [Draw()] * len(logits))
+            logits = rehearse()
+            # Penalties need room of their own, and only a sequence's last rows have them.
+            draws = [Draw(length=int(row < self._sequences)) for row in range(len(logits))]
+            self.sample(logits, logits.shape[1], Draws.of(draws, history=[0]))()
             del logits
         memory = self._card.memory()
         room = self._card.room(memory) - (memory.peak - memory.held) + self._cache_bytes
         # The reference's attention needs more memory as sequences grow, which no rehearsal shows.
         return max(0, int(room * HOST_CACHE_SHARE) if self.name == "reference" else room)
 
-    def compile(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], Tensor]:
-        def run(step: Step) -> Tensor:
-            size = self._graphs.bucket(step)
-            logits: Tensor = self._graphs.replay(step, size) if size else forward(self._ops.batch(step)).float()
-            return logits
-
+    def compile(self, forward: Forward) -> Callable[[Step], Tensor]:
         if self.name == "triton":
-            advice = "Lower --cache-tokens, --max-running or --gpu-memory-fraction."
+            advice = "Lower --cache-tokens, --max-running, --step-tokens or --gpu-memory-fraction."
             with self._or_reference(), self._fitting("The CUDA graphs do not fit", advice):
-                self._capture_and_check(forward, run)
-                return run
+                self._capture_and_check(forward)
+                return partial(self._run, forward)
         return self._reference.compile(forward)
 
-    def _capture_and_check(self, forward: Callable[[Batch], Rows], run: Callable[[Step], Tensor]) -> None:
-        from tokenloom.kernels.cuda import check
-        from tokenloom.kernels.cuda.graphs import Graphs
+    def _run(self, forward: Forward, step: Step) -> Tensor:
+        logits: Tensor
+        if self._graphs and (capacity := self._graphs.capacity(step)):
+            logits = self._graphs.replay(step, capacity)
+        else:
+            logits = forward(self._ops.upload(step)).settled()[: len(step.outputs)].float()
+        return logits
 
+    def _capture_and_check(self, forward: Forward) -> None:
+        from tokenloom.kernels.cuda import check, graphs
+        from tokenloom.kernels.cuda.tuned import Tiling
+
+        capacities, tuned = graphs.capacities(self._rows, self._sequences, self._context), self._ops
         length = min(check.LENGTH, self._context, self._slots)
-        tokens = [(37 * i + 1) % self._table_rows for i in range(length)]
-        tuned, self._ops = self._ops, check.Comparison(self._ops, self._reference)
-        # Long chunks and single rows, within the first split and beyond it.
-        for step in check.probe(tokens, (length // 4, length // 4 + 1, length - 1)):
-            width = forward(self._ops.batch(step)).shape[1]
+        probe = check.Probe([(37 * i + 1) % self._table_rows for i in range(length)], self._adapters)
+        self._ops = check.Comparison(tuned, self._reference, [capacity.rows for capacity in capacities])
+        width = [self._run(forward, step).shape[1] for step in probe.steps()][-1]
         self._ops = tuned
         check.check_sampler(tuned, self._reference, width)
-        self._graphs = Graphs(forward, self._card, tuned.heights[0], self._rows, self._context)
-        check.check_graphs(self._graphs, tokens)
+
+        def repeats() -> bool:
+            crowd = probe.crowd(capacities[-1].rows, self._sequences)
+            return check.repeats(partial(self._run, forward), probe.steps(), crowd)
+
         if self.repeatable:
-            check.check_repeatable(run, tokens)
+            for one_product_tile, one_attention_tile in product((False, True), repeat=2):
+                tuned.tiling = Tiling(one_attention_tile, one_product_tile)
+                if repeats():
+                    break
+            if any(tuned.tiling):
+                logger.warning("On this card, answers repeat only with one tile for every step: %s.", tuned.tiling)
+        self._graphs = graphs.Graphs(lambda batch: forward(batch).settled(), tuned, capacities)
+        check.check_graphs(self._graphs, probe)
+        if self.repeatable and not repeats():
+            raise check.MismatchError("logits depend on how a prompt is split into steps")
 
     @contextmanager
     def _or_reference(self) -> Iterator[None]:
@@ -118,7 +168,10 @@ class CudaKernels:
             except RuntimeError:
                 raise StartupError(f"{problem} and left the GPU unusable. Give --kernels reference.") from error
             logger.error("%s. SERVING ON THE TORCH REFERENCE, WHICH IS MUCH SLOWER.", problem, exc_info=error)
-            self.name, self._ops, self._graphs = self._reference.name, self._reference, None
+            self.name, self.asynchronous, self._ops, self._graphs = self._reference.name, False, self._reference, None
+
+    def _fitting_weights(self) -> Any:
+        return self._fitting("The weights do not fit", "Try --quantize int4, a narrower --dtype, or a smaller model.")
 
     @contextmanager
     def _fitting(self, problem: str, advice: str) -> Iterator[None]:
@@ -126,19 +179,3 @@ class CudaKernels:
             yield
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{problem} in the GPU's {self._card.memory().total / 1e9:.1f} GB. {advice}") from error
-
-    def embed(self, batch: Batch, tokens: Dense, positions: Dense | None) -> Rows:
-        return self._ops.embed(batch, tokens, positions)
-
-    def project(self, x: Rows, matrix: Dense, **options: Any) -> Rows:
-        return self._ops.project(x, matrix, **options)
-
-    def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
-        return self._ops.attend(batch, qkv, attention, cache)
-
-    def outputs(self, batch: Batch, x: Rows) -> Rows:
-        return self._ops.outputs(batch, x)
-
-    def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
-        picks: list[Pick] = self._ops.sample(logits, size, draws)
-        return picks

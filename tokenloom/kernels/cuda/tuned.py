@@ -1,79 +1,234 @@
-"""The operations on Triton's kernels and cuBLAS. Weights and cache are laid out as the reference has them."""
+"""The operations on Triton's kernels and cuBLAS. Weights and caches are laid out as the reference has them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.kernels.cuda import dense
-from tokenloom.kernels.cuda.attention import attend, tile_heights
-from tokenloom.kernels.cuda.batch import Batch, ragged
+from tokenloom.kernels.cuda import attention as attention_kernels
+from tokenloom.kernels.cuda import cublas, experts, products, recurrent, rows, sampler
+from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
 from tokenloom.kernels.cuda.card import Card
-from tokenloom.kernels.cuda.sampler import sample
-from tokenloom.kernels.ops import Activation, Attention, Norm
-from tokenloom.kernels.reference import Dense
-from tokenloom.kernels.step import Draw, Pick, Step
+from tokenloom.kernels.cuda.products import Groups
+from tokenloom.kernels.draws import Draws, PendingPicks
+from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.packed import Matrix, Stored
+from tokenloom.kernels.step import Step
+
+ONE_TILE_ROWS = 64  # the product's tile for this many rows serves all sizes, if tiles round differently
+
+
+class Tiling(NamedTuple):
+    """Which kernels use one tile for every step. Start-up turns these on only where answers would not repeat."""
+
+    one_attention_tile: bool = False
+    one_product_tile: bool = False
 
 
 @dataclass
-class Residual:
-    """The float32 residual stream. Its latest term is added by the norm that reads it next."""
+class Adapters:
+    """Each row's adapter, or -1 for padding."""
 
-    total: Tensor
+    numbers: Tensor
+    _groups: dict[int, Groups] = field(default_factory=dict)
+
+    def groups(self, count: int) -> Groups:
+        """The rows of adapters 1 to `count`, listed once for all layers."""
+        if count not in self._groups:
+            self._groups[count] = products.group_rows(self.numbers[:, None], count, first=1)
+        return self._groups[count]
+
+
+@dataclass
+class Rows:
+    """values + addend_scale * addend. The norm that next reads the residual stream also adds its latest term."""
+
+    values: Tensor
+    adapters: Adapters
     addend: Tensor | None = None
+    addend_scale: float = 1.0
+    normalized: tuple[Norm, Tensor] | None = None  # a router and its experts read the same
 
-    def settle(self) -> Tensor:
+    def settled(self) -> Tensor:
         if self.addend is not None:
-            self.total += self.addend
+            self.values = rows.combine(self.values, torch.float32, addend=self.addend, addend_scale=self.addend_scale)
             self.addend = None
-        return self.total
+        return self.values
+
+    def normalize(self, norm: Norm, dtype: torch.dtype) -> Tensor:
+        self.values, out = rows.normalize(self.values, norm, dtype, addend=self.addend, addend_scale=self.addend_scale)
+        self.addend = None
+        return out
+
+    def like(self, values: Tensor) -> "Rows":
+        return Rows(values, self.adapters)
 
 
 class Tuned:
-    """Rows outside the residual stream are in `dtype`. With `fixed`, no sum's order depends on the step."""
+    """The residual stream is float32, and other rows are in `dtype`. No operation writes to a tensor that it is given.
 
-    def __init__(self, card: Card, dtype: torch.dtype, fixed: bool) -> None:
+    With `repeatable`, no sum's order depends on the step. Only the products need care for that.
+    """
+
+    def __init__(self, card: Card, dtype: torch.dtype, repeatable: bool) -> None:
         self.card = card
         self.dtype = dtype
-        self.fixed = fixed
-        self.heights = tile_heights(dtype, fixed)
+        self.repeatable = repeatable
+        self.tiling = Tiling()
+        self.cublas_sizes: dict[tuple[int, int, bool], list[int]] = {}  # by outputs, inputs, and whether it has a bias
+        self._picks: Tensor | None = None
 
-    def batch(self, step: Step) -> Batch:
-        return ragged(step, self.card, self.heights)
+    def upload(self, step: Step, capacity: Capacity | None = None, into: Tensor | None = None) -> Batch:
+        batch = upload(step, self.card, capacity or Capacity.of(step), into)
+        if self._picks is not None and min(step.tokens) < 0:
+            sampler.fill_placeholders(batch.tokens, self._picks)
+        return batch
 
-    def embed(self, batch: Batch, tokens: Dense, positions: Dense | None) -> Residual:
-        addend = None if positions is None else positions.weight.index_select(0, batch.positions)
-        return Residual(tokens.weight.index_select(0, batch.tokens).float(), addend)
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
+        adapters = Adapters(batch.adapters)
+        x = self._look_up(tokens, batch.tokens, adapters)
+        addend = None if positions is None else self._look_up(positions, batch.positions, adapters)
+        return Rows(rows.combine(x, torch.float32, addend=addend, scale=scale), adapters)
+
+    def _look_up(self, table: Matrix, index: Tensor, adapters: Adapters) -> Tensor:
+        (weight,) = table.weights
+        x = weight.index_select(0, index) if isinstance(weight, Tensor) else weight[index].to(torch.float32)
+        if table.lora_a is not None and table.lora_b is not None:
+            low = table.lora_b[(adapters.numbers - 1).clamp(0, len(table.lora_b) - 1), index]
+            x = x.contiguous()
+            self._multiply(low, table.lora_a.mT.contiguous(), None, x, adapters.groups(len(table.lora_a)), add=True)
+        return x
 
     def project(
         self,
-        x: Tensor | Residual,
-        matrix: Dense,
+        x: Rows,
+        matrix: Matrix,
         *,
         norm: Norm | None = None,
         activation: Activation | None = None,
-        residual: Residual | None = None,
-    ) -> Tensor | Residual:
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        inputs = self._operand(x, norm)
+        y = self._cublas(inputs, matrix)
+        if y is None:
+            y = self._linear(inputs, matrix, len(inputs))
+        if matrix.lora_a is not None and matrix.lora_b is not None:
+            groups, low = x.adapters.groups(len(matrix.lora_a)), y.new_empty(len(y), matrix.lora_a.shape[1])
+            self._multiply(inputs, matrix.lora_a, None, low, groups)
+            self._multiply(low, matrix.lora_b, None, y, groups, add=True)
+        if residual is not None:
+            return Rows(residual.settled(), x.adapters, self._activate(y, activation, matrix.gated), scale)
+        return x.like(self._activate(y, activation, matrix.gated, scale))
+
+    def experts(
+        self,
+        x: Rows,
+        logits: Rows,
+        routing: Routing,
+        up: Matrix,
+        down: Matrix,
+        *,
+        activation: Activation,
+        norm: Norm | None = None,
+        scale: float = 1.0,
+        residual: Rows | None = None,
+    ) -> Rows:
+        choices, weights = experts.route(logits.settled(), routing, x.adapters.numbers)
+        groups = products.group_rows(choices, routing.experts)
+        inner = self._activate(self._linear(self._operand(x, norm), up, choices.numel(), groups), activation, up.gated)
+        y = experts.mix(self._linear(inner, down, len(inner), groups), weights)
+        if residual is not None:
+            return Rows(residual.settled(), x.adapters, y, scale)
+        return x.like(self._activate(y, None, False, scale))
+
+    def _operand(self, x: Rows, norm: Norm | None) -> Tensor:
+        """The input of a product: contiguous, and in `dtype`."""
         if norm:
-            stream = x if isinstance(x, Residual) else Residual(x.float())
-            y = dense.normalize(stream.total, stream.addend, norm, self.dtype)
-            stream.addend = None
-        else:
-            y = x.settle().to(self.dtype) if isinstance(x, Residual) else x
-        y = dense.multiply(y, matrix) if self.fixed else functional.linear(y, matrix.weight, matrix.bias)
-        if activation:
-            y = dense.activate(y, activation, matrix.gated)
-        return y if residual is None else Residual(residual.settle(), y)
+            if not x.normalized or x.normalized[0] is not norm:
+                x.normalized = norm, x.normalize(norm, self.dtype)
+            return x.normalized[1]
+        values = x.settled()
+        whole = values.stride(0) == values.shape[1] and values.dtype == self.dtype
+        return values if whole else rows.combine(values, self.dtype)
 
-    def attend(self, batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
-        return attend(batch, qkv, attention, cache, self.fixed)
+    def try_cublas(self, matrix: Matrix, sizes: Sequence[int]) -> None:
+        """Find out at which of these numbers of rows cuBLASLt may multiply by this matrix, in repeatable answers."""
+        weight = matrix.weights[0]
+        if isinstance(weight, Tensor) and len(matrix.weights) == 1 and _shape(matrix) not in self.cublas_sizes:
+            self.cublas_sizes[_shape(matrix)] = cublas.exact_sizes(self.card, weight, matrix.bias is not None, sizes)
 
-    def outputs(self, batch: Batch, x: Tensor | Residual) -> Tensor | Residual:
-        if isinstance(x, Residual):
-            return Residual(x.settle().index_select(0, batch.outputs))
-        return x.index_select(0, batch.outputs)
+    def _cublas(self, x: Tensor, matrix: Matrix) -> Tensor | None:
+        weight = matrix.weights[0]
+        if not isinstance(weight, Tensor) or len(matrix.weights) > 1:
+            return None
+        if not self.repeatable:
+            return functional.linear(x, weight, matrix.bias)
+        if self.tiling.one_product_tile or len(x) not in self.cublas_sizes.get(_shape(matrix), ()):
+            return None
+        with self.card.unsplit_sums():
+            return functional.linear(x, weight, matrix.bias)
 
-    def sample(self, logits: Tensor, size: int, draws: Sequence[Draw]) -> list[Pick]:
-        return sample(self.card, logits.contiguous(), size, draws)
+    def _linear(self, x: Tensor, matrix: Matrix, height: int, groups: Groups | None = None) -> Tensor:
+        out, start = x.new_empty(height, matrix.outputs), 0
+        for weight in matrix.weights:
+            columns = slice(start, start := start + weight.shape[-2])
+            self._multiply(
+                x, weight, None if matrix.bias is None else matrix.bias[..., columns], out[:, columns], groups
+            )
+        return out
+
+    def _multiply(
+        self, x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor, groups: Groups | None, add: bool = False
+    ) -> None:
+        height = ONE_TILE_ROWS if self.tiling.one_product_tile else len(out) / (len(groups.counts) if groups else 1)
+        tile = products.choose_tile(weight, self.dtype, height)
+        products.multiply(x, weight, bias, out, tile, groups, add=add, split=not self.repeatable)
+
+    def _activate(self, y: Tensor, activation: Activation | None, gated: bool, scale: float = 1.0) -> Tensor:
+        if not activation and not gated and scale == 1:
+            return y
+        x, gate = y.chunk(2, 1) if gated else (y, None)
+        dtype = self.dtype if scale == 1 else torch.float32  # scaled logits are not rounded a second time
+        return rows.combine(x, dtype, activation=activation, gate=gate, scale=scale)
+
+    def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        return qkv.like(
+            attention_kernels.attend(batch, qkv.settled(), attention, cache, self.tiling.one_attention_tile)
+        )
+
+    def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
+        return x.like(recurrent.convolve(batch, x.settled(), convolution, cache, self.dtype))
+
+    def delta_rule(self, batch: Batch, qkv: Rows, gates: Rows, rule: DeltaRule, cache: Tensor) -> Rows:
+        return qkv.like(recurrent.delta_rule(batch, qkv.settled(), gates.settled(), rule, cache, self.dtype))
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        return x.like(x.normalize(norm, torch.float32))
+
+    def add(self, residual: Rows, x: Rows, *, norm: Norm | None = None, scale: float = 1.0) -> Rows:
+        if norm:
+            return x.like(rows.normalize(x.settled(), norm, torch.float32, residual=residual.settled(), scale=scale)[1])
+        if scale == 1:
+            return Rows(residual.settled(), x.adapters, x.settled())
+        return x.like(rows.combine(residual.settled(), torch.float32, addend=x.settled(), scale=scale))
+
+    def multiply(self, x: Rows, gate: Rows) -> Rows:
+        return x.like(rows.combine(x.settled(), self.dtype, gate=gate.settled()))
+
+    def columns(self, x: Rows, start: int, width: int) -> Rows:
+        return x.like(x.settled()[:, start : start + width])
+
+    def outputs(self, batch: Batch, x: Rows) -> Rows:
+        return Rows(x.settled().index_select(0, batch.outputs), Adapters(batch.output_adapters))
+
+    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+        self._picks, pending = sampler.sample(self.card, logits.contiguous(), size, draws)
+        return pending
+
+
+def _shape(matrix: Matrix) -> tuple[int, int, bool]:
+    return matrix.outputs, matrix.weights[0].shape[-1], matrix.bias is not None

@@ -1,0 +1,160 @@
+"""Attention against the torch reference, and against itself under other tiles."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.gpu.cards import DEVICE, DTYPES, assert_close, make_card, noise
+from tokenloom.kernels import reference
+from tokenloom.kernels.cuda import attention as kernels
+from tokenloom.kernels.cuda.batch import LANES, SPLIT, Capacity, upload
+from tokenloom.kernels.ops import Attention, Norm
+from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
+from tokenloom.kernels.step import BLOCK, Chunk, Step
+
+NOWHERE = 2**24  # a block far outside any cache
+
+
+def rms(size):
+    return Norm(noise(size) / 4 + 1, None, 0.1, False)
+
+
+def layer(size=64, heads=4, kv_heads=2, window=0, rotated=None, positions=800, **options):
+    rotated = size if rotated is None else rotated
+    angles = noise(positions, rotated // 2)
+    rotary = torch.stack([angles.cos(), angles.sin()], 1) if rotated else None
+    return Attention(heads, kv_heads, size, size**-0.5, window, rotary, **options)
+
+
+def scene(attention, dtype, spans, **fields):
+    """A step of (start, stop, prefix) chunks over scattered blocks, and a cache that is NaN wherever it is unused.
+
+    A layer with a window has a table of its own, whose blocks behind the window are gone.
+    """
+    free = list(range(sum(-(-stop // BLOCK) for _, stop, _ in spans) + 2))
+    cache = noise(2, len(free) * BLOCK, attention.kv_heads, attention.head_size, dtype=dtype)
+    random.Random(0).shuffle(free)
+    chunks, unused = [], torch.ones(cache.shape[1], dtype=torch.bool, device=DEVICE)
+    for start, stop, prefix in spans:
+        table = [free.pop() for _ in range(-(-stop // BLOCK))]
+        oldest = max(0, start + 1 - attention.window) if attention.window else 0
+        written = range(oldest, stop if attention.shares_cache else start)
+        unused[[table[position // BLOCK] * BLOCK + position % BLOCK for position in written]] = False
+        chunk = Chunk(0, [0] * stop, start, stop, table, prefix, **fields)
+        if attention.window:
+            chunk.blocks = [NOWHERE] * len(table)
+            chunk.window_blocks = chunk.blocks[: oldest // BLOCK] + table[oldest // BLOCK :]
+        chunks.append(chunk)
+    cache[:, unused] = math.nan
+    width = (attention.heads + (0 if attention.shares_cache else 2 * attention.kv_heads)) * attention.head_size
+    return Step(chunks), noise(sum(stop - start for start, stop, _ in spans), width, dtype=dtype), cache
+
+
+def attend(attention, step, qkv, cache, capacity=None, one_tile=False):
+    capacity = capacity or Capacity.of(step)
+    padding = qkv.new_full((capacity.rows - len(qkv), qkv.shape[1]), math.nan)
+    batch = upload(step, make_card(), capacity)
+    return kernels.attend(batch, torch.cat([qkv, padding]), attention, cache, one_tile)[: len(qkv)]
+
+
+def compare(attention, step, qkv, cache, capacity=None):
+    theirs, batch = cache.clone(), RaggedBatch(step, DEVICE)
+    rows = reference.Rows(qkv.float(), batch.adapters)
+    expected = ReferenceKernels(DEVICE, qkv.dtype).attend(batch, rows, attention, theirs).values
+    assert_close(attend(attention, step, qkv, cache, capacity), expected, qkv.dtype)
+    assert cache.isnan().equal(theirs.isnan())
+    assert_close(cache.nan_to_num(), theirs.nan_to_num(), qkv.dtype)
+
+
+MIXED = [(140, 141, 0), (0, 40, 0), (0, 1, 0), (120, 126, 0)]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [*((80, dtype) for dtype in DTYPES), *((size, torch.bfloat16) for size in (128, 256, 512)), (512, torch.float32)],
+)
+def test_attention_matches_for_each_head_size(size, dtype):
+    attention = layer(size, heads=2, kv_heads=1)
+    compare(attention, *scene(attention, dtype, MIXED[:2]))
+
+
+KINDS = {
+    "no rotation": lambda: layer(heads=2, kv_heads=2, rotated=0),
+    "a group of 7": lambda: layer(heads=7, kv_heads=1),
+    "a group of 18": lambda: layer(12, heads=18, kv_heads=1),
+    "partial rotation": lambda: layer(80, rotated=20),
+    "norms of heads": lambda: layer(query_norm=rms(64), key_norm=rms(64), value_norm=rms(64)),
+    "norms of rows": lambda: layer(query_norm=rms(256), key_norm=rms(128)),
+    "a window of 1": lambda: layer(heads=2, kv_heads=1, window=1),
+    "a window": lambda: layer(heads=2, kv_heads=1, window=37),
+    "a soft cap": lambda: layer(heads=2, kv_heads=1, soft_cap=1.5),
+    "sinks": lambda: layer(window=5, sinks=noise(4) * 3),
+    "query scales": lambda: layer(heads=2, kv_heads=1, query_scales=noise(800)),
+    "a shared cache": lambda: layer(heads=2, kv_heads=1, query_norm=rms(64), shares_cache=True),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_matches_for_each_kind_of_layer(kind):
+    attention = KINDS[kind]()
+    compare(attention, *scene(attention, torch.float16, [(130, 136, 0), (60, 95, 0)], rotary_offset=300))
+
+
+@pytest.mark.parametrize("capacity", [None, Capacity(48, 48, 8, 300), Capacity(48, 4, 4, 300)])
+def test_a_bidirectional_prompt_is_seen_whole_and_what_follows_it_is_causal(capacity):
+    attention = layer(heads=1, kv_heads=1)
+    compare(attention, *scene(attention, torch.float16, [(0, 37, 30), (0, 3, 3), (20, 22, 20), (0, 5, 9)]), capacity)
+
+
+@pytest.mark.parametrize("window", [0, 1100])
+def test_a_cache_with_more_splits_than_lanes_is_read_once_over_with_the_same_bits_by_both_tiles(window):
+    length = SPLIT * (LANES + 1) + 9
+    attention = layer(16, heads=2, kv_heads=1, window=window, positions=length, sinks=noise(2))
+    step, qkv, cache = scene(attention, torch.float16, [(length - 2, length, 0)])
+    compare(attention, step, qkv, cache)
+    as_prefill = Capacity(2, 1, 1, length)
+    assert attend(attention, step, qkv, cache, as_prefill).equal(attend(attention, step, qkv, cache))
+
+
+def test_programs_take_spans_in_turn_when_there_are_more_than_programs(monkeypatch):
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)
+    attention = layer(heads=1, kv_heads=1)
+    compare(attention, *scene(attention, torch.float16, [*MIXED, (0, 131, 0)]))
+
+
+def test_padding_rows_write_nothing_and_change_nothing():
+    attention = layer(heads=2, kv_heads=1)
+    compare(attention, *scene(attention, torch.float16, MIXED), Capacity(64, 16, 16, 4096))
+
+
+def test_a_chunk_reads_blocks_that_another_writes_in_the_same_step():
+    attention = layer()
+    _, qkv, cache = scene(attention, torch.float16, [(0, 41, 0)])
+    compare(attention, Step([Chunk(0, [0] * 33, 32, 33, [3, 1, 0]), Chunk(1, [0] * 40, 0, 40, [3, 1, 2])]), qkv, cache)
+
+
+@pytest.mark.parametrize("part", ["key", "value"])
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_a_fault_reaches_the_rows_that_see_it_and_no_earlier_one(part, fault):
+    attention = layer(heads=1, kv_heads=1)
+    step, qkv, cache = scene(attention, torch.float32, [(0, 36, 0)])
+    clean = attend(attention, step, qkv, cache)
+    qkv[20, {"key": slice(64, 128), "value": 130}[part]] = fault
+    got = attend(attention, step, qkv, cache)
+    assert got[:20].equal(clean[:20])
+    assert got[20:].isnan().all()
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(0, torch.bfloat16), (20, torch.float32)])
+def test_attention_is_bit_equal_however_a_sequence_is_cut(window, dtype):
+    """The rows cross into the second split. Whole, they take tall tiles, and in pieces short ones."""
+    attention, first = layer(16, heads=3, kv_heads=1, window=window, soft_cap=30.0 * bool(window)), SPLIT - 28
+    step, qkv, cache = scene(attention, dtype, [(first, first + 50, 0)])
+    whole = attend(attention, step, qkv, cache)
+    assert attend(attention, step, qkv, cache, one_tile=True).equal(whole)
+    for start, stop in ((0, 1), (26, 31), (49, 50)):
+        part = Step([replace(step.chunks[0], start=first + start, stop=first + stop)])
+        assert attend(attention, part, qkv[start:stop], cache).equal(whole[start:stop])

@@ -1,0 +1,109 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""The short convolution and the gated delta rule.
+
+Prefill and decoding run the same code for each position, and states are float32 in registers and in their slots. So a
+state has the same bits however its sequence was cut into chunks.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.cuda.batch import Batch
+from tokenloom.kernels.cuda.rows import activate, normalize
+from tokenloom.kernels.ops import Convolution, DeltaRule
+
+STATE_TILE = 2048  # values of a state that one warp holds, so that its sums need no shared memory
+
+
+def convolve(batch: Batch, x: Tensor, convolution: Convolution, cache: Tensor, dtype: torch.dtype) -> Tensor:
+    (taps, channels), rows = convolution.weight.shape, len(x)
+    # A chunk may save to the slot that it reads, and its rows run side by side, so they read a copy.
+    before = cache.index_select(0, batch.states.clamp(min=0))
+    out = x.new_empty(x.shape, dtype=dtype)
+    columns = min(512, triton.next_power_of_2(channels))
+    height = 512 // columns
+    _convolve[(triton.cdiv(rows, height), triton.cdiv(channels, columns))](
+        x, convolution.weight, convolution.bias, before, cache, out, batch.chunks, batch.bounds, batch.states,
+        batch.saves, rows, convolution.activation or "none", x.stride(0), taps, channels, height, columns,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _convolve(
+    x, weight, bias, before, cache, out, chunks, bounds, states, saves, rows, KIND: tl.constexpr,
+    STRIDE: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (channel < CHANNELS)
+    chunk, slot = tl.load(chunks + row, row < rows, 0).to(tl.int64), tl.load(saves + row, row < rows, -1).to(tl.int64)
+    first, resumes = tl.load(bounds + chunk), tl.load(states + chunk) >= 0
+    total = tl.zeros((HEIGHT, COLUMNS), tl.float32)
+    for tap in tl.static_range(TAPS):
+        source = row + tap - (TAPS - 1)
+        fresh = tl.load(x + source * STRIDE + channel, inside & (source >= first), 0.0).to(tl.float32)
+        kept = before + ((chunk + 1) * (TAPS - 1) + source - first) * CHANNELS + channel
+        value = tl.where(source >= first, fresh, tl.load(kept, inside & (source < first) & resumes, 0.0))
+        total += value * tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
+        if tap > 0:
+            tl.store(cache + (slot * (TAPS - 1) + tap - 1) * CHANNELS + channel, value, inside & (slot >= 0))
+    if bias is not None:
+        total += tl.load(bias + channel, channel < CHANNELS, 0.0)
+    tl.store(out + row * CHANNELS + channel, activate(total, KIND), inside)
+
+
+def delta_rule(batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, dtype: torch.dtype) -> Tensor:
+    out = cache.new_empty(len(qkv), rule.value_heads * rule.value_size)
+    keys = triton.next_power_of_2(rule.key_size)
+    values = min(max(1, STATE_TILE // keys), triton.next_power_of_2(rule.value_size))
+    _delta_rule[(triton.cdiv(rule.value_size, values), rule.value_heads, batch.capacity.sequences)](
+        qkv, gates, rule.decay_rate, rule.decay_bias, cache, out, batch.bounds, batch.states, batch.saves,
+        qkv.stride(0), gates.stride(0), rule.key_heads, rule.value_heads, rule.key_size, rule.value_size, keys, values,
+        num_warps=1,
+    )  # fmt: skip
+    return normalize(out, rule.norm, dtype)[1]
+
+
+@triton.jit
+def _unit(x):
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) + 1e-6)
+
+
+@triton.jit
+def _delta_rule(
+    qkv, gates, decay_rate, decay_bias, cache, out, bounds, states, saves, STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+):  # fmt: skip
+    """Some columns of one head's state, through one chunk's positions. Columns do not depend on each other."""
+    head, chunk = tl.program_id(1), tl.program_id(2)
+    first, stop = tl.load(bounds + chunk), tl.load(bounds + chunk + 1)
+    if first == stop:
+        return
+    i, j = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    SLOT: tl.constexpr = VALUE_HEADS * KEY_SIZE * VALUE_SIZE
+    cells = (head * KEY_SIZE + i[:, None]) * VALUE_SIZE + j[None, :]
+    inside = (i[:, None] < KEY_SIZE) & (j[None, :] < VALUE_SIZE)
+    slot = tl.load(states + chunk).to(tl.int64)
+    state = tl.load(cache + slot * SLOT + cells, inside & (slot >= 0), 0.0)
+    tl.debug_barrier()  # the slot may be saved to
+    rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
+    key_columns, value_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + i, head * VALUE_SIZE + j
+    for index in range(first, stop):
+        row = tl.cast(index, tl.int64)
+        source = qkv + row * STRIDE
+        q = _unit(tl.load(source + key_columns, i < KEY_SIZE, 0.0)) * KEY_SIZE**-0.5
+        k = _unit(tl.load(source + KEY_HEADS * KEY_SIZE + key_columns, i < KEY_SIZE, 0.0))
+        v = tl.load(source + 2 * KEY_HEADS * KEY_SIZE + value_columns, j < VALUE_SIZE, 0.0).to(tl.float32)
+        b = tl.load(gates + row * GATE_STRIDE + head).to(tl.float32)
+        a = tl.load(gates + row * GATE_STRIDE + VALUE_HEADS + head).to(tl.float32) + bias
+        state *= tl.exp(-rate * (tl.where(a > 0, a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))  # softplus
+        state += k[:, None] * (tl.sigmoid(b) * (v - tl.sum(k[:, None] * state, 0)))[None, :]
+        tl.store(out + row * (VALUE_HEADS * VALUE_SIZE) + value_columns, tl.sum(q[:, None] * state, 0), j < VALUE_SIZE)
+        saved = tl.load(saves + row).to(tl.int64)
+        if saved >= 0:
+            tl.store(cache + saved * SLOT + cells, state, inside)
