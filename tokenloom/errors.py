@@ -30,10 +30,10 @@ class RequestError(TokenloomError, ValueError):
     status = 400
     code = "invalid_request"
 
-    def __init__(self, param: str | None, *parts: str) -> None:
-        super().__init__(param, *parts)
+    def __init__(self, param: str | None, problem: str, *more: str) -> None:
+        super().__init__(param, problem, *more)
         self.param = param
-        self.parts = parts
+        self.parts = (problem, *more)
 
     @property
     def problem(self) -> str:

@@ -35,11 +35,11 @@ class HttpError(TokenloomError):
 
 
 class NotFoundError(RequestError):
-    """A field names something that is not here."""
+    """A field or a path names something that is not here."""
 
     status = 404
 
-    def __init__(self, param: str, problem: str, *, code: str = "not_found") -> None:
+    def __init__(self, param: str | None, problem: str, *, code: str = "not_found") -> None:
         super().__init__(param, problem)
         self.code = code
 

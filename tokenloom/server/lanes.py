@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -17,6 +18,7 @@ from tokenloom.errors import UnavailableError
 
 T = TypeVar("T")
 
+_SIZES = (2**14, 2**17, 2**20)  # the most bytes of a small, a medium and a large body
 _BULK_NICENESS = 10
 _BULK_REST = 3  # times the processor time of its last piece of work
 _LONGEST_REST = 0.5
@@ -81,16 +83,16 @@ class Lanes:
     def __init__(self) -> None:
         large, huge = BulkLane("large"), BulkLane("huge")
         # A constraint of a few bytes can be slow to compile, so plain requests do not share threads with those.
-        self._by_size: list[tuple[float, Lane, Lane]] = [
-            (2**14, Lane("small", 4), Lane("small-compile", 8)),
-            (2**17, Lane("medium", 1), Lane("medium-compile", 8)),
-            (2**20, large, large),
-            (float("inf"), huge, huge),
+        self._by_size = [
+            (Lane("small", 4), Lane("small-compile", 8)),
+            (Lane("medium", 1), Lane("medium-compile", 8)),
+            (large, large),
+            (huge, huge),
         ]
-        self._all = {lane for _, *lanes in self._by_size for lane in lanes}
+        self._all = {lane for pair in self._by_size for lane in pair}
 
     def pick(self, body_bytes: int, *, compiles: bool = False) -> Lane:
-        return next(second if compiles else first for most, first, second in self._by_size if body_bytes <= most)
+        return self._by_size[bisect_left(_SIZES, body_bytes)][compiles]
 
     @property
     def idle(self) -> bool:

@@ -121,6 +121,7 @@ def warm_up(runtime: "Runtime") -> None:
     sys.setswitchinterval(0.0005)
     gc.collect()
     gc.freeze()
+    gc.set_threshold(5000)  # at the default of 700, one step's outputs are enough to start a collection
 
 
 def warn_if_exposed(address: str, service: Service) -> None:

@@ -131,3 +131,14 @@ class ErrorDetail(BaseModel):
 
 class ErrorAnswer(BaseModel):
     error: ErrorDetail
+
+
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicErrorAnswer(BaseModel):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+    request_id: str | None

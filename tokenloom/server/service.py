@@ -23,6 +23,7 @@ from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
 from tokenloom.server.lanes import Lanes
 from tokenloom.server.metrics import Metrics
+from tokenloom.server.store import Store
 
 if TYPE_CHECKING:
     from tokenloom.runtime import Runtime
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
+_SECONDS_A_WRITE = 50e-6  # a few times what a write to a socket costs the host
 _STALL_SHARE = 0.1  # of --step-timeout
 
 
@@ -40,6 +43,7 @@ class Service:
         self.keys = Keys(config)
         self.metrics = Metrics(self.keys)
         self.lanes = Lanes()
+        self.store = Store()
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
         self._runtime: Runtime | None = None
@@ -97,10 +101,11 @@ class Service:
         return await self.lanes.pick(current_ticket.get().body_bytes).run(work)
 
     async def start(
-        self, places: int, build: Callable[[], list[Request]], timeout: float | None = None, n: int = 1
+        self, places: int, build: Callable[[], list[Request]], timeout: float | None = None, *, n: int = 1, plain: bool = False
     ) -> Job:
-        """Take `places` in the queue for the requests that `build` makes off the event loop, `n` for each prompt.
+        """Take `places` in the queue for the requests that `build` makes, `n` for each prompt.
 
+        `build` runs off the event loop, unless the body is tiny and the prompt `plain`, with no template to render.
         Every refusal is raised from here.
         """
         self.check_ready()
@@ -113,7 +118,8 @@ class Service:
         late = f"The request passed its deadline of {limit:g} s."
         try:
             async with asyncio.timeout(ticket.arrived + limit - time.monotonic()):
-                sequences = await self._prepare(runtime.intake, build, ticket)
+                inline = plain and places == 1 and ticket.body_bytes <= _TINY_BODY
+                sequences = await self._prepare(runtime.intake, build, ticket, inline)
         except TimeoutError:
             raise DeadlineError(late) from None
         job = Job(sequences, n, self.metrics, key)
@@ -151,15 +157,15 @@ class Service:
         worker.end("The server is shutting down.")
         self.lanes.close()
 
-    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket) -> list[Sequence]:
+    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket, inline: bool) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:
-            return [each if each.constrained else intake.prepare(each, ticket.arrived) for each in build()]
+            return [each if each.constrained or each.token_healing else intake.prepare(each, ticket.arrived) for each in build()]
 
         # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
         compiler = self.lanes.pick(ticket.body_bytes, compiles=True)
         return [
             await compiler.run(partial(intake.prepare, each, ticket.arrived)) if isinstance(each, Request) else each
-            for each in await self.offload(prepare_plain)
+            for each in (prepare_plain() if inline else await self.offload(prepare_plain))
         ]
 
     def _wake(self, outputs: list[Output]) -> None:
@@ -171,7 +177,11 @@ class Service:
                 self._loop.call_soon_threadsafe(self._dispatch)
 
     def _dispatch(self) -> None:
-        """Hand out the outputs of the steps since the last call. A stream gets one write, however many there were."""
+        """Hand out the outputs of the steps since the last call. A stream gets one write, however many there were.
+
+        Writes take the interpreter from the worker, so their rate is bounded. With 100 streams that is a round every
+        5 ms, and only steps that are quicker than that share a round.
+        """
         self._dispatch_due = False
         grown: dict[Job, None] = {}
         for _ in range(len(self._steps)):
@@ -183,9 +193,12 @@ class Service:
                     tokens += len(output.token_ids)
                     grown[job] = None
             self.metrics.stepped(now, tokens, previous)
-        for job in grown:
-            if job.on_output and not job.over:
-                job.on_output()
+        streams = [job.on_output for job in grown if job.on_output and not job.over]
+        if (pause := len(streams) * _SECONDS_A_WRITE) >= 0.001:  # the event loop's timers are no finer
+            self._dispatch_due = True
+            self._loop.call_later(pause, self._dispatch)
+        for write in streams:
+            write()
 
 
 async def _service(request: fastapi.Request) -> Service:

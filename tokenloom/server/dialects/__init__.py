@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 
-from tokenloom.server.dialects.openai import routes, tokenizer
+from tokenloom.server.dialects.anthropic import routes as anthropic
+from tokenloom.server.dialects.anthropic.answers import AnthropicErrors
+from tokenloom.server.dialects.openai import routes as openai
+from tokenloom.server.dialects.openai import tokenizer
+from tokenloom.server.dialects.responses import routes as responses
+from tokenloom.server.dialects.responses.answers import ResponsesErrors
 from tokenloom.server.errors import ErrorFormat
 
-ROUTERS = (routes.router, tokenizer.router)
+ROUTERS = (openai.router, tokenizer.router, responses.router, anthropic.router)
 
 
 def error_format(path: str, headers: Mapping[str, str], request_id: str | None = None) -> ErrorFormat:
-    """The errors that this request's client expects."""
-    return ErrorFormat(request_id)
+    """The errors that this request's client expects. Anthropic's SDKs also call /v1/models, and say who they are."""
+    if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in headers):
+        return AnthropicErrors(request_id)
+    return ResponsesErrors(request_id) if path.startswith("/v1/responses") else ErrorFormat(request_id)

@@ -1,20 +1,25 @@
 """From a dialect's body to the engine's requests, and from the engine's refusals back to the body's field names."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
+from tokenloom.chat import Conversation, Turn
 from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.intake import random_seed
+from tokenloom.engine.output import Finish
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.events import Json
 from tokenloom.server.job import Job
 from tokenloom.server.schemas import SamplingBody
 from tokenloom.server.service import Service
+
+MAY_STREAM: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI document
 
 
 class DialectBody(SamplingBody):
@@ -43,7 +48,7 @@ class DialectBody(SamplingBody):
 class Translation:
     """`fields` become the engine's Request. `names` are the body's names for them, where those differ."""
 
-    def __init__(self, body: DialectBody, service: Service, n: int = 1) -> None:
+    def __init__(self, body: DialectBody, service: Service, n: int = 1, names: Mapping[str, str] | None = None) -> None:
         adapter = service.adapter_for(body.model)
         self.runtime = service.runtime
         self.runtime.require("generate")
@@ -52,14 +57,22 @@ class Translation:
         self.model = adapter or service.model_name
         self.fields = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
         self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None}
-        self.names: dict[str, str] = {}
-        self.constrain(body.constraints())
+        self.names = dict(names or {})
+        self._constrain(body.constraints())
 
     def set(self, field: str, value: Any, name: str) -> None:
         """Fill the Request's `field` on behalf of the body's field `name`."""
         self.fields[field], self.names[field] = value, name
 
-    def constrain(self, constraints: dict[str, Constraint]) -> None:
+    def limit(self, tokens: int | None, name: str) -> None:
+        """End the answer after so many tokens or where the context does, whichever is sooner."""
+        if tokens is not None and tokens > 0:
+            self.set("default_max_length", tokens, name)
+        else:
+            self.fields["default_max_length"] = None
+            self.set("max_length", tokens, name)
+
+    def _constrain(self, constraints: dict[str, Constraint]) -> None:
         if len(constraints) > 1:
             first, second, *_ = constraints
             raise RequestError(second, "cannot be combined with ", FieldName(first), "; give at most one constraint.")
@@ -85,10 +98,28 @@ class Translation:
                 request, prompt=self.runtime.intake.tokenize(prompt, self.body.add_special_tokens is not False)
             )
 
-        return await self._start(len(prompts), lambda: list(map(tokenized, prompts)))
+        return await self._start(len(prompts), lambda: list(map(tokenized, prompts)), plain=True)
 
-    async def _start(self, count: int, make: Callable[[], list[Request]]) -> Job:
-        """`make` runs off the event loop, and gives a request for each of `count` prompts."""
+    async def chat(self, conversation: Callable[[], Conversation]) -> tuple[Job, Turn]:
+        """Queue n answers to a conversation, which is put together off the event loop."""
+        turns: list[Turn] = []
+        self.fields.pop("add_special_tokens", None)  # the conversation has it
+
+        def make() -> list[Request]:
+            turns.append(self.runtime.chat.prepare(conversation(), **self.fields))
+            return [turns[0].request]
+
+        return await self._start(1, make), turns[0]
+
+    async def count(self, conversation: Callable[[], Conversation]) -> int:
+        """The tokens of a conversation's prompt."""
+        try:
+            return await self.service.offload(lambda: len(self.runtime.chat.encode(conversation())))
+        except RequestError as error:
+            raise error.renamed(self.names) from None
+
+    async def _start(self, count: int, make: Callable[[], list[Request]], plain: bool = False) -> Job:
+        """`make` gives a request for each of `count` prompts."""
         blamed = self.names["n"] = "prompt" if count > self.n else "n"
         if (answers := count * self.n) > LIMITS["answers"]:
             raise RequestError(blamed, f"asks for {answers:,} answers, and at most {LIMITS['answers']:,} are allowed.")
@@ -103,8 +134,14 @@ class Translation:
             return [choice for request in make() for choice in choices(request)]
 
         try:
-            job = await self.service.start(answers, build, self.body.timeout, self.n)
+            job = await self.service.start(answers, build, self.body.timeout, n=self.n, plain=plain)
         except RequestError as error:
             raise error.renamed(self.names) from None
         job.names = self.names
         return job
+
+
+def finish_extras(finish: Finish) -> Json:
+    """Fields of our own that every dialect adds to its answer, when there is something to say."""
+    extras: Json = {"steered": finish.steered, "warnings": list(finish.warnings)}
+    return {name: value for name, value in extras.items() if value}

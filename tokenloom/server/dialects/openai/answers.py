@@ -3,41 +3,54 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from fastapi import Response
 
-from tokenloom.engine.output import Finish, Output
-from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody, StreamOptions
-from tokenloom.server.dialects.openai.calls import Reader
+from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
+from tokenloom.engine.output import Output
+from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
-from tokenloom.server.events import DONE, event
+from tokenloom.server.dialects.translation import finish_extras
+from tokenloom.server.events import DONE, Json, encode, event
 from tokenloom.server.job import Job
 from tokenloom.server.responses import EventResponse, WholeResponse
 
-Json = dict[str, Any]
+_GAP = secrets.token_hex(16)  # stands for the text, in a chunk that is written once and used for every token
 
 
 class TextChoice:
+    """Writes one answer of a completion."""
+
+    reasoning_tokens = 0
+
     def __init__(self, index: int, echo: str, scores: TextScores | None) -> None:
         self._index, self._echo, self._scores = index, echo, scores
 
     def whole(self, output: Output) -> Json:
         text, self._echo = self._echo + output.text, ""
-        logprobs = self._scores and self._scores.write(output)
-        return {"index": self._index, "text": text, "logprobs": logprobs, **_ending(output.finish)}
+        choice = self.plain(text) | {"logprobs": self._scores and self._scores.write(output)}
+        if finish := output.finish:
+            choice |= {"finish_reason": finish.finish_reason, "seed": finish.seed}
+        return choice
 
-    def chunk(self, output: Output) -> Json | None:
-        return self.whole(output) if output.text or output.finish or self._echo or self._scores else None
+    def chunk(self, output: Output) -> Json | str:
+        """What the output adds, or only its text if that is all."""
+        return self.whole(output) if output.finish or self._echo or self._scores else output.text
+
+    def plain(self, text: str) -> Json:
+        return {"index": self._index, "text": text, "logprobs": None, "finish_reason": None}
 
 
 class ChatChoice:
-    def __init__(self, index: int, reader: Reader | None, scores: ChatScores | None) -> None:
-        self._index, self._reader, self._scores = index, reader, scores
-        self._called = False
+    """Writes one answer of a chat."""
+
+    def __init__(self, index: int, reader: Reader, may_call: bool, scores: ChatScores | None) -> None:
+        self._index, self._reader, self._may_call, self._scores = index, reader, may_call, scores
+        self._calls = 0
+        self.reasoning_tokens = 0
 
     def whole(self, output: Output) -> Json:
-        choice = self._write(output)
+        choice = self._write(self._reader.read(output), output)
         message = choice["message"] = {"role": "assistant", "content": None, "refusal": None} | choice.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -45,83 +58,129 @@ class ChatChoice:
 
     def opening(self) -> Json:
         """A chunk of its own, since OpenAI's SDK counts the log-probabilities of a first chunk twice."""
-        delta = {"role": "assistant", "content": None if self._reader else ""}
+        return self.plain("") | {"delta": {"role": "assistant", "content": None if self._may_call else ""}}
+
+    def chunk(self, output: Output) -> Json | str:
+        """What the output adds, or only its text if that is all."""
+        events = self._reader.read(output)
+        if not self._scores:
+            if not events:
+                return ""
+            if len(events) == 1 and isinstance(events[0], Text):
+                return events[0].text
+        return self._write(events, output)
+
+    def plain(self, text: str) -> Json:
+        delta = {"content": text} if text else {}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def chunk(self, output: Output) -> Json | None:
-        choice = self._write(output)
-        return choice if choice["delta"] or output.finish or self._scores else None
+    def _write(self, events: list[Event], output: Output) -> Json:
+        choice = self.plain("") | {"logprobs": self._scores and self._scores.write(output)}
+        delta: Json = choice["delta"]
+        for each in events:
+            match each:
+                case Text(text):
+                    delta["content"] = delta.get("content", "") + text
+                case Reasoning(text):
+                    delta["reasoning_content"] = delta.get("reasoning_content", "") + text
+                case ToolCall():
+                    self._add_call(delta.setdefault("tool_calls", []), each)
+                case End() if output.finish:
+                    choice |= {"finish_reason": each.reason, "seed": output.finish.seed}
+                    self.reasoning_tokens = each.reasoning_tokens
+                    if not self._calls:
+                        delta.setdefault("content", "")
+        return choice
 
-    def _write(self, output: Output) -> Json:
-        delta: Json = {}
-        text, calls = self._reader.read(output.text, output.finish is not None) if self._reader else (output.text, [])
-        if calls:
-            delta["tool_calls"], self._called = calls, True
-        if text or (output.finish and not self._called):
-            delta["content"] = text
-        logprobs = self._scores and self._scores.write(output)
-        return {"index": self._index, "delta": delta, "logprobs": logprobs, **_ending(output.finish, self._called)}
-
-
-def _ending(finish: Finish | None, called: bool = False) -> Json:
-    if finish is None:
-        return {"finish_reason": None}
-    reason = "tool_calls" if called and finish.finish_reason == "stop" else finish.finish_reason
-    return {"finish_reason": reason, "seed": finish.seed} | ({"steered": True} if finish.steered else {})
-
-
-class Tally:
-    """A request's usage so far. A prompt counts once, however many answers it has."""
-
-    def __init__(self, job: Job, n: int) -> None:
-        self._n = n
-        self._prompt, self._new, self._cached = sum(map(len, job.prompts[::n])), 0, 0
-
-    def add(self, index: int, output: Output) -> None:
-        self._new += len(output.token_ids)
-        if output.finish and index % self._n == 0:
-            self._cached += output.finish.usage.cached_tokens
-
-    def as_json(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt,
-            "completion_tokens": self._new,
-            "total_tokens": self._prompt + self._new,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
+    def _add_call(self, calls: list[Json], piece: ToolCall) -> None:
+        if piece.index == self._calls:
+            self._calls += 1
+            function = {"name": piece.name, "arguments": ""}
+            calls.append({"index": piece.index, "id": piece.id, "type": "function", "function": function})
+        elif not calls:
+            calls.append({"index": piece.index, "function": {"arguments": ""}})
+        calls[-1]["function"]["arguments"] += piece.arguments
 
 
-def respond(job: Job, body: OpenAIBody, model: str, choices: Sequence[TextChoice | ChatChoice]) -> Response:
-    """`choices` write the job's answers, one each."""
-    prefix, kind = "cmpl", "text_completion"
-    if isinstance(body, ChatBody):
-        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-    head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
-    tally, options = Tally(job, body.n or 1), body.stream_options or StreamOptions.model_construct()
+class Writer:
+    """Writes a job's answers, with one of `choices` for each."""
 
-    def whole(answers: list[Output]) -> Json:
+    def __init__(self, job: Job, body: OpenAIBody, model: str, choices: Sequence[TextChoice | ChatChoice]) -> None:
+        self._job, self._body, self._choices = job, body, choices
+        self._is_chat = isinstance(body, ChatBody)
+        prefix, kind = "cmpl", "text_completion"
+        if self._is_chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head: Json = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
+        self._head |= {"created": int(time.time()), "model": model}
+        options = body.stream_options
+        self._usage_at_end = bool(options and options.include_usage)
+        self._usage_throughout = bool(options and options.continuous_usage_stats)
+        self._only_text = not (self._usage_throughout or body.return_token_ids)
+        self._frames: dict[int, list[bytes]] = {}  # for each answer, a chunk's bytes before and after its text
+        self._unsent_prompts = dict(enumerate(job.prompts)) if body.return_token_ids else {}
+        self._opened = not self._is_chat
+        self._new_tokens = self._cached_tokens = 0
+
+    def respond(self) -> Response:
+        if self._body.stream:
+            return EventResponse(self._job, self._write, self._end)
+        return WholeResponse(self._job, self._whole)
+
+    def _whole(self, answers: list[Output]) -> Json:
+        whole: Json = {**self._head, "choices": []}
         for index, answer in enumerate(answers):
-            tally.add(index, answer)
-        written = [choice.whole(answer) for choice, answer in zip(choices, answers, strict=True)]
-        return {**head, "choices": written, "usage": tally.as_json()}
+            self._new_tokens += len(answer.token_ids)
+            self._add_choice(whole, self._choices[index].whole(answer), answer)
+        return whole | {"usage": self._usage()}
 
-    def chunk(choice: Json) -> Json:
-        written: Json = {**head, "choices": [choice]}
-        if options.include_usage or options.continuous_usage_stats:
-            written["usage"] = tally.as_json() if options.continuous_usage_stats else None
-        return written
+    def _write(self, index: int, output: Output) -> bytes:
+        if not self._opened:  # only now, because some clients time the first token by the first chunk
+            return self._open() + self._write(index, output)
+        self._new_tokens += len(output.token_ids)
+        written = self._choices[index].chunk(output)
+        if not isinstance(written, str):
+            return self._chunk(written, output)
+        if not (written or self._body.return_token_ids):
+            return b""
+        if not self._only_text:
+            return self._chunk(self._choices[index].plain(written), output)
+        if index not in self._frames:
+            self._frames[index] = self._chunk(self._choices[index].plain(_GAP)).split(encode(_GAP))
+        return encode(written).join(self._frames[index])
 
-    # These wait for the first output, because some clients time the first token by the first chunk.
-    openings = [choice.opening() for choice in choices if isinstance(choice, ChatChoice)]
+    def _open(self) -> bytes:
+        self._opened = True
+        return b"".join(self._chunk(choice.opening()) for choice in self._choices if isinstance(choice, ChatChoice))
 
-    def write(index: int, output: Output) -> bytes:
-        events = b"".join(event(chunk(opening)) for opening in openings)
-        openings.clear()
-        tally.add(index, output)
-        written = choices[index].chunk(output)
-        return events + event(chunk(written)) if written else events
+    def _end(self) -> bytes:
+        return event({**self._head, "choices": [], "usage": self._usage()}) + DONE if self._usage_at_end else DONE
 
-    def end() -> bytes:
-        return event({**head, "choices": [], "usage": tally.as_json()}) + DONE if options.include_usage else DONE
+    def _chunk(self, choice: Json, output: Output | None = None) -> bytes:
+        chunk: Json = {**self._head, "choices": []}
+        self._add_choice(chunk, choice, output)
+        if self._usage_at_end or self._usage_throughout:
+            chunk["usage"] = self._usage() if self._usage_throughout else None
+        return event(chunk)
 
-    return EventResponse(job, write, end) if body.stream else WholeResponse(job, whole)
+    def _add_choice(self, answer: Json, choice: Json, output: Output | None) -> None:
+        answer["choices"].append(choice)
+        if prompt := self._unsent_prompts.pop(choice["index"], None):  # these stand where vLLM puts them
+            (answer if self._is_chat else choice)["prompt_token_ids"] = prompt
+        if output and self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        if output and (finish := output.finish):
+            choice |= finish_extras(finish)
+            if "warnings" in choice:
+                answer["warnings"] = choice.pop("warnings")
+            if choice["index"] % (self._body.n or 1) == 0:  # a prompt counts once, however many answers it has
+                self._cached_tokens += finish.usage.cached_tokens
+
+    def _usage(self) -> Json:
+        prompt, new = self._job.prompt_tokens, self._new_tokens
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        usage["prompt_tokens_details"] = {"cached_tokens": self._cached_tokens}
+        if self._is_chat:
+            reasoning = sum(choice.reasoning_tokens for choice in self._choices)
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
+from tokenloom.chat import Conversation
 from tokenloom.chat.messages import LIMITS
-from tokenloom.chat.template import Chat
 from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
@@ -142,25 +142,25 @@ class CompletionBody(OpenAIBody):
         return list(self.prompt) if several else [self.prompt]
 
 
-class Conversation(Body):
-    """What a chat template is given. The engine checks the messages and tools, for Python's callers too."""
+class TurnFields(Body):
+    """What goes into a chat's prompt, beside its messages. `chat` checks the values, for Python's callers too."""
 
     tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = Field(None, description="none, auto, required, or a tool by name.")
+    parallel_tool_calls: bool | None = Field(None, description="false allows at most one call.")
+    reasoning_effort: str | None = Field(None, description="From none, which asks for the least, to max.")
+    thinking_token_budget: int | None = Field(None, description="Most tokens of reasoning.")
     add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. True if left out.")
     continue_final_message: bool | None = Field(None, description="Go on with the last message.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the template.")
+    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: to a prompt, not a chat.")
 
-    def encode(self, chat: Chat, messages: list[dict[str, Any]]) -> list[int]:
-        return chat.encode(
-            messages,
-            self.tools,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=bool(self.continue_final_message),
-            variables=self.chat_template_kwargs,
-        )
+    def conversation(self, messages: list[dict[str, Any]]) -> Conversation:
+        given = {name: value for name in TurnFields.model_fields if (value := getattr(self, name)) is not None}
+        return Conversation(messages=messages, **given)
 
 
-class ChatBody(Conversation, OpenAIBody):
+class ChatBody(TurnFields, OpenAIBody):
     model_config = ConfigDict(
         extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
     )
@@ -169,5 +169,3 @@ class ChatBody(Conversation, OpenAIBody):
     max_completion_tokens: int | None = Field(None, description="Most new tokens. Left out: what the context holds.")
     logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
     top_logprobs: int | None = Field(None, description="Alternatives to list for each token.")
-    tool_choice: str | dict[str, Any] | None = Field(None, description="none, auto, required, or a tool by name.")
-    parallel_tool_calls: bool | None = Field(None, description="false allows at most one call.")

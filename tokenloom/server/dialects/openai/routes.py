@@ -5,23 +5,19 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tokenloom.chat.template import CALL_END
-from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError
-from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, respond
+from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, Writer
 from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
-from tokenloom.server.dialects.openai.tools import ToolUse
-from tokenloom.server.dialects.translation import Translation
+from tokenloom.server.dialects.translation import MAY_STREAM, Translation
 from tokenloom.server.service import Service, TheService
 
 router = APIRouter(prefix="/v1")
 
-_ANSWER: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 _STARTED = datetime.now(UTC)
 
 
-@router.post("/completions", responses=_ANSWER)
+@router.post("/completions", responses=MAY_STREAM)
 async def completions(body: CompletionBody, service: TheService) -> Response:
     """Continue one prompt or several."""
     translation, vocabulary = _translation(body, service), service.runtime.vocabulary
@@ -37,10 +33,10 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
         TextChoice(index, echoes[index // n], TextScores(vocabulary, tokens, echoes[index // n]) if scored else None)
         for index, tokens in enumerate(job.prompts)
     ]
-    return respond(job, body, translation.model, choices)
+    return Writer(job, body, translation.model, choices).respond()
 
 
-@router.post("/chat/completions", responses=_ANSWER)
+@router.post("/chat/completions", responses=MAY_STREAM)
 async def chat_completions(body: ChatBody, service: TheService) -> Response:
     """Write the assistant's next turn."""
     translation, runtime = _translation(body, service), service.runtime
@@ -53,20 +49,10 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
     translation.fields |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
     translation.fields["default_max_length"] = None
     translation.names["prompt"] = "messages"
-    tools = ToolUse(body)
-
-    def prompts() -> list[Request]:
-        translation.fields |= dict.fromkeys(("json_schema", "regex", "choice", "grammar"))
-        translation.constrain(tools.constraints(runtime.chat, body.constraints()))
-        if tools.mode == "auto" and not tools.parallel:
-            stop = translation.fields["stop"] or []
-            translation.fields["stop"] = [*([stop] if isinstance(stop, str) else stop), CALL_END]
-        return [Request(prompt=body.encode(runtime.chat, body.messages), **translation.fields)]
-
-    job = await translation._start(1, prompts)
+    job, turn = await translation.chat(lambda: body.conversation(body.messages))
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None
-    choices = [ChatChoice(index, tools.reader(), scores) for index in range(translation.n)]
-    return respond(job, body, translation.model, choices)
+    choices = [ChatChoice(index, turn.reader(), turn.may_call, scores) for index in range(translation.n)]
+    return Writer(job, body, translation.model, choices).respond()
 
 
 @router.get("/models")

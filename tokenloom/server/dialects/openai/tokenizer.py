@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tokenloom.chat.messages import LIMITS
 from tokenloom.errors import RequestError
-from tokenloom.server.dialects.openai.bodies import Conversation
+from tokenloom.server.dialects.openai.bodies import TurnFields
 from tokenloom.server.responses import json_response
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService
@@ -15,11 +15,10 @@ from tokenloom.server.service import TheService
 router = APIRouter()
 
 
-class TokenizeBody(Conversation):
+class TokenizeBody(TurnFields):
     model: str | None = None
     prompt: str | None = Field(None, max_length=LIMITS["characters"], description="May be longer than the context.")
     messages: list[dict[str, Any]] | None = Field(None, description="In place of prompt.")
-    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: only to a prompt.")
     return_token_strs: bool | None = Field(None, description="Add each token's name in the vocabulary.")
 
 
@@ -39,11 +38,10 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
 
     def work() -> Response:
         if body.prompt is None:
-            tokens, start = body.encode(runtime.chat, body.messages or []), vocabulary.start_tokens
-            tokens = start + tokens if body.add_special_tokens and tokens[: len(start)] != start else tokens
+            tokens = runtime.chat.encode(body.conversation(body.messages or []))
         else:
-            for name in Conversation.model_fields:
-                if getattr(body, name):
+            for name in TurnFields.model_fields:
+                if getattr(body, name) and name != "add_special_tokens":
                     raise RequestError(name, "applies to messages, not to a prompt.")
             tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
         names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None

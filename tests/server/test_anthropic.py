@@ -1,0 +1,216 @@
+"""Anthropic's Messages API, checked against its SDK's own types and against chat completions."""
+
+from typing import Literal
+
+import anthropic
+import pydantic
+import pytest
+from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamEvent
+
+from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, named_events, serving_sdk, writing
+from tests.server.watching import braked
+from tests.tiny import END
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Rome", "Zürich"]}}, "required": ["city"]}
+CACHED = {"cache_control": {"type": "ephemeral"}}
+TOOLS = [{"name": "weather", "description": "Today's.", "input_schema": CITY} | CACHED]
+CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_call>'
+TURN = f"<think>Hm, é.</think>Let me see.{CALL}{CALL}"
+BODY = {"model": MODEL, "messages": HI, "max_tokens": 300}
+LETTERS = {str(token): 100 for token in range(64, 90)}
+EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
+
+
+@pytest.fixture(scope="module")
+def served(tiny_llama):
+    with serving_sdk(tiny_llama, {"api_key": "none"}, chat_template=THINKING_TEMPLATE) as served:
+        served.client.headers["x-api-key"] = "none"
+        options = {"max_retries": 0, "timeout": 120, "http_client": anthropic.DefaultHttpxClient(trust_env=False)}
+        with anthropic.Anthropic(base_url=served.url, api_key="none", **options) as served.anthropic:
+            yield served
+
+
+def create(served, **fields):
+    return served.anthropic.messages.create(**BODY | fields)
+
+
+def post(served, **body):
+    return served.client.post("/v1/messages", json=BODY | body)
+
+
+def prompt_tokens(message):
+    return message.usage.input_tokens + message.usage.cache_read_input_tokens
+
+
+def gist(message):
+    blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
+    return blocks, message.stop_reason, message.stop_sequence, prompt_tokens(message), message.usage.output_tokens
+
+
+def answer(served, **fields):
+    """A message, which must be the same plain and as the SDK gathers a stream."""
+    plain = create(served, **fields)
+    with served.anthropic.messages.stream(**BODY | fields) as stream:
+        assert gist(stream.get_final_message()) == gist(plain)
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("text", "limit", "kinds", "reason"),
+    [
+        ("Hello 🦩", 300, ["text"], "end_turn"),
+        ("", 300, [], "end_turn"),
+        (TURN, 300, ["thinking", "text", "tool_use", "tool_use"], "tool_use"),
+        (TURN, 10, ["thinking"], "max_tokens"),
+        (CALL, 56, ["tool_use"], "max_tokens"),
+    ],
+)
+def test_a_stream_is_the_plain_message_in_the_sdks_own_types(served, text, limit, kinds, reason):
+    fields = {"tools": TOOLS, "max_tokens": limit}
+    with writing(served, text):
+        message = answer(served, **fields)
+        Message.model_validate(post(served, **fields).json(), strict=True)
+        events = named_events(post(served, **fields, stream=True).text)
+    assert ([block.type for block in message.content], message.stop_reason) == (kinds, reason)
+    outline = [(EVENT.validate_python(e, strict=True).type, e.get("index")) for e in events]
+    blocks = [(f"content_block_{edge}", index) for index in range(len(kinds)) for edge in ("start", "stop")]
+    expected = [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
+    assert [each for each in outline if each[0] != "content_block_delta"] == expected
+
+
+def test_a_message_has_the_text_and_usage_of_the_same_chat(served):
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    chat = served.sdk.chat.completions.create(model=MODEL, messages=messages, seed=3, max_tokens=20, temperature=0.7)
+    system = [{"type": "text", "text": "Be brief."} | CACHED]
+    hints = {"metadata": {"user_id": "a"}, "service_tier": "auto"} | CACHED
+    message = answer(served, system=system, max_tokens=20, extra_body={"seed": 3, "temperature": 0.7}, **hints)
+    assert (message.content[0].text, message.usage.output_tokens) == (chat.choices[0].message.content, 20)
+    counted = served.anthropic.messages.count_tokens(model=MODEL, messages=HI, system="Be brief.")
+    assert counted.input_tokens == prompt_tokens(message) == chat.usage.prompt_tokens
+    assert message.usage.cache_read_input_tokens > 0 and message._request_id
+
+
+@pytest.mark.parametrize("display", ["summarized", "omitted"])
+def test_a_turn_sent_back_gives_the_prompt_of_the_same_chat_and_hits_the_cache(served, display):
+    with writing(served, TURN):
+        first = answer(served, tools=TOOLS, thinking={"type": "adaptive", "display": display})
+    thinking, _, *calls = first.content
+    assert thinking.thinking == ("" if display == "omitted" else "Hm, é.") and calls[0].input == {"city": "Zürich"}
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"} for call in calls]
+    history = [*HI, {"role": "assistant", "content": first.content}]
+    history += [{"role": "user", "content": [*results, {"type": "text", "text": "Well?"}]}]
+    turn = {"role": "assistant", "reasoning_content": "Hm, é.", "content": "Let me see."}
+    turn["tool_calls"] = [{"id": c.id, "function": {"name": "weather", "arguments": c.input}} for c in calls]
+    messages = [*HI, turn, *({"role": "tool", "tool_call_id": c.id, "content": "Sunny"} for c in calls)]
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Today's.", "parameters": CITY}}]
+    with writing(served, "Fine.") as prompts:
+        second = create(served, messages=history, tools=TOOLS)
+        served.sdk.chat.completions.create(
+            model=MODEL, messages=[*messages, {"role": "user", "content": "Well?"}], tools=tools
+        )
+    assert prompts[0] == prompts[1] and TURN in prompts[0]
+    assert second.usage.cache_read_input_tokens > prompt_tokens(first) + first.usage.output_tokens - 17
+
+
+def test_history_from_elsewhere_is_accepted_and_no_text_is_dropped(served):
+    document = {"type": "document", "title": "two", "source": {"type": "text", "media_type": "text/plain", "data": "three"}}
+    found = {"type": "search_result", "title": "six", "source": "seven", "content": [{"type": "text", "text": "eight"}]}
+    searched = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "four"}}
+    result = {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"title": "five"}]}
+    called = {"type": "tool_use", "id": "t", "name": "gone", "input": {}}
+    messages = [
+        {"role": "user", "content": "one"},
+        {"role": "user", "content": [document]},
+        {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, searched, result, called]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": [found], "is_error": True}]},
+    ]
+    with writing(served, "") as prompts:
+        create(served, messages=messages)
+    words = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
+    assert sorted(words, key=prompts[0].rindex) == words and prompts[0].count("user:") == 1
+
+
+def test_an_answer_goes_on_with_the_assistants_last_message(served):
+    with writing(served, " is 4") as prompts:
+        message = create(served, messages=[*HI, {"role": "assistant", "content": "The sum"}])
+    assert prompts[0].endswith("assistant:The sum") and message.content[0].text == " is 4"
+
+
+def test_a_stop_sequence_ends_the_answer_and_is_named(served):
+    fields = {"max_tokens": 40, "extra_body": {"seed": 1, "logit_bias": LETTERS}}
+    whole = create(served, **fields).content[0].text
+    message = answer(served, stop_sequences=["!!", whole[20:25]], **fields)
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (whole[:20], "stop_sequence", whole[20:25])
+
+
+def test_the_sdk_gets_a_typed_output_and_a_forced_call(served):
+    class Order(pydantic.BaseModel):
+        paid: bool
+        status: Literal["open", "closed"]
+
+    quick = {"thinking": {"type": "disabled"}, "extra_body": {"seed": 0}}
+    assert isinstance(served.anthropic.messages.parse(output_format=Order, **BODY, **quick).parsed_output, Order)
+    for choice in ({"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "weather"}):
+        message = answer(served, tools=TOOLS, tool_choice=choice, **quick)
+        [call] = message.content
+        assert (message.stop_reason, call.name) == ("tool_use", "weather") and call.input["city"] in ("Rome", "Zürich")
+
+
+def test_a_limit_past_the_context_ends_with_it_and_a_longer_prompt_gets_the_protocols_words(served):
+    nearly = [{"role": "user", "content": "a" * 990}]
+    message = create(served, messages=nearly, max_tokens=32_000, extra_body={"logit_bias": {END: -100}})
+    assert prompt_tokens(message) + message.usage.output_tokens == 1024
+    assert message.stop_reason == "model_context_window_exceeded"
+    over = [{"role": "user", "content": "a" * 1100}]
+    count = served.anthropic.messages.count_tokens(model=MODEL, messages=over).input_tokens
+    with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {count} tokens > 1024 maximum"):
+        create(served, messages=over)
+
+
+def test_errors_have_the_protocols_shape_before_a_stream_and_in_one(served):
+    with braked(served):
+        failures = [
+            served.client.post("/v1/messages", json=BODY, headers={"x-api-key": "wrong"}),
+            served.client.post("/v1/messages", content=b"{"),
+            served.client.post("/v1/messages/batches", json={}),
+            post(served, model="other"),
+            post(served, timeout=0.05),
+        ]
+        with pytest.raises(anthropic.APIStatusError, match="deadline"):
+            list(create(served, stream=True, extra_body={"timeout": 0.3}))
+    assert [(each.status_code, ErrorResponse.model_validate(each.json()).error.type) for each in failures] == [
+        (401, "authentication_error"),
+        (400, "invalid_request_error"),
+        (404, "not_found_error"),
+        (404, "not_found_error"),
+        (408, "timeout_error"),
+    ]
+
+
+def test_the_sdk_lists_the_model(served):
+    [model] = served.anthropic.models.list()
+    assert ModelInfo.model_validate(model.to_dict()).id == MODEL
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0]: a tool of type 'web_search_20250305'"),
+        ({"tools": [{"name": "f"}]}, "input_schema"),
+        ({"tool_choice": {"type": "tool", "name": "other"}, "tools": TOOLS}, "one of the tools"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0]: this block"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": []}, "at least one"),
+        ({"max_tokens": None}, "an integer"),
+        ({"stop_sequences": [""]}, "empty"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
+        ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "pony"}}}}, "type"),
+        ({"mcp_servers": [{"type": "url"}]}, "not supported"),
+        ({"n": 2}, "not a field"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(served, fields, problem):
+    response = post(served, **fields, stream=True)
+    assert response.status_code == 400, response.text
+    message = response.json()["error"]["message"]
+    assert message.startswith(next(iter(fields))) and problem in message
