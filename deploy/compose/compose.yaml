@@ -3,14 +3,19 @@
 name: tokenloom
 
 services:
-  tokenloom:
+  tokenloom: &server
     image: tokenloom:cpu
     build:
       context: ../..
       target: cpu
     environment:
       - TOKENLOOM_MODEL
-      - TOKENLOOM_API_KEY
+      - TOKENLOOM_QUANTIZE
+      - TOKENLOOM_LORA
+      - TOKENLOOM_DRAFT_MODEL
+      - TOKENLOOM_API_KEY # one for each colleague, between commas
+      - TOKENLOOM_KEY_MAX_REQUESTS
+      - TOKENLOOM_KEY_TOKENS_PER_MINUTE
       - HF_TOKEN
       - TOKENLOOM_LOG_FORMAT=json
       - TOKENLOOM_SHUTDOWN_GRACE=30
@@ -27,6 +32,29 @@ services:
     security_opt:
       - no-new-privileges:true
     restart: unless-stopped
+
+  # A server holds one model. These two start with --profile search.
+  embeddings:
+    <<: *server
+    profiles: [search]
+    command: [serve, "${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
+    environment: &search-environment
+      - TOKENLOOM_API_KEY
+      - TOKENLOOM_KEY_MAX_REQUESTS
+      - HF_TOKEN
+      - TOKENLOOM_THREADS=1
+      - TOKENLOOM_LOG_FORMAT=json
+      - TOKENLOOM_SHUTDOWN_GRACE=30
+    ports:
+      - 127.0.0.1:8001:8000
+
+  reranker:
+    <<: *server
+    profiles: [search]
+    command: [serve, "${RERANK_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}"]
+    environment: *search-environment
+    ports:
+      - 127.0.0.1:8002:8000
 
   prometheus:
     image: prom/prometheus:v3.5.0

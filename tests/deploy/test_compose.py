@@ -31,7 +31,7 @@ def test_the_server_is_built_from_a_real_target_and_gets_time_to_drain(files, ta
 
 
 def test_every_port_is_on_loopback_and_every_mounted_file_exists():
-    for service in services().values():
+    for service in services("--profile=search").values():
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
         assert all(Path(volume["source"]).is_file() for volume in service["volumes"] if volume["type"] == "bind")
 
@@ -55,6 +55,18 @@ def test_the_services_find_each_other_and_their_files():
     assert source["jsonData"]["timeInterval"] == prometheus["global"]["scrape_interval"]
     (provider,) = mounted("grafana", "/etc/grafana/provisioning/dashboards/")["providers"]
     assert mounted("grafana", provider["options"]["path"])["panels"]
+
+
+def test_the_search_profile_adds_two_servers_with_the_same_keys_and_none_of_the_chat_models_settings():
+    stack = services("--profile=search", TOKENLOOM_API_KEY="one,two", TOKENLOOM_LORA="a=b", RERANK_MODEL="mine")
+    (found,) = yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yaml").read_text())["scrape_configs"]
+    names = found["dns_sd_configs"][0]["names"]
+    assert set(names) == stack.keys() - services().keys()
+    assert stack["reranker"]["command"] == ["serve", "mine"]
+    for name in names:
+        engine, config = settings_from({name: value for name, value in stack[name]["environment"].items() if value})
+        assert (config.api_key, engine.lora) == (("one", "two"), ())
+    assert len({service["ports"][0]["published"] for service in stack.values()}) == len(stack)
 
 
 def test_grafana_has_no_default_password():

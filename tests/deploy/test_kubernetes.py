@@ -6,6 +6,7 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from tests.commands import ROOT, run
 from tests.deploy.settings import settings_from
 from tests.server.serving import serving
+from tokenloom.cli import _parser
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
@@ -62,6 +63,18 @@ def test_the_pod_is_locked_down_and_needs_its_key(pod):
     assert pod["automountServiceAccountToken"] is False and pod["enableServiceLinks"] is False
     key = next(variable for variable in container["env"] if variable["name"] == "TOKENLOOM_API_KEY")
     assert not key["valueFrom"]["secretKeyRef"].get("optional")
+
+
+def test_the_embeddings_overlay_and_the_batch_job_fit_their_schemas_and_the_command_line():
+    built = run("kustomize", "build", ROOT / "deploy/kubernetes/embeddings")
+    job = yaml.safe_load((ROOT / "deploy/kubernetes/batch/job.yaml").read_text())
+    objects = {each["kind"]: each for each in [*yaml.safe_load_all(built), job]}
+    for each in objects.values():
+        kubernetes_validate.validate(each, "1.32", strict=True)
+    assert objects["Namespace"]["metadata"]["name"] == objects["Deployment"]["metadata"]["namespace"] != "tokenloom"
+    assert "MiniLM" in settings_from(objects["ConfigMap"]["data"])[0].model
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert str(_parser().parse_args(container["args"]).output.parent) == container["volumeMounts"][0]["mountPath"]
 
 
 def test_probes_and_scrapes_pass_without_the_key(pod, tiny_llama):

@@ -30,11 +30,13 @@ def query(prometheus, expression):
 def prometheus(tiny_llama, tmp_path_factory):
     """Runs on the shipped configuration but for its target and its pace, and has seen some traffic."""
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
-    with serving(tiny_llama) as server, client_for(port) as client:
+    with serving(tiny_llama, {"api_key": "sesame"}) as server, client_for(port) as client:
+        server.client.headers["Authorization"] = "Bearer sesame"
         config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
         config["global"] |= {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
         target = {"targets": [f"127.0.0.1:{server.port}"], "labels": {"namespace": "tokenloom"}}
         config["scrape_configs"][0]["static_configs"] = [target]
+        del config["scrape_configs"][0]["dns_sd_configs"]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         shutil.copy(MONITORING / "alerts.yaml", folder)
         with running("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data",

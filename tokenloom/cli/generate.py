@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from tokenloom.cli.settings import add_settings, read_settings
@@ -26,14 +27,24 @@ def _read(path: str) -> str:
         raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8.") from None
 
 
-def _schema(value: str) -> Any:
+def _json(value: str, opening: str) -> Any:
+    """The argument itself if it begins so, or else the file that it names."""
     try:
-        schema = json.loads(value if value.lstrip().startswith("{") else _read(value))
+        return json.loads(value if value.lstrip().startswith(opening) else _read(value))
     except (json.JSONDecodeError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"is not JSON: {error}.") from None
-    if not isinstance(schema, dict | bool):
+
+
+def _schema(value: str) -> Any:
+    if not isinstance(schema := _json(value, "{"), dict | bool):
         raise argparse.ArgumentTypeError("must be a JSON object.")
     return schema
+
+
+def _tools(value: str) -> Any:
+    if not isinstance(tools := _json(value, "["), list):
+        raise argparse.ArgumentTypeError("must be a JSON list.")
+    return tools
 
 
 def _bias(value: str) -> tuple[int, float]:
@@ -54,6 +65,7 @@ def _option(kind: Any, metavar: str, about: str, action: str = "store") -> dict[
 
 _FIELDS: dict[str, dict[str, Any]] = {
     "max_length": _option(int, "N", "most new tokens (default: 100)"),
+    "min_tokens": _option(int, "N", "no end before this many new tokens"),
     "stop": _option(str, "TEXT", "end before this text; repeat for several", "append"),
     "eos": _option(_token, "TOKEN", "an end token's id or text, in place of the model's; repeat for several", "append"),
     "do_sample": {"action": "store_true", "help": "sample; a temperature or a filter implies it (default: greedy)"},
@@ -69,11 +81,26 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "seed": _option(int, "N", "makes a sampled answer repeatable (default: random)"),
     "regex": _option(str, "PATTERN", "the new text matches this Python regular expression"),
     "json_schema": _option(_schema, "SCHEMA", "the new text is JSON that fits this schema, inline or in a file"),
+    "json_whitespace": {"choices": ("model", "compact"), "help": "how that JSON is laid out (default: model)"},
     "choice": _option(str, "TEXT", "the new text is one of these; repeat for each", "append"),
     "grammar": _option(_read, "FILE", "the new text fits this Lark grammar"),
     "token_healing": {"action": "store_true", "help": "re-tokenize across the prompt's end"},
     "echo": {"action": "store_true", "help": "put the prompt before the new text"},
     "logprobs": {"action": "store_true", "help": "add each new token's log-probability; implies --json"},
+    "include_stop_str_in_output": {"action": "store_true", "help": "keep the stop string that ends the answer"},
+    "adapter": _option(str, "NAME", "answer with this one of the --lora adapters"),
+}
+# On by default, so each flag begins with --no-.
+_SWITCHES = {
+    "finish_match": "cut a constrained answer off at --max-length, and do not steer it to a match",
+    "add_special_tokens": "do not put the tokenizer's start token before the prompt",
+    "skip_special_tokens": "show special tokens in the answer",
+}
+_TURN_FIELDS: dict[str, dict[str, Any]] = {
+    "tools": _option(_tools, "TOOLS", "a JSON list of tools in OpenAI's shape, inline or in a file"),
+    "tool_choice": {"choices": ("auto", "required", "none"), "help": "whether to call one (default: auto)"},
+    "reasoning_effort": _option(str, "EFFORT", "none, low, medium or high"),
+    "thinking_token_budget": _option(int, "N", "most tokens of reasoning"),
 }
 
 
@@ -89,8 +116,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, options in _FIELDS.items():
         answer.add_argument(flag(name), default=None, **options)
     answer.add_argument("--ignore-eos", action="store_true", help="have no end token")
-    about = "cut a constrained answer off at --max-length, and do not steer it to a match"
-    answer.add_argument("--no-finish-match", dest="finish_match", action="store_false", help=about)
+    for name, about in _SWITCHES.items():
+        answer.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=None, help=about)
+    turn = parser.add_argument_group("tools and reasoning (each implies --chat, and has the answer printed in parts)")
+    for name, options in _TURN_FIELDS.items():
+        turn.add_argument(flag(name), default=None, **options)
     add_settings(parser.add_argument_group("the model (each flag is also a TOKENLOOM_* variable)"), EngineConfig)
 
 
@@ -98,7 +128,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         _generate(arguments)
     except RequestError as error:
-        raise RequestError(flag(error.param) if error.param in _FIELDS else error.param, error.problem) from None
+        raise error.renamed({name: flag(name) for name in (*_FIELDS, *_TURN_FIELDS)}) from None
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -107,7 +137,8 @@ def _generate(arguments: argparse.Namespace) -> None:
     config, fields = read_settings(EngineConfig, arguments), _fields(arguments)
     prompt: Any = _prompt(arguments)
     Request(prompt=prompt, **fields)  # what is wrong with any model is said before the wait for this one
-    if arguments.chat or arguments.system is not None:
+    turn = _given(arguments, _TURN_FIELDS)
+    if arguments.chat or turn or arguments.system is not None:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         prompt = [*system, {"role": "user", "content": prompt}]
 
@@ -117,19 +148,25 @@ def _generate(arguments: argparse.Namespace) -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with Model(Runtime(config)) as model:
         if arguments.json or arguments.logprobs:
-            print(json.dumps(model.generate(prompt, **fields)))
+            print(json.dumps((model.chat if turn else model.generate)(prompt, **fields, **turn)))
             return
-        for event in model.stream(prompt, **fields):
-            print(event["text"].translate(_CONTROLS if sys.stdout.isatty() else {}), end="", flush=True)
-    print(flush=True)
+        for event in (model.stream_chat if turn else model.stream)(prompt, **fields, **turn):
+            if stream := {"text": sys.stdout, "reasoning": sys.stderr}.get(event.get("type", "text")):
+                print(event["text"].translate(_CONTROLS if stream.isatty() else {}), end="", file=stream, flush=True)
+    calls = [json.dumps(call["function"]) for call in event.get("message", {}).get("tool_calls", ())]
+    print("\n".join(["", *calls] if event["text"] else calls), flush=True)
     if sys.stderr.isatty():
         ending = "reached --max-length" if event["finish_reason"] == "length" else "stopped"
         tokens, seconds = event["usage"]["completion_tokens"], event["timing"]["total_ms"] / 1000
         print(f"[{tokens:,} tokens in {seconds:.2f} s, {ending}, seed {event['seed']}]", file=sys.stderr)
 
 
+def _given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
 def _fields(arguments: argparse.Namespace) -> dict[str, Any]:
-    fields = {name: value for name in (*_FIELDS, "finish_match") if (value := getattr(arguments, name)) is not None}
+    fields = _given(arguments, (*_FIELDS, *_SWITCHES))
     if "logit_bias" in fields:
         fields["logit_bias"] = dict(fields["logit_bias"])
     if arguments.ignore_eos and fields.setdefault("eos", []):

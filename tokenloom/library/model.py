@@ -1,43 +1,40 @@
 """A model in the caller's own process, behind the same engine as the server's."""
 
 import os
-import queue
 import weakref
-from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import fields as fields_of
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
-from tqdm.auto import tqdm
+import numpy as np
+from numpy.typing import NDArray
 
+from tokenloom.chat import Conversation, End, Event, Reasoning, Text, ToolCall, Turn, gather
 from tokenloom.config import DEFAULT_MODEL, EngineConfig
 from tokenloom.engine.output import Output, join
+from tokenloom.engine.pooling import Pooler
 from tokenloom.engine.request import Request
-from tokenloom.engine.worker import Admission
-from tokenloom.errors import OverloadedError, RequestError, UnavailableError
+from tokenloom.errors import RequestError, UnavailableError
+from tokenloom.library.arguments import (
+    CHAT_FIELDS,
+    CONVERSATION_FIELDS,
+    GENERATE_FIELDS,
+    at_index,
+    given_fields,
+    is_several,
+    plain,
+)
+from tokenloom.library.running import outputs_of, whole_answers
 from tokenloom.runtime import Runtime
 
-# The fields of /generate: the others of a Request serve the OpenAI routes.
-FIELDS = {each.name for each in fields_of(Request)} - {
-    "prompt",
-    "top_logprobs",
-    "prompt_logprobs",
-    "default_max_length",
-}
-# Over HTTP the schema checks these types. Request checks the rest.
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("do_sample", "finish_match", "token_healing", "echo", "logprobs"), (bool, "True or False")),
-    **dict.fromkeys(("regex", "grammar"), (str, "text")),
-    "logit_bias": (Mapping, "a dict from token id to bias"),
-    "json_schema": (Mapping | bool, "a dict, such as a pydantic model's model_json_schema()"),
-    "choice": (list | tuple, "a list of texts"),
-}
+Json = dict[str, Any]
+
+_EVENT_TYPES = {Text: "text", Reasoning: "reasoning", ToolCall: "tool_call"}
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> "Model":
-    """Load a Hub name or a folder. `settings` are the model's flags of `tokenloom serve`, as in dtype="float32"."""
+    """Load whatever `tokenloom serve` can. `settings` are that command's flags for the model, as in dtype="float32"."""
     return Model(Runtime(EngineConfig(model=os.fspath(model), **settings)))
 
 
@@ -54,21 +51,102 @@ class Model:
 
     def generate(self, prompt: Any, *, progress: bool = True, **fields: Any) -> Any:
         """The answer to one prompt, as a dict. For a list of prompts, run as a batch, a list of answers in order."""
-        fields, prompt = _given(fields), _plain(prompt)
-        if not isinstance(prompt, list) or (prompt and isinstance(prompt[0], int | Mapping)):
-            return self._answers([self._request(prompt, fields)], progress=False)[0]
-        return self._answers([self._checked(index, each, fields) for index, each in enumerate(prompt)], progress)
+        runtime, fields, prompt = self._runtime("generate"), given_fields(fields, GENERATE_FIELDS), plain(prompt)
+        if not is_several(prompt):
+            return whole_answers(runtime, [_request(runtime, prompt, fields)], progress=False)[0].as_json()
+        requests = []
+        for index, each in enumerate(prompt):
+            with at_index(index):
+                requests.append(_request(runtime, plain(each), fields))
+                _check_ahead(runtime, requests[-1])
+        return [answer.as_json() for answer in whole_answers(runtime, requests, progress)]
 
-    def stream(self, prompt: Any, **fields: Any) -> Generator[dict[str, Any], None, None]:
+    def stream(self, prompt: Any, **fields: Any) -> Generator[Json, None, None]:
         """The answer to one prompt, as events with `text` and `token_ids`. Leaving early stops the work."""
-        request = self._request(_plain(prompt), _given(fields))
+        request = _request(self._runtime("generate"), plain(prompt), given_fields(fields, GENERATE_FIELDS))
 
-        def events() -> Generator[dict[str, Any], None, None]:
-            with closing(self._run([request])) as outputs:
+        def events() -> Generator[Json, None, None]:
+            with closing(outputs_of(self._runtime("generate"), [request])) as outputs:
                 for _, output in outputs:
                     yield output.as_json()
 
         return events()
+
+    def chat(self, messages: Any, *, progress: bool = True, **fields: Any) -> Any:
+        """The assistant's next turn, whose `message` has the content, the reasoning and the tool calls apart.
+
+        Messages, `tools` and `tool_choice` are in OpenAI's shapes. A list of conversations gives a list of answers.
+        """
+        runtime, fields, messages = self._runtime("generate"), given_fields(fields, CHAT_FIELDS), plain(messages)
+        if not is_several(messages):
+            turn = _turn(runtime, messages, fields)
+            return _chat_answer(turn, whole_answers(runtime, [turn.request], progress=False)[0])
+        turns = []
+        for index, each in enumerate(messages):
+            with at_index(index):
+                turns.append(_turn(runtime, plain(each), fields))
+                _check_ahead(runtime, turns[-1].request)
+        return list(map(_chat_answer, turns, whole_answers(runtime, [turn.request for turn in turns], progress)))
+
+    def stream_chat(self, messages: Any, **fields: Any) -> Generator[Json, None, None]:
+        """One turn, as events whose `type` is reasoning, text or tool_call. The last, `end`, has chat's answer."""
+        turn = _turn(self._runtime("generate"), plain(messages), given_fields(fields, CHAT_FIELDS))
+
+        def events() -> Generator[Json, None, None]:
+            reader, parts, seen = turn.reader(), [], []
+            with closing(outputs_of(self._runtime("generate"), [turn.request])) as outputs:
+                for _, output in outputs:
+                    parts.append(output)
+                    for event in reader.read(output):
+                        seen.append(event)
+                        if isinstance(event, End):
+                            yield {"type": "end", **_chat_json(seen, join(parts))}
+                        else:
+                            yield {"type": _EVENT_TYPES[type(event)], **asdict(event)}
+
+        return events()
+
+    def embed(
+        self,
+        texts: Any,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool | int = False,
+        adapter: str | None = None,
+        progress: bool = True,
+    ) -> NDArray[np.float32]:
+        """One text's vector or, for a list of texts, an array [texts, dimensions]."""
+        runtime, texts = self._runtime("embed"), plain(texts)
+        pooler = Pooler(runtime.model, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
+        several = is_several(texts)
+        try:
+            requests = pooler.embedding_requests(texts if several else [texts])
+        except RequestError as error:
+            raise error.renamed({"input": "texts"}) from None
+        vectors = [pooler.vector(each) for each in whole_answers(runtime, requests, progress and several, "text")]
+        array = np.array(vectors, np.float32).reshape(len(vectors), dimensions or pooler.pipeline.dimensions)
+        return array if several else array[0]
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | int = False,
+        adapter: str | None = None,
+        progress: bool = False,
+    ) -> list[Json]:
+        """Each document's `index` and `relevance_score`, best first."""
+        runtime, texts = self._runtime("rerank"), plain(documents)
+        if not isinstance(texts, list):
+            raise RequestError("documents", "must be a list of texts.")
+        if top_n is not None and (type(top_n) is not int or top_n < 0):
+            raise RequestError("top_n", "must be an integer, 0 or more.")
+        pooler = Pooler(runtime.model, runtime.context, prompt_name, truncate, fields={"adapter": adapter})
+        return pooler.ranking(whole_answers(runtime, pooler.rerank_requests(query, texts), progress, "text"), top_n)
 
     def close(self) -> None:
         """Stop all work and free the model's memory."""
@@ -81,86 +159,40 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _runtime(self) -> Runtime:
+    def _runtime(self, task: str) -> Runtime:
         if self._loaded is None:
             raise UnavailableError("The model has been closed.")
+        self._loaded.require(task)
         return self._loaded
 
-    def _request(self, prompt: Any, fields: dict[str, Any]) -> Request:
-        if not isinstance(prompt, str | list):
-            raise RequestError("prompt", f"must be text, token ids or chat messages, not {type(prompt).__name__}.")
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self._runtime.chat.encode(prompt)
-        return Request(prompt=prompt, **fields)
 
-    def _checked(self, index: int, prompt: Any, fields: dict[str, Any]) -> Request:
-        """A bad prompt is refused before hours go into those ahead of it. Constraints are too large to build ahead."""
-        try:
-            request = self._request(_plain(prompt), fields)
-            self._runtime.intake.prepare(replace(request, regex=None, json_schema=None, choice=None, grammar=None))
-        except RequestError as error:
-            raise RequestError(error.param, f"{error.problem} (At index {index} of the prompts.)") from None
-        return request
-
-    def _answers(self, requests: list[Request], progress: bool) -> list[dict[str, Any]]:
-        parts: dict[int, list[Output]] = {}
-        answers: dict[int, dict[str, Any]] = {}
-        bar = tqdm(total=len(requests), unit="prompt", disable=not progress)
-        with bar, closing(self._run(requests)) as outputs:
-            for index, output in outputs:
-                parts.setdefault(index, []).append(output)
-                if output.finish:
-                    answers[index] = join(parts.pop(index)).as_json()
-                    bar.update()
-        return [answers[index] for index in range(len(requests))]
-
-    def _run(self, requests: list[Request]) -> Generator[tuple[int, Output], None, None]:
-        """Each output with its request's index, as they come. Just enough are queued to keep the batch full."""
-        runtime = self._runtime
-        pending = deque(enumerate(requests))
-        inbox: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
-        places: dict[int, Admission] = {}
-        indices: dict[int, int] = {}  # by sequence
-        try:
-            while pending or places:
-                while pending and len(places) < 2 * runtime.policy.max_running:
-                    try:
-                        places[pending[0][0]] = runtime.worker.admit(1)
-                    except OverloadedError:
-                        if not places:
-                            raise
-                        break
-                    index, request = pending.popleft()
-                    sequence = runtime.intake.prepare(request)
-                    indices[sequence.id] = index
-                    places[index].submit([sequence], inbox.put)
-                for output in inbox.get():
-                    if output.error:
-                        raise output.error
-                    if output.finish:
-                        places.pop(indices[output.id]).close()
-                    yield indices[output.id], output
-        finally:
-            for place in places.values():
-                place.close()
+def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:
+    if not isinstance(prompt, str | list):
+        raise RequestError("prompt", f"must be text, token ids or chat messages, not {type(prompt).__name__}.")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+        prompt = runtime.chat.encode(Conversation(messages=prompt))
+    return Request(prompt=prompt, **fields)
 
 
-def _plain(prompt: Any) -> Any:
-    """Tensors, arrays, tuples and generators as lists. Bytes are left to be refused, or they would pass for ids."""
-    if hasattr(prompt, "tolist"):
-        return prompt.tolist()
-    if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | bytearray | Mapping):
-        return [each.tolist() if hasattr(each, "tolist") else each for each in prompt]
-    return prompt
+def _turn(runtime: Runtime, messages: Any, fields: Json) -> Turn:
+    if not isinstance(messages, list):
+        raise RequestError("messages", 'must be a list, as in [{"role": "user", "content": "Hello!"}].')
+    conversation = Conversation(messages=messages, **{name: fields[name] for name in fields.keys() & CONVERSATION_FIELDS})
+    others = {name: value for name, value in fields.items() if name not in CONVERSATION_FIELDS}
+    return runtime.chat.prepare(conversation, default_max_length=None, **others)
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, value in fields.items():
-        if name not in FIELDS:
-            raise RequestError(name, f"is not a field. The fields are {', '.join(sorted(FIELDS))}.")
-        if value is not None and name in _TYPES and not isinstance(value, _TYPES[name][0]):
-            raise RequestError(name, f"must be {_TYPES[name][1]}.")
-    given = {name: value for name, value in fields.items() if value is not None}
-    Request(prompt="", **given)  # so that a bad value is not blamed on the first prompt
-    return given
+def _check_ahead(runtime: Runtime, request: Request) -> None:
+    """A bad prompt is refused before hours go into those ahead of it. Constraints are too large to build ahead."""
+    runtime.intake.prepare(replace(request, regex=None, json_schema=None, choice=None, grammar=None, guide=None))
+
+
+def _chat_answer(turn: Turn, output: Output) -> Json:
+    return _chat_json(turn.reader().read(output), output)
+
+
+def _chat_json(events: list[Event], output: Output) -> Json:
+    message = gather(events)
+    answer = output.as_json() | {"text": message.content, "finish_reason": message.end.reason}
+    answer["usage"]["reasoning_tokens"] = message.end.reasoning_tokens
+    return {"message": message.as_json(), **answer}

@@ -16,3 +16,6 @@ configMapGenerator:
       - TOKENLOOM_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
       - TOKENLOOM_LOG_FORMAT=json
       - TOKENLOOM_SHUTDOWN_GRACE=60
+      # Limits for each key, which each pod counts by itself.
+      # - TOKENLOOM_KEY_MAX_REQUESTS=32
+      # - TOKENLOOM_KEY_TOKENS_PER_MINUTE=100000

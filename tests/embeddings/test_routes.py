@@ -1,0 +1,112 @@
+"""/v1/embeddings and /v1/rerank, over a real socket."""
+
+import numpy as np
+import openai
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from transformers import AutoModelForSequenceClassification
+
+from tests.embeddings.tiny import LIMIT, LONG, TEXTS, save_embedder, save_network
+from tests.server.serving import serving
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    folder = save_embedder(tmp_path_factory.mktemp("embedder"), "bert", after=[modules.Normalize()])
+    with serving(folder, {"served_model_name": "tiny"}, threads=1, max_running=4, max_waiting=4) as server:
+        server.reference = SentenceTransformer(folder, device="cpu")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    folder = save_network(tmp_path_factory.mktemp("reranker"), "bert", AutoModelForSequenceClassification)
+    with serving(folder, threads=1) as server:
+        server.reference = CrossEncoder(folder, device="cpu")
+        yield server
+
+
+def vectors(server, **body):
+    return [each["embedding"] for each in server.client.post("/v1/embeddings", json=body).json()["data"]]
+
+
+def test_openais_sdk_gets_the_librarys_vectors_in_either_encoding(embedder):
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none") as client:
+        packed = client.embeddings.create(model="tiny", input=TEXTS)  # the SDK asks for base64
+        spelt = client.embeddings.create(model="tiny", input=TEXTS, encoding_format="float")
+        short = client.embeddings.create(model="tiny", input=TEXTS[1], dimensions=8)
+    assert packed.data == spelt.data
+    assert [each.index for each in packed.data] == list(range(len(TEXTS)))
+    assert packed.usage.prompt_tokens == packed.usage.total_tokens == sum(len(text.encode()) + 2 for text in TEXTS)
+    np.testing.assert_allclose([each.embedding for each in packed.data], embedder.reference.encode(TEXTS), atol=1e-4)
+    expected = embedder.reference.encode(TEXTS[1], truncate_dim=8, normalize_embeddings=True)
+    np.testing.assert_allclose(short.data[0].embedding, expected, atol=1e-4)
+
+
+def test_token_ids_are_read_as_they_are(embedder):
+    ids = embedder.reference.tokenizer("abc")["input_ids"]
+    assert vectors(embedder, input=ids) == vectors(embedder, input=[ids]) == vectors(embedder, input="abc")
+
+
+def test_a_request_may_hold_more_texts_than_the_queue_has_places(embedder):
+    assert vectors(embedder, input=TEXTS * 30) == vectors(embedder, input=TEXTS) * 30
+
+
+def test_a_text_that_is_too_long_is_refused_with_its_index_and_the_limit_unless_it_may_be_cut(embedder):
+    response = embedder.client.post("/v1/embeddings", json={"input": ["a", "b", LONG]})
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["code"]) == (400, "input", "context_length_exceeded")
+    assert "index 2" in error["message"] and str(LIMIT) in error["message"]
+    cut = vectors(embedder, input=LONG[: LIMIT - 2])
+    assert vectors(embedder, input=LONG, truncate=True) == vectors(embedder, input=LONG, truncate_prompt_tokens=-1) == cut
+    assert vectors(embedder, input=LONG, truncate_prompt_tokens=10) == vectors(embedder, input=LONG[:8])
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"input": []}, "input"),
+        ({"input": [[]]}, "input"),
+        ({"input": ["a"] * 2049}, "input"),
+        ({"input": [100_000]}, "input"),
+        ({"input": ["a", [1]]}, "input"),
+        ({"input": "a", "dimensions": 0}, "dimensions"),
+        ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
+        ({"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
+        ({"input": "a", "model": "other"}, "model"),
+    ],
+)
+def test_a_bad_body_is_refused_by_its_field(embedder, body, param):
+    response = embedder.client.post("/v1/embeddings", json=body)
+    assert response.is_client_error and response.json()["error"]["param"] == param
+
+
+def test_rerank_answers_the_best_documents_first(reranker):
+    documents = TEXTS[1:6]
+    body = {"query": "cab", "documents": [{"text": documents[0]}, *documents[1:]], "top_n": 3, "return_documents": True}
+    results = reranker.client.post("/v1/rerank", json=body).json()["results"]
+    expected = reranker.reference.rank("cab", documents, top_k=3)
+    assert [each["index"] for each in results] == [each["corpus_id"] for each in expected]
+    assert [each["relevance_score"] for each in results] == pytest.approx([e["score"] for e in expected], abs=1e-4)
+    assert all(each["document"]["text"] == documents[each["index"]] for each in results)
+    error = reranker.client.post("/v1/rerank", json={"query": "cab", "documents": ["a", LONG]}).json()["error"]
+    assert error["param"] == "documents" and "index 1" in error["message"] and str(LIMIT) in error["message"]
+
+
+def test_a_route_that_the_model_cannot_serve_names_the_one_that_it_can(embedder, reranker, tiny_llama):
+    messages = [{"role": "user", "content": "a"}]
+    bodies = {
+        "/generate": {"prompt": "a"},
+        "/v1/completions": {"prompt": "a"},
+        "/v1/chat/completions": {"messages": messages},
+        "/v1/embeddings": {"input": "a"},
+        "/v1/rerank": {"query": "a", "documents": ["b"]},
+    }
+    with serving(tiny_llama, threads=1) as generator:
+        for server, served in [(embedder, "/v1/embeddings"), (reranker, "/v1/rerank"), (generator, "/generate")]:
+            for path in list(bodies)[3 * (server is generator) :]:
+                response = server.client.post(path, json=bodies[path])
+                assert response.status_code == (200 if path == served else 400)
+                assert path == served or served in response.json()["error"]["message"]

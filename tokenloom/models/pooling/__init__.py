@@ -1,0 +1,1 @@
+"""Models that answer with a vector or a score: embedding models and cross-encoders."""

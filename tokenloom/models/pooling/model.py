@@ -1,0 +1,67 @@
+"""A network that ends in hidden states, and the pipeline that pools them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.step import Chunk
+from tokenloom.models.model import Model, Task
+from tokenloom.models.pooling.pipeline import Pipeline
+
+
+class PooledModel:
+    """In place of logits, `extend` gives one vector for each chunk that has outputs, pooled from those rows."""
+
+    def __init__(self, network: Model, pipeline: Pipeline) -> None:
+        self.network = network
+        self.pipeline = pipeline
+        self.task: Task = pipeline.task
+        self.width = pipeline.vocabulary_size
+        # A text's pooled rows must all come from one step.
+        self.chunkable = network.chunkable and pipeline.last_token_only
+        self.kernels = network.kernels
+        self.context = network.context
+        self.token_bytes = network.token_bytes
+        self.cache_layout = network.cache_layout
+        self.rotary_switch = network.rotary_switch
+        self.bidirectional = network.bidirectional
+        self.paged = network.paged
+
+    def cache_room(self, rows: int, outputs: int) -> int:
+        return self.network.cache_room(rows, outputs if self.chunkable else rows)
+
+    def allocate(self, size: CacheSize) -> None:
+        self.network.allocate(size)
+
+    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+        hidden = self.network.extend(chunks).numpy(force=True)
+        pooled = [chunk for chunk in chunks if chunk.outputs]
+        vectors, row = np.empty((len(pooled), self.pipeline.dimensions), np.float32), 0
+        for index, chunk in enumerate(pooled):
+            vectors[index] = self.pipeline.pool(hidden[row : row + chunk.outputs], chunk.stop - chunk.outputs)
+            row += chunk.outputs
+        return torch.from_numpy(vectors)
+
+    def release(self, sequence: int) -> None:
+        self.network.release(sequence)
+
+
+class HiddenStates(nn.Module):
+    """A transformers model as the fallback takes it: from ids to a row for each position, or one row of scores."""
+
+    def __init__(self, network: Any, type_stride: int) -> None:
+        super().__init__()
+        self.network = network
+        self.type_stride = type_stride
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if self.type_stride:
+            inputs |= {"input_ids": tokens % self.type_stride, "token_type_ids": tokens // self.type_stride}
+        output = self.network(**inputs)
+        rows: Tensor = output.last_hidden_state if "last_hidden_state" in output else output.logits[:, None]
+        return rows
