@@ -96,8 +96,8 @@ INLINE void add_product(const char *a, size_t a_stride, const float *b, int step
 static void multiply_coded(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
     int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
     int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
-    // Prefetching runs at least a superblock ahead, and the tiles share it.
-    int lead = MAX(LEAD, header_size + SUPERBLOCK / UNIT * unit_size), step = CEIL_DIV(unit_size, tiles);
+    // Prefetching runs more than a superblock ahead, and the tiles share it.
+    int lead = LEAD + header_size + SUPERBLOCK / UNIT * unit_size, step = CEIL_DIV(unit_size, tiles);
     const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
     Header header;
     _Alignas(64) float wide[GROUP][COLUMNS];

@@ -144,8 +144,7 @@ INLINE void code_tile(const CodeTile *t, const int rows, const int format) {
         vi sums[ROWS][VECTORS];
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = a[r].corrections[s] + (vi){0};
-        const int8_t *end = values + span;
-        do {
+        PRAGMA(GCC unroll 1) for (int left = span; left; left -= UNIT) {
             prefetch_bytes(ahead, unit_bytes(format));
             UNROLLED for (int step = 0; step < UNIT / 4; step++) {
                 vi codes[VECTORS];
@@ -162,12 +161,16 @@ INLINE void code_tile(const CodeTile *t, const int rows, const int format) {
                 }
             }
             unit += unit_bytes(format), ahead += ahead_step, values += UNIT;
-        } while (values < end);
+            OPAQUE(unit), OPAQUE(ahead), OPAQUE(values);  // or it works out their last values apart from the loop
+        }
+        if (rows > 1) OPAQUE(c);  // or the compiler keeps a second copy of C on the stack
+        vf scale[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) scale[v] = load(scales[s] + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
             vf row_scale = splat(a[r].scales[s]);
             UNROLLED for (int v = 0; v < VECTORS; v++) {
                 vf sum = __builtin_convertvector(small_codes(format) ? finish_sum(sums[r][v]) : sums[r][v], vf);
-                WRITE(c[r] + v * LANES, fused(sum, load(scales[s] + v * LANES) * row_scale, load(c[r] + v * LANES)));
+                WRITE(c[r] + v * LANES, fused(sum, scale[v] * row_scale, load(c[r] + v * LANES)));
             }
         }
     }

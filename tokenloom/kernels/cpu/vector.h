@@ -38,6 +38,8 @@ typedef int8_t vb __attribute__((vector_size(LANES)));
 #else
 #define KEEP_IN_REGISTER(x) __asm__("" : "+w"(x))
 #endif
+// Makes the compiler forget what it knows about a pointer.
+#define OPAQUE(pointer) ({ __asm__("" : "+r"(pointer)); })
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vf load(const float *from) { return READ(vf, from); }
