@@ -80,7 +80,7 @@ def standard_loads(rng: random.Random) -> dict[str, Load]:
 def send(url: str, bodies: list[Body], clients: int = 1) -> tuple[float, list[Reply]]:
     """A fast wrong answer is no result, so every reply is checked."""
     model = first_model(url)
-    seconds, replies = send_all(url, [body | {"model": model} for body in bodies], clients)
+    seconds, replies = send_all(url, [{"model": model} | body for body in bodies], clients)
     for body, reply in zip(bodies, replies, strict=True):
         if reply.error:
             raise SystemExit(f"{url}: {reply.error}")

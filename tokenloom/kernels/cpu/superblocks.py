@@ -78,7 +78,8 @@ def _choose_codes(part: Any, weight: QuantizedWeight, isa: Any) -> float:
             part.format, part.levels[:] = native.TABLE4, [(level + isa.int8_offset) % 256 for level in whole.tolist()]
             return unit
     for dtype, form in _FP8.items():
-        if torch.arange(256).to(torch.uint8).view(dtype).float().nan_to_num().equal(levels.nan_to_num()):
+        values = torch.arange(256).to(torch.uint8).view(dtype).float()
+        if len(levels) == 256 and (values == levels)[values.isfinite()].all():
             part.format, part.widened = form, True
             return 1
     raise StartupError(f"The CPU kernels have no layout for this table of {len(levels)} quantization levels.")

@@ -1,0 +1,64 @@
+"""How far narrow weights move the next-token distribution from transformers' in float32, on real text."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.comparison import heading, row
+from benchmarks.workloads import PROSE
+from tokenloom.config import DEFAULT_MODEL, EngineConfig
+from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.step import BLOCK, Chunk
+from tokenloom.models.loading import load_model
+
+WINDOW = 512
+Logits = Callable[[list[int]], torch.Tensor]
+
+
+def theirs(model: str, dtype: torch.dtype) -> Logits:
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return lambda window: network(torch.tensor([window])).logits[0].float()
+
+
+def ours(name: str, quantize: str | None = None) -> Logits:
+    model = load_model(EngineConfig(model=name, device="cpu", dtype="bfloat16", quantize=quantize)).model
+    model.allocate(CacheSize(WINDOW // BLOCK, WINDOW // BLOCK))
+    return lambda window: model.extend([Chunk(0, window, 0, WINDOW, range(WINDOW // BLOCK), outputs=WINDOW)])
+
+
+@torch.inference_mode()
+def accuracy(arguments: argparse.Namespace) -> None:
+    """GGUF files of the same model show llama.cpp's quantizers. They run on our kernels, which keep their values."""
+    model = arguments.model
+    tokens = AutoTokenizer.from_pretrained(model).encode(PROSE)
+    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens) - WINDOW, WINDOW)]
+    exact = [logits.log_softmax(-1) for logits in map(theirs(model, torch.float32), windows)]
+    loaders = {
+        "transformers, bfloat16": partial(theirs, model, torch.bfloat16),
+        **{f"tokenloom, {kind or 'bfloat16'}": partial(ours, model, kind) for kind in (None, "int8", "int4")},
+        **{Path(file).name: partial(ours, file) for file in arguments.gguf},
+    }
+    heading(f"over {WINDOW * len(windows):,} tokens", "mean KL", "same top token")
+    for name, load in loaders.items():
+        divergences, agreements = [], []
+        for logits, truth in zip(map(load(), windows), exact, strict=True):
+            guess = logits.log_softmax(-1)
+            divergences.append((truth.exp() * (truth - guess)).sum(-1).mean().item())
+            agreements.append((truth.argmax(-1) == guess.argmax(-1)).float().mean().item())
+        row(name, f"{statistics.mean(divergences):.5f}", f"{statistics.mean(agreements):.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--gguf", nargs="+", default=[], help="quantized files of the same model")
+    accuracy(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()
