@@ -25,6 +25,10 @@ $(VENV)/.with-%: requirements/%.txt $(VENV)/.requirements
 	$(BIN)/pip install -r $<
 	touch $@
 
+$(VENV)/.with-templates: requirements/templates.txt $(VENV)/.requirements
+	$(BIN)/pip install --no-deps -r $<
+	touch $@
+
 .venv-clients/.requirements: requirements/clients.txt
 	$(environment)
 
@@ -37,7 +41,7 @@ install: $(VENV)/.installed
 serve: install
 	$(BIN)/tokenloom serve $(ARGS)
 
-test: install $(VENV)/.with-dev
+test: install $(VENV)/.with-dev $(VENV)/.with-templates
 	$(BIN)/pytest $(ARGS)
 
 lint: install $(VENV)/.with-dev
