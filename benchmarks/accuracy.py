@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.comparison import heading, row
 from benchmarks.workloads import PROSE
-from tokenloom.config import DEFAULT_MODEL, EngineConfig
+from tokenloom.config import EngineConfig
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import BLOCK, Chunk
 from tokenloom.models.loading import load_model
@@ -51,14 +51,3 @@ def accuracy(arguments: argparse.Namespace) -> None:
             divergences.append((truth.exp() * (truth - guess)).sum(-1).mean().item())
             agreements.append((truth.argmax(-1) == guess.argmax(-1)).float().mean().item())
         row(name, f"{statistics.mean(divergences):.5f}", f"{statistics.mean(agreements):.1%}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--gguf", nargs="+", default=[], help="quantized files of the same model")
-    accuracy(parser.parse_args())
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import shlex
 import statistics
 import tempfile
 from functools import partial
@@ -16,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks import contenders
 from benchmarks.comparison import heading, in_turns, row
 from benchmarks.workloads import Load, completion, filler, throughput
-from tokenloom.config import DEFAULT_MODEL
 
 NAMES = ["first", "second", "third", "fourth"]
 RANK = 16
@@ -54,7 +52,7 @@ def adapters(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as root:
         write_adapters(arguments.model, Path(root))
         flags = [word for name in NAMES for word in ("--lora", f"{name}={root}/{name}")]
-        with contenders.tokenloom(arguments.model, "--no-speculation", *flags, *shlex.split(arguments.flags)) as server:
+        with contenders.tokenloom(arguments.model, "--no-speculation", *flags) as server:
             heading("tokens/s", "base", "four adapters", "more time")
             for streams in (4, 16):
                 pairs = [
@@ -67,15 +65,3 @@ def adapters(arguments: argparse.Namespace) -> None:
                 costs = [base / adapted - 1 for base, adapted in pairs]
                 spread = f"{statistics.median(costs):.0%} ({min(costs):.0%} to {max(costs):.0%})"
                 row(f"{streams} streams", *map(statistics.median, zip(*pairs, strict=True)), spread)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--flags", default="", help="more flags for tokenloom, such as --flags='--quantize int4'")
-    parser.add_argument("--rounds", type=int, default=3)
-    adapters(parser.parse_args())
-
-
-if __name__ == "__main__":
-    main()

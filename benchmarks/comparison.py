@@ -2,7 +2,7 @@
 
 import random
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from benchmarks.contenders import Server
 
@@ -31,10 +31,18 @@ def in_turns(name: str, servers: Iterable[Server], measure: Measure, rounds: int
     return [[turn(server, number) for server in servers] for number in range(rounds)]
 
 
-def compare(name: str, servers: Iterable[Server], measure: Measure, rounds: int, lower: bool = False) -> list[float]:
-    """Print each server's figure, and how many times better the first is than the best of the rest."""
+def compare(
+    name: str, servers: Iterable[Server], measure: Measure, rounds: int, lower: bool = False, ours: int = 1
+) -> list[float]:
+    """Print each server's figure, and how many times better the best of the first `ours` is than that of the rest."""
     results = in_turns(name, servers, measure, rounds)
-    ratios = [min(rest) / first if lower else first / max(rest) for first, *rest in results if rest]
+    sides = [(figures[:ours], figures[ours:]) for figures in results]
+    ratios = [min(rest) / min(first) if lower else max(first) / max(rest) for first, rest in sides if rest]
     medians = [statistics.median(figures) for figures in zip(*results, strict=True)]
     row(name, *medians, ratios and f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
     return medians
+
+
+def memory_and_start(servers: Collection[Server]) -> None:
+    row("peak memory, GB", *((peak := server.peak_bytes()) and peak / 1e9 for server in servers), None)
+    row("seconds to ready", *(server.ready_seconds for server in servers), None)

@@ -1,5 +1,6 @@
 """The servers of a comparison, started here or already listening, which take turns."""
 
+import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +47,7 @@ class Server:
         return sum(1024 * int(words[1]) for words in lines if words[0] == "VmHWM:") or None
 
 
-def listening(url: str) -> Server:
+def _listening(url: str) -> Server:
     address = urlsplit(url)
     owners = [c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr[1] == address.port and c.pid]
     local = address.hostname in ("127.0.0.1", "localhost", "::1")
@@ -54,8 +55,12 @@ def listening(url: str) -> Server:
 
 
 @contextmanager
-def peer(url: str, command: list[str]) -> Iterator[Server]:
-    with launched(url, command, "/health") as server:
+def peer(url: str, command: str | None = None) -> Iterator[Server]:
+    """Without a command, the peer must be listening already."""
+    if command is None:
+        yield _listening(url)
+        return
+    with launched(url, shlex.split(command), "/v1/models") as server:
         yield Server(url, server.process, server.ready_seconds)
 
 

@@ -4,11 +4,11 @@ import argparse
 import random
 from pathlib import Path
 
-from benchmarks.laptop import eight_answers
 from transformers import AutoConfig
 
 from benchmarks import contenders
 from benchmarks.comparison import compare, heading, row
+from benchmarks.laptop import eight_answers
 from benchmarks.limit_share import random_checkpoint, share_of_limit
 from benchmarks.workloads import completion, filler, send
 

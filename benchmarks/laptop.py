@@ -3,16 +3,15 @@
 import argparse
 import random
 import shlex
-import statistics
 from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks import contenders
-from benchmarks.comparison import Measure, heading, in_turns, row
+from benchmarks.comparison import Measure, compare, heading, memory_and_start
 from benchmarks.workloads import Load, completion, send, throughput
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+FOUR_BITS = "HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int4"
 SUBJECTS = ["tides", "rainbows", "bread", "volcanoes", "vaccines", "bridges", "glaciers", "compasses"]
 
 
@@ -38,34 +37,16 @@ MEASURES: dict[str, Measure] = {"one answer": one_answer, "a prompt": a_prompt, 
 
 def laptop(arguments: argparse.Namespace) -> None:
     """Each side may serve several files, and in each round counts its best one. Speculation is off."""
-    flags = ["--no-speculation", *shlex.split(arguments.flags)]
-    models = {Path(file).stem: [file] for file in arguments.gguf} or {"int4": [MODEL, "--quantize", "int4"]}
     with ExitStack() as stack:
         field = {
-            f"tokenloom, {name}": stack.enter_context(contenders.tokenloom(*model, *flags))
-            for name, model in models.items()
+            f"tokenloom, {Path(model).name}": stack.enter_context(
+                contenders.tokenloom(*shlex.split(model), "--no-speculation")
+            )
+            for model in arguments.laptop_models
         }
-        for name, url, *command in arguments.peer:
-            started = command and stack.enter_context(contenders.peer(url, shlex.split(command[0])))
-            field[name] = started or contenders.listening(url)
+        ours = len(field)
+        field |= {name: stack.enter_context(contenders.peer(*words)) for name, *words in arguments.laptop_peer}
         heading("tokens/s", *field, "our best over the peers' best")
         for name, measure in MEASURES.items():
-            rounds = in_turns(name, field.values(), measure, arguments.rounds)
-            ratios = [max(each[: len(models)]) / max(each[len(models) :]) for each in rounds if arguments.peer]
-            spread = ratios and f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            row(name, *map(statistics.median, zip(*rounds, strict=True)), spread)
-        row("peak memory, GB", *((peak := server.peak_bytes()) and peak / 1e9 for server in field.values()), None)
-        row("seconds to ready", *(server.ready_seconds for server in field.values()), None)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gguf", nargs="+", default=[], help=f"the files to serve; if none, {MODEL} in int4")
-    parser.add_argument("--flags", default="", help="more flags for tokenloom, such as --flags='--kernels avx2'")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer", nargs="+", action="append", default=[], metavar="WORD", help="NAME URL [COMMAND]")
-    laptop(parser.parse_args())
-
-
-if __name__ == "__main__":
-    main()
+            compare(name, field.values(), measure, arguments.rounds, ours=ours)
+        memory_and_start(field.values())

@@ -1,5 +1,6 @@
 """How much of the machine's bandwidth and arithmetic a model gets."""
 
+import argparse
 import random
 import statistics
 import tempfile
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
 
 from benchmarks import contenders, limits
 from benchmarks.comparison import heading, in_turns, row
@@ -68,3 +69,16 @@ def share_of_limit(model: str, rounds: int) -> None:
         row("a 2,000-token prompt, tokens/s", in_turns("prompt", [server], prompt_rate, 1)[0][0], None, None)
         for name in ("solo", "batch"):
             row(f"{name}, tokens/s", in_turns(name, [server], standard(name), 1)[0][0], None, None)
+
+
+def limit(arguments: argparse.Namespace) -> None:
+    """Our share of the machine's bandwidth and arithmetic."""
+    share_of_limit(arguments.model, arguments.rounds)
+
+
+def large(arguments: argparse.Namespace) -> None:
+    """The same for random weights of 1.1B parameters, in another shape."""
+    shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 16}
+    config = LlamaConfig(**shape, num_key_value_heads=4, vocab_size=49152, tie_word_embeddings=True)
+    with random_checkpoint(config) as folder:
+        share_of_limit(folder, arguments.rounds)
