@@ -15,7 +15,7 @@ from tests.server.sdk import HI, events, serving_sdk
 from tests.server.watching import stream
 from tokenloom.cli import _parser
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.library.model import FIELDS
+from tokenloom.library.arguments import GENERATE_FIELDS
 
 TOOL = {"type": "function", "function": {"name": "now"}}
 SCORED = {"max_tokens": 2, "ignore_eos": True, "stream_options": {"include_usage": True}}
@@ -57,7 +57,7 @@ def python():
                 yield from parameters(f"{name}.{member}", inner)
             elif not member.startswith("_"):
                 yield f"python {name}.{member}"
-    yield from (f"python field {name}" for name in FIELDS)
+    yield from (f"python field {name}" for name in GENERATE_FIELDS)
 
 
 def declared(document, schema, path):

@@ -136,14 +136,3 @@ def time_limit(seconds: float) -> Iterator[None]:
         yield
     finally:
         sys.settrace(previous)
-
-
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-
-
-def __getattr__(name: str) -> Any:
-    from tokenloom.chat import turn
-
-    if name != "Chat":
-        raise AttributeError(name)
-    return turn.Chat

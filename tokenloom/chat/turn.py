@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -70,17 +70,9 @@ class Chat:
         name = self._detected.format.name
         return None if name == "plain" and not self._override else name
 
-    def encode(
-        self, conversation: Conversation | Sequence[Mapping[str, Any]], *older: Any, **options: Any
-    ) -> list[int]:
+    def encode(self, conversation: Conversation) -> list[int]:
         """The prompt for the assistant's next turn. A special token's text in the conversation is plain text."""
-        if not isinstance(conversation, Conversation):
-            options["chat_template_kwargs"] = options.pop("variables", None)
-            conversation = Conversation(messages=conversation, tools=older[0] if older else None, **options)
         return self._prompt(conversation).tokens
-
-    def why_calls_are_unreadable(self) -> str | None:
-        return None
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
