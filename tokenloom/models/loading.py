@@ -1,7 +1,7 @@
 """From settings to a model: the decoder where it can run the checkpoint, the fallback otherwise."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,11 @@ from tokenloom.models.checkpoints.stored import one_line
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import describe
+from tokenloom.models.families.bert import ENCODERS, BertTensors, bert
 from tokenloom.models.model import Model
+from tokenloom.models.pooling.model import HiddenStates, PooledModel
+from tokenloom.models.pooling.pipeline import Pipeline, read_pipeline
+from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
 
@@ -27,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 2048  # for a network that names no limit
 _QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}  # for each value, at least
+_FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformers fallback serves."
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,9 @@ def load_model(config: EngineConfig) -> LoadedModel:
     try:
         checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code, config.lora)
         tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens()  # their faults show before a long load
+        pipeline = read_pipeline(checkpoint, tokenizer)
         return LoadedModel(
-            _build(checkpoint, config),
+            _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config),
             tokenizer,
             end_tokens,
             checkpoint.adapter_numbers,
@@ -80,26 +86,67 @@ def _explain(error: Exception) -> str:
 
 def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     try:
-        if config.trust_remote_code and "AutoModelForCausalLM" in getattr(checkpoint.config, "auto_map", {}):
-            raise UnsupportedError("the model's own code")
-        if isinstance(checkpoint.format, Pretrained) and checkpoint.format.unread_scheme:
-            raise UnsupportedError(checkpoint.format.unread_scheme)
+        _require_standard(checkpoint, "AutoModelForCausalLM", config)
         architecture = describe(checkpoint.config)
     except UnsupportedError as missing:
-        logger.warning("The decoder does not implement %s, so the slower transformers fallback serves.", missing)
+        logger.warning(_FALLBACK_NOTICE, missing)
         return _fallback(checkpoint, config)
-    return _decoder(checkpoint, architecture, config)
+    return _decoder(checkpoint, checkpoint, architecture, config)
 
 
-def _decoder(checkpoint: Checkpoint, architecture: Architecture, config: EngineConfig) -> Model:
+def _pooled(checkpoint: Checkpoint, pipeline: Pipeline, config: EngineConfig) -> Model:
+    """An embedding model or a reranker: a network that ends in hidden states, and the pipeline that pools them."""
+    source: TensorSource = checkpoint
+    loader = "AutoModelForSequenceClassification" if pipeline.own_head else "AutoModel"
+    try:
+        _require_standard(checkpoint, loader, config)
+        if pipeline.own_head:
+            raise UnsupportedError(f"the classifier of model_type {checkpoint.config.model_type}")
+        if checkpoint.config.model_type in ENCODERS:
+            pairs = bool(pipeline.type_stride)
+            architecture, source = bert(checkpoint.config, pairs=pairs), BertTensors(source, checkpoint.config, pairs)
+            if config.attention == "causal":
+                raise StartupError(f"--attention causal: {checkpoint.name} is an encoder, which reads both ways.")
+            config = replace(config, attention="prefix")
+        else:
+            architecture = replace(describe(checkpoint.config), head=None)
+    except UnsupportedError as missing:
+        logger.warning(_FALLBACK_NOTICE, missing)
+        return PooledModel(_pooled_fallback(checkpoint, pipeline, loader, config), pipeline)
+    architecture = replace(architecture, context=min(architecture.context, pipeline.max_length))
+    return PooledModel(_decoder(checkpoint, source, architecture, config), pipeline)
+
+
+def _pooled_fallback(checkpoint: Checkpoint, pipeline: Pipeline, loader: str, config: EngineConfig) -> Fallback:
+    import transformers
+
+    if config.attention != "auto":
+        raise StartupError("--attention: on the fallback, a model reads a text as its own code does.")
+    stated = _stated_context(checkpoint.config.get_text_config(), config)
+    context = _context(stated, config)
+    if not config.context_length:
+        context = min(context, pipeline.max_length)
+    kernels = reference_kernels(config, _dtype(checkpoint, config))
+    _check_room(checkpoint, kernels, config)
+    network = read_network(checkpoint, getattr(transformers, loader), kernels.dtype).to(kernels.device)
+    return Fallback(HiddenStates(network, pipeline.type_stride), kernels, context, read_adapters(checkpoint, network))
+
+
+def _require_standard(checkpoint: Checkpoint, loader: str, config: EngineConfig) -> None:
+    """The decoder runs neither a checkpoint's own code, nor weights that only transformers can read."""
+    if config.trust_remote_code and loader in getattr(checkpoint.config, "auto_map", {}):
+        raise UnsupportedError("the model's own code")
+    if isinstance(checkpoint.format, Pretrained) and checkpoint.format.unread_scheme:
+        raise UnsupportedError(checkpoint.format.unread_scheme)
+
+
+def _decoder(checkpoint: Checkpoint, source: TensorSource, architecture: Architecture, config: EngineConfig) -> Model:
     context = _context(architecture.longest_context if config.context_length else architecture.context, config)
     bidirectional = checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     kernels = choose_kernels(config, _dtype(checkpoint, config), context)
     _check_room(checkpoint, kernels, config)
     with checkpoint.showing_progress():
-        model = Decoder(
-            architecture, checkpoint, kernels, context, bidirectional=bidirectional, quantize=config.quantize
-        )
+        model = Decoder(architecture, source, kernels, context, bidirectional=bidirectional, quantize=config.quantize)
     checkpoint.refuse_unread()
     checkpoint.refuse_unapplied_adapters()
     return model
