@@ -48,7 +48,7 @@ def test_forced_text_takes_a_handful_of_steps(load, tiny_llama):
     pattern = r"After long thought about this question, my answer is (yes|no)\."
     output = answer(runtime, prompt="Well?", regex=pattern)
     assert re.fullmatch(pattern, output.text)
-    assert len(steps) == 1
+    assert len(steps) == 2  # the model tries a token of its own, and once that does not fit the rest is written for it
 
 
 def test_the_next_turn_of_a_chat_reuses_the_last_prompt_and_its_answer(load, tiny_llama):

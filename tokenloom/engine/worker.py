@@ -69,19 +69,21 @@ class Worker:
             if self._ended:
                 raise UnavailableError(self._ended)
             holder = self._parties.get(party) or _Party(party or object())
-            if count and not self._has_room(holder, count):
+            # Requests without a key can be any number of parties, so only those for one answer claim a share.
+            claims_share = (party is not None or count == 1) and self._within_share(holder, count)
+            if count and self.admitted + count > self.capacity and not claims_share:
                 raise OverloadedError(f"The queue is full at {self.capacity:,} requests. Try again shortly.")
             self._count(holder, count)
         return Admission(self, holder, count)
 
-    def _has_room(self, party: _Party, count: int) -> bool:
+    def _within_share(self, party: _Party, count: int) -> bool:
         """A queue that others have filled still takes what is within a fair share, and then runs over for a while.
 
         A party's own requests may not use up all of that margin, which is there for other parties.
         """
         total, share = self.admitted + count, self.capacity // (len(self._parties) + (not party.places))
         within_own = count <= share // (party.requests + 1) and 2 * total <= 3 * self.capacity
-        return total <= self.capacity or (party.places + count <= share and total <= 2 * self.capacity) or within_own
+        return (party.places + count <= share and total <= 2 * self.capacity) or within_own
 
     def _count(self, party: _Party, places: int) -> None:
         """One request comes or, with a negative number, goes."""
