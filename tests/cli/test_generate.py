@@ -6,7 +6,7 @@ import pytest
 
 import tokenloom
 from tokenloom.cli import generate as module
-from tokenloom.library.model import FIELDS
+from tokenloom.library.arguments import GENERATE_FIELDS
 
 SCHEMA = {"type": "object", "properties": {"é": {"enum": [1, 2]}}, "required": ["é"], "additionalProperties": False}
 
@@ -23,7 +23,7 @@ def model(tiny_llama):
 
 
 def test_every_field_that_shapes_an_answer_has_a_flag():
-    assert {*module._FIELDS, "finish_match", "cache_salt"} == FIELDS
+    assert {*module._FIELDS, *module._SWITCHES, "cache_salt", "priority"} == GENERATE_FIELDS
 
 
 @pytest.mark.parametrize(

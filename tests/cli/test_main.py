@@ -60,7 +60,7 @@ def test_a_busy_port_is_one_line_before_torch_is_imported():
     ("arguments", "named"),
     [
         (["generate", "hi", "--top-p", "2"], "--top-p: must be from 0 to 1"),
-        (["generate", "hi", "--regex", "a", "--stop", "b"], "--stop: cannot be combined with regex"),
+        (["generate", "hi", "--regex", "a", "--choice", "b"], "--choice: cannot be combined with --regex"),
         (["generate", "hi", "--temp", "1"], "--temp"),
         (["serve", "--port", "70000"], "--port"),
         (["sevre"], "sevre"),

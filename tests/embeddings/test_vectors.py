@@ -39,12 +39,14 @@ def scores(ranking):
 def test_vectors_equal_the_librarys_and_are_bit_equal_alone_and_in_a_batch(tmp_path, ours, family, options):
     folder = save_embedder(tmp_path, family, prompts={"query": "find: "}, **options)
     model, reference, texts = ours(folder, step_tokens=48), SentenceTransformer(folder, device="cpu"), [*TEXTS, LONG]
-    assert model._loaded.info()["backend"] == ("fallback" if family == "distilbert" else "decoder")
+    info = model._loaded.info()
+    assert info["backend"] == ("fallback" if family == "distilbert" else "decoder")
     for name in (None, "query"):
         batch = model.embed(texts, prompt_name=name, truncate=True)
         assert_close(batch, reference.encode(texts, prompt_name=name))
         assert np.array_equal(batch, [model.embed(text, prompt_name=name, truncate=True) for text in texts])
-    assert np.array_equal(batch[::-1], ours(folder, threads=2).embed(texts[::-1], prompt_name="query", truncate=True))
+    other = ours(folder, threads=2 if info["repeatable"] else 1)  # torch's sums follow its thread count
+    assert np.array_equal(batch[::-1], other.embed(texts[::-1], prompt_name="query", truncate=True))
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen3", "electra"])

@@ -12,7 +12,7 @@ import torch
 import tokenloom
 from tests.server.serving import serving
 from tests.tiny import END, byte_tokenizer, tiny_network
-from tokenloom.library.model import FIELDS
+from tokenloom.library.arguments import GENERATE_FIELDS
 from tokenloom.server.schemas import GenerateBody
 
 SMALL = {"device": "cpu", "cache_tokens": 4096, "threads": 1}
@@ -38,7 +38,7 @@ def essence(answer):
 
 
 def steps_until_idle(model, steps):
-    worker, deadline = model._runtime.worker, time.monotonic() + 60
+    worker, deadline = model._loaded.worker, time.monotonic() + 60
     while not worker.engine.idle:
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -47,7 +47,7 @@ def steps_until_idle(model, steps):
 
 
 def test_the_fields_are_those_of_the_http_route():
-    assert set(GenerateBody.model_fields) - {"prompt", "stream", "timeout"} == FIELDS
+    assert set(GenerateBody.model_fields) - {"prompt", "stream", "timeout", "disable_any_whitespace"} == GENERATE_FIELDS
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_more_prompts_than_the_queue_holds_are_batched_and_answered_in_order(tin
     prompts = [f"prompt {index} " * (1 + index % 3) for index in range(20)]
     with tokenloom.load(tiny_llama, max_running=3, max_waiting=1, **SMALL) as narrow:
         steps = []
-        narrow._runtime.worker.on_step = steps.append
+        narrow._loaded.worker.on_step = steps.append
         answers = narrow.generate(prompts, max_length=6, eos=[], echo=True)
     assert "20/20" in capsys.readouterr().err
     assert len(steps) < 20 * 6
@@ -129,7 +129,7 @@ def test_threads_that_share_a_model_each_get_their_own_answer(model):
 
 def test_leaving_a_stream_early_stops_its_work(model, monkeypatch):
     steps = []
-    monkeypatch.setattr(model._runtime.worker, "on_step", lambda rows: (steps.append(rows), time.sleep(0.02)))
+    monkeypatch.setattr(model._loaded.worker, "on_step", lambda rows: (steps.append(rows), time.sleep(0.02)))
     for _ in model.stream("a", do_sample=True, **ENDLESS):
         break
     assert steps_until_idle(model, steps) < 200
@@ -144,7 +144,7 @@ def test_ctrl_c_stops_a_whole_batch_and_leaves_the_model_usable(model, monkeypat
             os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.02)
 
-    monkeypatch.setattr(model._runtime.worker, "on_step", interrupt)
+    monkeypatch.setattr(model._loaded.worker, "on_step", interrupt)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -157,7 +157,7 @@ def test_ctrl_c_stops_a_whole_batch_and_leaves_the_model_usable(model, monkeypat
 
 def test_a_bad_prompt_is_named_before_any_other_is_run(model, monkeypatch):
     steps = []
-    monkeypatch.setattr(model._runtime.worker, "on_step", steps.append)
+    monkeypatch.setattr(model._loaded.worker, "on_step", steps.append)
     with pytest.raises(tokenloom.RequestError, match=r"^prompt: has 2,000 tokens.*1,024.*index 300"):
         model.generate(["fine"] * 300 + ["x" * 2000])
     assert not steps
@@ -188,7 +188,7 @@ def test_bad_input_is_refused_by_name(model, bad):
         with pytest.raises(tokenloom.RequestError) as refusal:
             call(**{"prompt": "a"} | bad)
         assert refusal.value.param == next(iter(bad))
-    assert model._runtime.worker.admitted == 0
+    assert model._loaded.worker.admitted == 0
 
 
 def test_a_folder_without_a_model_is_a_startup_error(tmp_path):
@@ -198,7 +198,7 @@ def test_a_folder_without_a_model_is_a_startup_error(tmp_path):
 
 def test_a_closed_model_says_so_and_frees_its_weights_as_does_a_forgotten_one(tiny_llama):
     closed, forgotten = tokenloom.load(tiny_llama, **SMALL), tokenloom.load(tiny_llama, **SMALL)
-    weights = [weakref.ref(each._runtime.model) for each in (closed, forgotten)]
+    weights = [weakref.ref(each._loaded.model) for each in (closed, forgotten)]
     forgotten.generate("a", max_length=1)
     closed.close()
     del forgotten

@@ -26,6 +26,7 @@ class Pooler:
     truncate: bool | int = False  # true cuts a text to the context, and a number to that many tokens
     dimensions: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)
+    truncate_field: str = "truncate"  # the caller's name for it
 
     def __post_init__(self) -> None:
         prompts, width = self.pipeline.prompts, self.pipeline.dimensions
@@ -35,7 +36,7 @@ class Pooler:
         if self.dimensions is not None and (type(self.dimensions) is not int or not 1 <= self.dimensions <= width):
             raise RequestError("dimensions", f"must be from 1 to {width:,}, the size of this model's vectors.")
         if not isinstance(self.truncate, bool) and self.truncate not in range(1, self.context + 1):
-            raise RequestError("truncate", f"a number of tokens must be from 1 to {self.context:,}.")
+            raise RequestError(self.truncate_field, f"a number of tokens must be from 1 to {self.context:,}.")
 
     def embedding_requests(self, inputs: Sequence[str | list[int]]) -> list[Request]:
         """Each input is text, or token ids that are read as they are."""
@@ -95,7 +96,8 @@ class Pooler:
                 parts = (problem, "or set ", FieldName("truncate"), " to true.")
                 raise ContextLengthError(param, *parts, context=self.context, prompt_tokens=length)
             if len(tokens) > self._limit:
-                raise RequestError("truncate", f"must be at least {len(tokens)}, for the model's special tokens.")
+                problem = f"must be at least {len(tokens)}, for the model's special tokens."
+                raise RequestError(self.truncate_field, problem)
             while len(tokens) > 1 and tokens[-1] == self.pipeline.padding:
                 tokens.pop()
             if len(tokens) <= skipped:

@@ -101,10 +101,8 @@ def _pooler(body: PoolingBody, service: Service, task: str, dimensions: int | No
         raise RequestError("truncate_prompt_tokens", "cannot be combined with truncate; give one of the two.")
     truncate = bool(body.truncate) if cut is None else cut == -1 or cut
     fields = {"adapter": service.adapter_for(body.model), "priority": body.priority, "cache_salt": body.cache_salt}
-    try:
-        return Pooler(runtime.model, runtime.context, body.prompt_name, truncate, dimensions, fields)
-    except RequestError as error:
-        raise error.renamed({"truncate": "truncate_prompt_tokens"}) from None
+    cut_field = "truncate" if cut is None else "truncate_prompt_tokens"
+    return Pooler(runtime.model, runtime.context, body.prompt_name, truncate, dimensions, fields, cut_field)
 
 
 async def _start(
