@@ -66,8 +66,12 @@ def launched(url, command, probe):
             process.wait()
 
 
-def served(model, flags):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+        return spare.getsockname()[1]
+
+
+def served(model, flags):
+    port = free_port()
     command = [sys.executable, "-m", "tokenloom", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     return launched(f"http://127.0.0.1:{port}", [*command, "--log-format", "json", *flags], "/ready")
