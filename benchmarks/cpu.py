@@ -4,14 +4,17 @@ import argparse
 
 from benchmarks.accuracy import accuracy
 from benchmarks.adapters import adapters
+from benchmarks.draft_model import draft_model
+from benchmarks.fairness import fairness
 from benchmarks.families import granite, hybrid, memory
 from benchmarks.features import features
+from benchmarks.host import host
 from benchmarks.laptop import FOUR_BITS, laptop
 from benchmarks.limit_share import large, limit
 from benchmarks.peers import peers
 from tokenloom.config import DEFAULT_MODEL
 
-PARTS = (laptop, peers, limit, large, features, accuracy, granite, hybrid, memory, adapters)
+PARTS = (laptop, peers, limit, large, features, accuracy, granite, hybrid, memory, adapters, draft_model, fairness, host)
 
 
 def main() -> None:
