@@ -121,7 +121,7 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
     together = [sequence([1] * 48 + [0]), sequence([1] * 48 + [2]), sequence([1] * 48 + [0], salt="other")]
     together.append(sequence([1] * 48 + [0], adapter=1))
     assert run_all(engine, *together) == 1
-    assert [each.cached_tokens for each in together] == [0, 48, 0, 0]
+    assert [each.answer.cached_tokens for each in together] == [0, 48, 0, 0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -138,7 +138,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
     def cached(token):
         run_all(engine, each := sequence([token] * 33))
-        return each.cached_tokens
+        return each.answer.cached_tokens
 
     assert [cached(token) for token in (0, 1, 0, 2, 0, 1)] == [0, 0, 32, 0, 32, 0]
 
@@ -154,18 +154,18 @@ def test_at_8000_positions_a_windowed_layer_holds_its_window_and_the_next_turn_s
     run_all(engine)
     assert len({block for _, block in engine.scheduler.cache.window_blocks.by_hash.items()}) * BLOCK < 1000
     run_all(engine, second := sequence([*first.tokens, 0, 1]))
-    assert second.cached_tokens == 8096
+    assert second.answer.cached_tokens == 8096
 
 
 def test_a_recurrent_model_resumes_within_256_positions_of_any_place_and_at_the_end_of_an_answer():
     engine, text = engine_for(max_running=2, step_tokens=999, states=12), random.Random(0).choices(range(3), k=700)
     run_all(engine, first := sequence(text, 60))
     run_all(engine, turn := sequence([*first.tokens, 0, 1]))
-    assert turn.cached_tokens == 752
+    assert turn.answer.cached_tokens == 752
     forks = [sequence([*text[:500], (text[500] + 1) % 3, *[i] * 40]) for i in range(2)]
     for each in forks:
         run_all(engine, each)
-    assert [each.cached_tokens for each in forks] == [STATE_INTERVAL, 496]
+    assert [each.answer.cached_tokens for each in forks] == [STATE_INTERVAL, 496]
 
 
 @pytest.mark.parametrize(("users", "drafting"), [(1, True), (8, False)])

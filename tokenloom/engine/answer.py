@@ -26,6 +26,7 @@ class Answer:
     prompt_scores: list[Pick] | None = None
     min_tokens: int = 0
     length: int = 0  # tokens published
+    cached_tokens: int = 0  # of the prompt
     started: float | None = None
     first_token: float | None = None
 
@@ -33,7 +34,8 @@ class Answer:
         """Add a token, and say whether it completes a stop string."""
         self.new_tokens.append(token)
         self.length += 1
-        self.text.ignore_stops = self.length <= self.min_tokens
+        if self.min_tokens:
+            self.text.ignore_stops = self.length <= self.min_tokens
         if last and token in self.silent_end_tokens:
             return False
         if piece := self.pieces[token]:

@@ -97,7 +97,7 @@ class CacheManager:
         return count * BLOCK
 
     def extend(
-        self, allocation: Allocation, stop: int, outputs: int, guesses: Sequence[int] = (), *, rewinds: bool = False
+        self, allocation: Allocation, stop: int, outputs: int, guesses: Sequence[int] = (), rewinds: bool = False
     ) -> ScheduledChunk | None:
         """Its next chunk, or None if there is no room. If it `rewinds`, its last position may be computed again.
 

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _MEMORY = 0.95  # how much of a running average stays at each update
 _PROBE_EVERY = 16  # steps between drafts for a sequence that accepts too few of them
+_REST_SECONDS = 60  # after a failure
 _ROW_COST = 0.03  # what one more row adds to the target's step, as a share of it
 
 
@@ -50,6 +51,7 @@ class DraftModel:
         self._cache = policy.cache_manager()
         self._followers: dict[Sequence, _Follower] = {}
         self._pass_seconds = self._step_seconds = self._launch_seconds = 0.0
+        self._rests_until = 0.0
         model.allocate(policy.cache)
 
     def note_target_time(self, seconds: float, *, launched: bool) -> None:
@@ -65,15 +67,22 @@ class DraftModel:
 
     def propose(self, longest: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts of at most these lengths. A failure here costs speed, and no request its answer."""
+        if time.monotonic() < self._rests_until:
+            return {}
         try:
             return self._propose(longest)
         except Exception:
-            logger.exception("The draft model failed, and starts afresh")
+            logger.exception("The draft model failed, and starts afresh in %d s", _REST_SECONDS)
+            self._rests_until = time.monotonic() + _REST_SECONDS
             self._cache, self._followers = self._policy.cache_manager(), {}
             return {}
 
+    def _token_cost(self) -> float:
+        """What it takes to draft a token and to check it, as a share of the target's step."""
+        return _ROW_COST + (self._pass_seconds / self._step_seconds if self._step_seconds else 0)
+
     def _propose(self, longest: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        cost = _ROW_COST + (self._pass_seconds / self._step_seconds if self._step_seconds else 0)
+        cost = self._token_cost()
         followers = {s: follower for s in longest if (follower := self._follower(s, longest[s], cost))}
         survival = dict.fromkeys(followers, 1.0)  # the chance that all of a draft so far is accepted
         while survival:

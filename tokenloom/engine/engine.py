@@ -15,7 +15,6 @@ from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.engine.speculation import add_drafts
 from tokenloom.errors import GenerationError, RequestError
-from tokenloom.kernels.draws import placeholder
 from tokenloom.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -183,18 +182,16 @@ class Engine:
             if chunk.drafted:
                 self._drafted += chunk.drafted
                 self._accepted += max(0, computed - (chunk.stop - chunk.drafted))
-            if (following := allocation.launched) and following.guesses:
-                self._resolve(sequence, following, picked)
+            if (following := allocation.launched) and following.guesses and following.guesses[0] < 0:
+                self._resolve(sequence, following, picked[chunk.last_row])
             if not self._emit(sequence) and scheduler.policy.rotary_switch:
                 scheduler.restart_if_rotated(sequence)
 
-    def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, picked: list[int]) -> None:
+    def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, token: int) -> None:
         """Fill in the placeholder of a chunk in flight. A guide may have put another token in the picked one's place."""
-        if chunk.guesses[0] < 0:
-            token = picked[placeholder(chunk.guesses[0])]
-            chunk.guesses = [token, *chunk.guesses[1:]]
-            if sequence.tokens[chunk.start : chunk.start + 1] != [token]:
-                self.scheduler.cache.cancel(sequence.allocation)
+        chunk.guesses = [token, *chunk.guesses[1:]] if chunk.drafted else (token,)
+        if sequence.guide and sequence.tokens[chunk.start : chunk.start + 1] != [token]:
+            self.scheduler.cache.cancel(sequence.allocation)
 
     def _collect_vectors(self, batch: Batch, vectors: torch.Tensor) -> None:
         rows = iter(vectors.numpy())

@@ -90,7 +90,7 @@ class Scheduler:
 
     def _pending(self) -> tuple[list[Sequence], dict[Sequence, int]]:
         """The running sequences that need one row, and those that need more, with how many."""
-        decodes, prefills = [], {}
+        decodes, prefills, switch = [], {}, self.policy.rotary_switch
         for sequence in self.running:
             allocation, needed = sequence.allocation, sequence.tokens_to_compute
             rows = needed - allocation.position
@@ -98,10 +98,9 @@ class Scheduler:
                 decodes.append(sequence)
             elif rows:
                 prefills[sequence] = rows
-            # Its next token is in flight. It can go on from a placeholder, unless that token must be its last.
-            elif (
-                not sequence.ending and needed + 1 < sequence.longest and needed < self.cache.longest_guess(allocation)
-            ):
+            # Its next token is in flight. It can go on from a placeholder, unless that token must be its last,
+            # or takes it past LongRoPE's switch.
+            elif not sequence.ending and needed + 1 < sequence.longest and needed != switch:
                 decodes.append(sequence)
         return decodes, prefills
 
@@ -109,9 +108,10 @@ class Scheduler:
         extend = self.cache.extend
         for sequence in decodes:
             allocation = sequence.allocation
-            launched, stop = allocation.launched, allocation.position + 1
+            launched = allocation.launched
+            stop = (launched.stop if launched else allocation.computed) + 1
             guesses = [placeholder(launched.last_row)] if launched and stop > len(sequence.tokens) else ()
-            if chunk := extend(allocation, stop, 1, guesses, rewinds=sequence.rewinds):
+            if chunk := extend(allocation, stop, 1, guesses, sequence.rewinds):
                 batch.append((sequence, chunk))
                 sequence.last_step = self._steps
             else:
@@ -188,7 +188,7 @@ class Scheduler:
         """What a preempted sequence finds of its own work is not a hit."""
         if not sequence.preemptions:
             tokens = max(0, tokens - max(0, sequence.allocation.computed - sequence.prompt_length))
-            sequence.cached_tokens += tokens
+            sequence.answer.cached_tokens += tokens
             self.cache_hits += tokens
 
     def restart_if_rotated(self, sequence: Sequence) -> None:

@@ -57,11 +57,11 @@ class Sequence:
         self._scores = self.sampler.logprobs >= 0
         # A guide may put another token in the sampled one's place, and scoring that takes the same logits again.
         self.rewinds = self._scores and self.guide is not None
+        self._plain = not (self._scores or self.guide or self.min_tokens)  # a pick is simply the next token
         self._last_draw = NO_LIMIT  # the last position of its chunk that was drawn with the right mask
 
         # The scheduler's.
         self.party, self.request = Share(), Share()
-        self.cached_tokens = 0
         self.preemptions = 0
         self.last_step = 0
         self.chunk_limit = NO_LIMIT
@@ -97,7 +97,7 @@ class Sequence:
         """One for each of the chunk's output rows: it scores a known token, or samples a new one."""
         tokens, sampler = self.tokens, self.sampler
         known = len(tokens)
-        if chunk.outputs == 1 and chunk.stop == known and not (self.guide or self.min_tokens):
+        if self._plain and chunk.outputs == 1:
             draws.sample(sampler, tokens, self.prompt_length)
             return
         draft = list(chunk.guesses[len(chunk.guesses) - (chunk.stop - known) :]) if chunk.stop > known else []
@@ -116,6 +116,9 @@ class Sequence:
 
     def advance(self, chunk: ScheduledChunk, picked: list[int], picks: Picks | None) -> int:
         """Take the chunk's rows of a step's picks. Returns how many positions in the cache are right."""
+        if self._plain and chunk.outputs == 1 and (token := picked[chunk.last_row]) >= 0:
+            self._take_plain(token)
+            return chunk.stop
         tokens, guesses = self.tokens, chunk.guesses
         first_guess = chunk.stop - len(guesses)
         position = chunk.stop - chunk.outputs
@@ -159,7 +162,7 @@ class Sequence:
         return self.answer.take(self.id) if self.answer.new_tokens else None
 
     def _finish(self, reason: FinishReason) -> Finish:
-        usage = Usage(self.prompt_length, self.answer.length, self.cached_tokens)
+        usage = Usage(self.prompt_length, self.answer.length, self.answer.cached_tokens)
         steered = bool(self.guide and self.guide.steered)
         stop_string = self.answer.text.stop_string
         return Finish(reason, self.sampler.seed, usage, self.answer.timing(), steered, stop_string, self.warnings)
@@ -170,6 +173,17 @@ class Sequence:
             return mask
         both = self.early_mask if mask is None else mask & self.early_mask
         return both if both.any() else mask
+
+    def _take_plain(self, token: int) -> None:
+        """`_append` and `_publish` in one, for what most sequences do in most steps."""
+        self.tokens.append(token)
+        self.scored_tokens += 1
+        if token in self.end_tokens:
+            self.ending = "stop"
+        elif self.scored_tokens >= self.longest:
+            self.ending = "length"
+        if self.answer.publish(token, self.ending is not None):
+            self.ending = "stop"
 
     def _append(self, new: list[int]) -> None:
         tokens = self.tokens

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from struct import Struct
 
 BLOCK = 16  # positions in a cache block
 
@@ -31,6 +31,7 @@ class Chunk:
 
 # The columns of Step.layout. `blocks` and `window_blocks` are offsets into Step.blocks.
 LAYOUT = ("row", "count", "start", "prefix", "blocks", "window_blocks", "state", "adapter", "rotary_offset")
+_pack_layout = Struct(f"{len(LAYOUT)}i").pack
 
 
 class Step:
@@ -46,22 +47,27 @@ class Step:
         # Lists first, since this runs for each sequence in each step, and an array is slow to extend from one.
         tokens: list[int] = []
         outputs: list[int] = []
-        layout: list[int] = []
+        layout = bytearray()
         saves = []
         self.blocks = blocks = array("i")  # the chunks' block tables, end to end
         for chunk in chunks:
             start, row = chunk.start, len(tokens)
-            tokens += chunk.tokens[start : chunk.stop - len(chunk.guesses)]
-            tokens += chunk.guesses
-            end = len(tokens)
-            outputs += range(end - chunk.outputs, end)
+            end = row + chunk.stop - start
+            if end - row == chunk.outputs == 1:  # a decode
+                tokens.append(chunk.guesses[0] if chunk.guesses else chunk.tokens[start])
+                outputs.append(row)
+            else:
+                tokens += chunk.tokens[start : chunk.stop - len(chunk.guesses)]
+                tokens += chunk.guesses
+                outputs += range(end - chunk.outputs, end)
             table = window_table = len(blocks)
             blocks.extend(chunk.blocks)
             if chunk.window_blocks is not None:
                 window_table = len(blocks)
                 blocks.extend(chunk.window_blocks)
-            layout += row, end - row, start, chunk.prefix, table, window_table
-            layout += chunk.state, chunk.adapter, chunk.rotary_offset
+            layout += _pack_layout(
+                row, end - row, start, chunk.prefix, table, window_table, chunk.state, chunk.adapter, chunk.rotary_offset
+            )
             if chunk.saves:
                 saves += [(row + positions - 1 - start, slot) for positions, slot in chunk.saves]
         self.tokens = array("i", tokens)  # [rows]
@@ -70,26 +76,3 @@ class Step:
         self.saves = array("i", [-1]) * len(tokens)  # [rows]: the slot for the state after each row, or -1
         for row, slot in saves:
             self.saves[row] = slot
-
-
-class Draw(NamedTuple):
-    """How to choose a token from one row of logits, in the order of these fields."""
-
-    token: int = -1  # if not -1, nothing is chosen: this token is only scored
-    edit_ids: Any = None  # int32 [n], distinct
-    edits: Any = None  # float32 [n, 3]: add the first; apply the second as a repetition penalty; add the third
-    mask: Any = None  # int32 words; bit i allows token i
-    temperature: float = 0.0  # 0 takes the best token, the lowest id among equals
-    top_k: int = 0  # 0 is off. Every filter keeps all tokens that tie with the last one it keeps.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    uniform: float = 0.0  # in [0, 1): where to cut the kept tokens' cumulative probability, in id order
-    logprobs: int = -1  # if not -1, score the token under the unedited row, with this many alternatives
-
-
-class Pick(NamedTuple):
-    """The outcome of a draw."""
-
-    token: int  # -1 if the row holds NaN or allows nothing
-    logprob: float = 0.0
-    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens and their log-probabilities, best first
