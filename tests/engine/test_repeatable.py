@@ -24,7 +24,7 @@ def test_an_answer_is_bit_equal_alone_crowded_cached_preempted_and_speculated(lo
     def runtime(**settings):
         return load(tiny_llama, kernels=kernels, **precision, **settings)
 
-    requests, plain = traffic(8, 90), runtime(**PLAIN)
+    requests, plain = traffic(16, 90), runtime(**PLAIN)
     plain_steps = count_steps(plain)
     alone = bits(one_by_one(plain, requests))
 

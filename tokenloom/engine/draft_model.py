@@ -33,7 +33,14 @@ class _Follower:
     # Running averages over the drafted tokens that were put to the test.
     accepted: float = 0.6
     confidence: float = 0.5
+    tested: int = 6  # the starting values count as this many tokens
     skipped: int = 0
+
+    def note(self, accepted: bool, confidence: float) -> None:
+        self.tested += 1
+        weight = max(1 - _MEMORY, 1 / self.tested)
+        self.accepted += weight * (accepted - self.accepted)
+        self.confidence += weight * (confidence - self.confidence)
 
     def chance(self, confidence: float) -> float:
         """That the target accepts a token, by the draft model's confidence and how that has held so far."""
@@ -126,8 +133,7 @@ class DraftModel:
         allocation, known = follower.allocation, follower.drafted_after
         accepted = agreement(follower.draft, allocation.tokens[known:-1])
         for index, confidence in enumerate(follower.confidences[: accepted + 1]):
-            follower.accepted = _averaged(follower.accepted, float(index < accepted))
-            follower.confidence = _averaged(follower.confidence, confidence)
+            follower.note(index < accepted, confidence)
         for chunk in follower.chunks:
             right = chunk.stop <= min(known + accepted, len(allocation.tokens) - 1)
             self._cache.commit(allocation, chunk, chunk.stop if right else allocation.computed)
