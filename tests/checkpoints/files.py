@@ -1,12 +1,24 @@
-"""Ways to alter a checkpoint's files, and a stand-in for the Hub."""
+"""Ways to write, alter and run a checkpoint, and a stand-in for the Hub."""
 
 import contextlib
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+from tests.models.steps import model_of
+from tests.tiny import byte_tokenizer, tiny_config
+from tokenloom.kernels.step import Chunk
+
+QUANTIZED = Path(__file__).parents[1] / "data/quantized"
+# A tiny Llama whose sizes are whole groups of 32.
+GROUPED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
+GROUPED |= {"tie_word_embeddings": True}
 
 
 def edit_weights(folder, edit, name="model.safetensors"):
@@ -17,6 +29,29 @@ def edit_weights(folder, edit, name="model.safetensors"):
 
 def edit_config(folder, name="config.json", **changes):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+
+def recorded(case, folder):
+    """Write the checkpoint. Returns its quantization config, and the last logits of its makers' reading."""
+    with safe_open(QUANTIZED / f"{case}.safetensors", "pt") as file:
+        settings = json.loads(file.metadata()["quantization_config"])
+    tensors = load_file(QUANTIZED / "dense.safetensors") | load_file(QUANTIZED / f"{case}.safetensors")
+    logits = tensors.pop("logits")
+    tiny_config(**GROUPED).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config=settings)
+    return settings, logits
+
+
+@torch.inference_mode()
+def logits_of(name, tokens, adapter=0, **settings):
+    chunk = Chunk(0, tokens, 0, len(tokens), range(64), outputs=len(tokens), adapter=adapter)
+    return model_of(name, threads=1, **settings).extend([chunk]).clone()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
 
 
 @contextlib.contextmanager

@@ -144,7 +144,7 @@ def test_a_split_file_is_read_from_any_part_and_a_missing_part_is_named(tmp_path
     for name in (parts[0], parts[2], tmp_path):
         torch.testing.assert_close(last_logits(name), LOGITS["mixtral"], atol=3e-4, rtol=0)
     parts[1].rename(tmp_path / "renamed.gguf")
-    with pytest.raises(StartupError, match=r"model-00002-of-00003\.gguf is missing"):
+    with pytest.raises(StartupError, match=r"lacks model-00002-of-00003\.gguf"):
         model_of(parts[0])
     with pytest.raises(StartupError, match=r"renamed\.gguf is part 2 of 3"):
         model_of(tmp_path / "renamed.gguf")

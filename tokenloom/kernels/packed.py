@@ -107,7 +107,7 @@ def pack_experts(
 ) -> Matrix:
     matrices = [pack(parts, device, dtype, gated=gated) for parts in experts]
     if any(matrix.lora_a is not None for matrix in matrices):
-        raise StartupError("An adapter changes the weights of experts, which is not supported.")
+        raise StartupError("An adapter changes the weights of experts, which only the C kernels of a CPU support.")
     if len({tuple((weight.shape, _kind(weight)[:2]) for weight in matrix.weights) for matrix in matrices}) > 1:
         raise StartupError("The experts of one layer are stored in different formats, which is not supported.")
     weights = [_join(each, torch.stack) for each in zip(*(matrix.weights for matrix in matrices), strict=True)]

@@ -15,7 +15,7 @@ from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
-from tokenloom.models.checkpoints.stored import one_line
+from tokenloom.models.checkpoints.stored import one_line, reading
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import describe
@@ -62,7 +62,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
     except Exception as error:
         # Files from anywhere go through four libraries, each with exceptions of its own.
         logger.debug("Loading failed", exc_info=True)
-        raise StartupError(f"Cannot load {config.model}: {_explain(error)}") from error
+        raise StartupError(f"Cannot load {config.model}: {one_line(error)}") from error
 
 
 def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limit: int | None = None) -> LoadedModel:
@@ -75,22 +75,14 @@ def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limi
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, as_token_list(ends))
 
 
-def _explain(error: Exception) -> str:
-    text = str(error)
-    if "trust_remote_code" in text:
-        return "it needs Python code of its own. Read that code, then give --trust-remote-code."
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
-        return "there is too little memory. Try a narrower --dtype, or a smaller model."
-    return one_line(error)
-
-
 def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     try:
         _require_standard(checkpoint, "AutoModelForCausalLM", config)
         architecture = describe(checkpoint.config)
     except UnsupportedError as missing:
         logger.warning(_FALLBACK_NOTICE, missing)
-        return _fallback(checkpoint, config)
+        with reading(f"{checkpoint.name} on the fallback, which its config needs for {missing}"):
+            return _fallback(checkpoint, config)
     return _decoder(checkpoint, checkpoint, architecture, config)
 
 
@@ -128,7 +120,7 @@ def _pooled_fallback(checkpoint: Checkpoint, pipeline: Pipeline, loader: str, co
         context = min(context, pipeline.max_length)
     kernels = reference_kernels(config, _dtype(checkpoint, config))
     _check_room(checkpoint, kernels, config)
-    network = read_network(checkpoint, getattr(transformers, loader), kernels.dtype).to(kernels.device)
+    network = read_network(checkpoint, getattr(transformers, loader), kernels.dtype, kernels.device)
     return Fallback(HiddenStates(network, pipeline.type_stride), kernels, context, read_adapters(checkpoint, network))
 
 
@@ -164,7 +156,7 @@ def _fallback(checkpoint: Checkpoint, config: EngineConfig) -> Fallback:
     mixed = config.dtype == "auto" and len(checkpoint.stored_dtypes()) > 1 and not checkpoint.is_quantized()
     kernels = reference_kernels(config, torch.float32 if mixed else _dtype(checkpoint, config))
     _check_room(checkpoint, kernels, config)
-    network = read_network(checkpoint, AutoModelForCausalLM, kernels.dtype).to(kernels.device)
+    network = read_network(checkpoint, AutoModelForCausalLM, kernels.dtype, kernels.device)
     return Fallback(network, kernels, context, read_adapters(checkpoint, network))
 
 

@@ -34,7 +34,8 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _ROOTS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
-_TABLES, _HEAD = ("embed_tokens.weight", "wte.weight", "embed_in.weight"), "lm_head.weight"
+_TABLE = re.compile(r"(decoder\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
+_HEAD = "lm_head.weight"
 _RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
 
 
@@ -127,7 +128,7 @@ class Adapter:
         PEFT also saves tables that it did not train. Those equal the base's, and are no obstacle to sharing the base.
         """
         names = {common_name(name): name for name in tensors} if self.saved else {}
-        table = next((names[name] for name in _TABLES if name in names), None)
+        table = next((stored for name, stored in names.items() if _TABLE.fullmatch(name)), None)
         changed = {}
         for saved, stored in self.saved.items():
             name = names.get(saved, saved)

@@ -69,10 +69,14 @@ class Checkpoint:
             return Gguf(paths)
         if self.source.file(peft.CONFIG):
             if self._own_adapter:
-                raise StartupError(f"The base of the adapter {self.name} is {name}, which holds an adapter too.")
+                raise StartupError(f"{name} holds an adapter too.")
             self._own_adapter = peft.Adapter(self.source)
             if not has_weights(self.source):
-                return self._open(*self._own_adapter.base())
+                base = self._own_adapter.base()
+                try:
+                    return self._open(*base)
+                except StartupError as error:
+                    raise StartupError(f"The base of the adapter {name} does not load. {error}") from error
         return Pretrained(self.source, self._trust_remote_code)
 
     @property
@@ -129,8 +133,7 @@ class Checkpoint:
     def weight(self, name: str) -> Weight:
         """Mapped from its file for only as long as it is held, so a packed weight is never in memory twice."""
         stored = self._stored(name)
-        if stored.dtype not in (*_FLOATS, None) and not self._ignored.search(name):
-            raise StartupError(f"{name} of {self.name} is {stored.dtype}, and no quantization config gives its scales.")
+        self.refuse_unscaled([name])
         with reading(f"the weight {name} of {self.name}"):
             weight = stored.read()
             if isinstance(weight, QuantizedWeight):
@@ -160,6 +163,12 @@ class Checkpoint:
     def ignore(self, pattern: str) -> None:
         """Leave the tensors whose names hold this regular expression unread, knowingly."""
         self._ignored = re.compile(f"{self._ignored.pattern}|(?:{pattern})")
+
+    def refuse_unscaled(self, names: Iterable[str]) -> None:
+        """Stop if one of these weights is integers or FP8, and was not joined with its scales."""
+        for name in names:
+            if (dtype := self._tensors[name].dtype) not in (*_FLOATS, None) and not self._ignored.search(name):
+                raise StartupError(f"{name} of {self.name} is {dtype}, and no quantization config gives its scales.")
 
     def refuse_unread(self, unread: Iterable[str] | None = None) -> None:
         """Stop if a tensor was neither read nor ignored. transformers gives its own list of those it did not read."""

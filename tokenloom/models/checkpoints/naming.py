@@ -33,7 +33,7 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
         names = [_PART.sub(f"-{number:05}-of-{split[2]}", file) for number in range(1, max(1, int(split[2])) + 1)]
     found = {each: source.file(each) for each in names}
     if missing := [each for each, path in found.items() if path is None]:
-        raise StartupError(f"Cannot load {name}: {missing[0]} is missing.")
+        raise source.lacks(missing[0])
     return source, [path for path in found.values() if path]
 
 

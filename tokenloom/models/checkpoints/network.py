@@ -1,10 +1,11 @@
 """A checkpoint as one of transformers' networks, for the fallback."""
 
+import itertools
 import logging
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank
@@ -14,52 +15,79 @@ from tokenloom.models.checkpoints.stored import one_line
 
 logger = logging.getLogger(__name__)
 
+_FIRST_EXPERT = ".0.gate_up_proj.weight"
 
-def read_network(checkpoint: Checkpoint, loader: Any, dtype: torch.dtype) -> nn.Module:
+
+def read_network(checkpoint: Checkpoint, loader: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """`loader` is an auto class, such as AutoModelForCausalLM. Like the decoder, it must read every tensor."""
     if getattr(checkpoint.config, "rope_frequency_divisors", None):
         raise StartupError(f"{checkpoint.name} holds rope_freqs.weight, which the fallback cannot apply.")
     options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    network, report = _load(checkpoint, loader, options)
+    network, report = _load(checkpoint, loader, options, device)
     if report["missing_keys"]:
         raise StartupError(f"{checkpoint.name} lacks the weight {min(report['missing_keys'])}.")
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise StartupError(f"The weight {name} has shape {tuple(stored)}, and the config implies {tuple(expected)}.")
     checkpoint.refuse_unread(report["unexpected_keys"])
-    result: nn.Module = network.eval()
+    result: nn.Module = network.eval().to(device)
     return result
 
 
-def _load(checkpoint: Checkpoint, loader: Any, options: dict[str, Any]) -> Any:
+def _load(checkpoint: Checkpoint, loader: Any, options: dict[str, Any], device: torch.device) -> Any:
     files = checkpoint.format
-    if isinstance(files, Pretrained) and files.unread_scheme:
-        if checkpoint.has_adapters:
-            raise StartupError(f"{checkpoint.name} is quantized by {files.unread_scheme}, which takes no adapters.")
-        refusal = f"{checkpoint.name} is quantized by {files.unread_scheme}, which tokenloom does not read."
-        if getattr(checkpoint.config, "quantization_config", None) is None:
-            raise StartupError(refusal)
-        try:
-            network, report = loader.from_pretrained(files.source.name, **options, **files.options)
-        except Exception as error:
-            raise StartupError(f"{refusal} Nor does transformers: {one_line(error)}") from error
-        if getattr(network, "hf_quantizer", None) is None or any(report.values()):
-            raise StartupError(refusal)
-        return network, report
-    if isinstance(files, Pretrained) and not checkpoint.has_adapters:
+    if not isinstance(files, Pretrained):
+        return _from_tensors(checkpoint, loader, options, {})
+    if files.unread_scheme:
+        return _by_transformers_quantizer(checkpoint, files, loader, options)
+    checkpoint.refuse_unscaled(name for name in checkpoint.names() if name.endswith(".weight"))
+    # On a GPU, transformers can keep quantized weights small, if their makers' package is installed.
+    quantized = checkpoint.is_quantized()
+    if not (checkpoint.has_adapters or files.quantized_aside or (quantized and device.type == "cpu")):
         try:
             return loader.from_pretrained(files.source.name, **options, **files.options)
         except ImportError:
-            if not checkpoint.is_quantized():  # else transformers lacks the makers' package, and we can read it
+            if not quantized:
                 raise
+    return _from_tensors(checkpoint, loader, options, {"trust_remote_code": files.trust_remote_code})
+
+
+def _by_transformers_quantizer(checkpoint: Checkpoint, files: Pretrained, loader: Any, options: dict[str, Any]) -> Any:
+    if checkpoint.has_adapters:
+        raise StartupError(f"{checkpoint.name} is quantized by {files.unread_scheme}, which takes no adapters.")
+    refusal = f"{checkpoint.name} is quantized by {files.unread_scheme}, which tokenloom does not read."
+    if files.quantized_aside:
+        raise StartupError(refusal)
+    try:
+        network, report = loader.from_pretrained(files.source.name, **options, **files.options)
+    except Exception as error:
+        raise StartupError(f"{refusal} Nor does transformers: {one_line(error)}") from error
+    if getattr(network, "hf_quantizer", None) is None or any(report.values()):
+        raise StartupError(refusal)
+    return network, report
+
+
+def _from_tensors(checkpoint: Checkpoint, loader: Any, options: dict[str, Any], trust: dict[str, bool]) -> Any:
     if checkpoint.is_quantized():
         logger.warning("The fallback widens quantized weights to %s in memory.", str(options["dtype"]).split(".")[1])
     with checkpoint.showing_progress():
         read = ((name, checkpoint.tensor(name)) for name in checkpoint.names())
         tensors = {name: tensor.to(options["dtype"]) if tensor.ndim > 1 else tensor for name, tensor in read}
+    _stack_experts(tensors, transposed=checkpoint.config.model_type == "gpt_oss")
     with torch.device("meta"):
-        trust = {"trust_remote_code": files.options["trust_remote_code"]} if isinstance(files, Pretrained) else {}
         skeleton = loader.from_config(checkpoint.config, **trust)
     return type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=tensors, **options)
+
+
+def _stack_experts(tensors: dict[str, Tensor], *, transposed: bool) -> None:
+    """Quantized stacks of experts are read one expert at a time, and transformers wants them whole again."""
+    for prefix in [name.removesuffix(_FIRST_EXPERT) for name in tensors if name.endswith(_FIRST_EXPERT)]:
+        count = next(n for n in itertools.count() if f"{prefix}.{n}.gate_up_proj.weight" not in tensors)
+        for stack in ("gate_up_proj", "down_proj"):
+            weights = [tensors.pop(f"{prefix}.{n}.{stack}.weight") for n in range(count)]
+            tensors[f"{prefix}.{stack}"] = torch.stack([weight.T if transposed else weight for weight in weights])
+            if f"{prefix}.0.{stack}.bias" in tensors:
+                biases = [tensors.pop(f"{prefix}.{n}.{stack}.bias") for n in range(count)]
+                tensors[f"{prefix}.{stack}_bias"] = torch.stack(biases)
 
 
 def read_adapters(checkpoint: Checkpoint, network: nn.Module) -> dict[nn.Module, dict[int, LowRank]]:

@@ -11,9 +11,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom.models.checkpoints.quantized import read_quantized
+from tokenloom.models.checkpoints.quantized import quantization_aside, read_quantized, stated_quantization
 from tokenloom.models.checkpoints.source import Source
-from tokenloom.models.checkpoints.stored import StoredTensor, UnreadSchemeError, one_line, reading
+from tokenloom.models.checkpoints.stored import StoredTensor, UnreadSchemeError, one_line, reading, refuse_pointer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {
@@ -35,21 +35,30 @@ class Pretrained:
         from transformers import AutoConfig
 
         self.source = source
-        self.options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": trust_remote_code}
-        source.json("config.json")  # for an error that names the file
-        self.config: Any = AutoConfig.from_pretrained(source.name, **self.options)
+        self.trust_remote_code = trust_remote_code
+        source.json("config.json")  # for an error that says where the fault is
+        with reading(f"config.json of {source.name}"):
+            self.config: Any = AutoConfig.from_pretrained(source.name, **self.options)
         self.tensors: dict[str, StoredTensor] = {}
         files = TensorFiles()
         for path in self._shards():
             self.tensors |= files.index(path)
         self.unread_scheme: str | None = None  # a way of quantizing that is left to transformers
+        stated = stated_quantization(self.config)
+        settings = stated or quantization_aside(self.tensors, source)
+        self.quantized_aside = bool(settings and not stated)  # transformers would not notice
         try:
-            self.tensors = read_quantized(self.tensors, self.config, source)
+            self.tensors = read_quantized(self.tensors, settings, self.config, source.name)
         except UnreadSchemeError as scheme:
             self.unread_scheme = str(scheme)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """For transformers' from_pretrained."""
+        return self.source.options | {"trust_remote_code": self.trust_remote_code}
+
     def tokenizer(self) -> Any:
-        return read_tokenizer(self.source, self.options["trust_remote_code"])
+        return read_tokenizer(self.source, self.trust_remote_code)
 
     def generation_config(self) -> dict[str, Any]:
         return self.source.json("generation_config.json")
@@ -63,9 +72,9 @@ class Pretrained:
                 with reading(f"{index} of {source.name}"):
                     shards = {shard: source.file(shard) for shard in source.json(index)["weight_map"].values()}
                 if missing := [shard for shard, path in shards.items() if path is None]:
-                    raise StartupError(f"{source.name} lacks {missing[0]}, which its index lists.")
+                    raise source.lacks(missing[0])
                 return [path for path in shards.values() if path]
-        raise StartupError(f"{source.name} has neither model.safetensors nor pytorch_model.bin, whole or sharded.")
+        raise source.lacks("model.safetensors or pytorch_model.bin, whole or sharded")
 
 
 def has_weights(source: Source) -> bool:
@@ -75,12 +84,13 @@ def has_weights(source: Source) -> bool:
 def read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    source.json("tokenizer_config.json")  # transformers would take an outage for a missing file
+    # transformers would take an outage for a missing file.
+    source.file("tokenizer.json")
+    source.file("chat_template.jinja")
+    source.json("tokenizer_config.json")
     try:
-        return AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise
         for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
             source.json(name)  # a parser's error does not say which file it was reading
         raise StartupError(f"Cannot read the tokenizer of {source.name}: {one_line(error)}") from error
@@ -93,6 +103,7 @@ class TensorFiles:
         self._pickle: tuple[Path, dict[str, Tensor]] | None = None
 
     def index(self, path: Path) -> dict[str, StoredTensor]:
+        refuse_pointer(path)
         with reading(f"{path}, which may be truncated or damaged"):
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:

@@ -28,5 +28,5 @@ class Progress(tqdm):  # type: ignore[misc]
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if self._logs and msg is None:
-            logger.info("%s", self)
+            logger.info("%s", str(self))
         return bool(super().display(msg, pos))

@@ -24,30 +24,34 @@ _EIGHT_BITS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _ACTIVATION_SCALES = re.compile(
     r"[._]((input|output)_(scale|zero_point)|activation_scale|input_scale_ub)$|\.(q|k|v|kv|prob)_(scale|zero_point)$"
 )
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized")
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 
 
-def read_quantized(tensors: Tensors, config: Any, source: Source) -> Tensors:
+def read_quantized(tensors: Tensors, settings: Settings, config: Any, model: str) -> Tensors:
     """The tensors with the parts of each quantized matrix joined. The config loses its `quantization_config`."""
-    settings = _settings(tensors, config, source)
     if not settings:
         return tensors
     method = str(settings.get("quant_method")).lower()
     if method not in _METHODS:
         raise UnreadSchemeError(f"quant_method {method}")
     joined = {name: stored for name, stored in tensors.items() if not _ACTIVATION_SCALES.search(name)}
-    with reading(f"the {method} quantization of {source.name}"):
+    with reading(f"the {method} quantization of {model}"):
         _METHODS[method](joined, settings)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
     return joined
 
 
-def _settings(tensors: Tensors, config: Any, source: Source) -> Settings:
-    """From config.json, or from the file of their own that older tools write."""
-    for each in (config, config.get_text_config()):
-        if stated := getattr(each, "quantization_config", None):
-            return dict(stated)
+def stated_quantization(config: Any) -> Settings:
+    stated = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    return dict(next(filter(None, stated), {}))
+
+
+def quantization_aside(tensors: Tensors, source: Source) -> Settings:
+    """The settings that older tools write to a file of their own, and not to config.json."""
     if any(name.endswith(".weight_scale") for name in tensors) and (own := source.json("hf_quant_config.json")):
         return {"quant_method": "modelopt", **own}
     if any(name.endswith(".qweight") for name in tensors):

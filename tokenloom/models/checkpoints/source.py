@@ -23,8 +23,11 @@ class Source:
         self.name = name
         self.revision = revision
         self._folder = Path(name) if Path(name).is_dir() else None
+        if not self._folder and (Path(name).is_absolute() or name.startswith(".")):
+            raise StartupError(f"Cannot load {name}: there is no such folder.")
         self._found: dict[str, Path | None] = {}
         self._outage: BaseException | None = None
+        self._fetched = False  # a file has just been downloaded, so the cache may hold only part of the model
 
     def file(self, name: str) -> Path | None:
         """The file, downloaded if need be, or None if there is none."""
@@ -61,21 +64,31 @@ class Source:
                     raise self._unavailable(error) from error
         return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
+    def lacks(self, what: str) -> StartupError:
+        """The error for a file that is needed and was not found, which during an outage may well exist."""
+        return self._unavailable(self._outage, what) if self._outage else StartupError(f"{self.name} lacks {what}.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For the Hub's clients. Each request to a Hub that is down is retried for long, so it is asked only once."""
+        return {"revision": self.revision, "local_files_only": self._outage is not None}
+
     def _download(self, name: str) -> Path | None:
         try:
-            # Each request to a Hub that is down is retried for a long time, so it is asked only once.
-            cached_only = self._outage is not None
-            options: dict[str, Any] = {"local_files_only": cached_only, "tqdm_class": Progress}
-            return Path(hf_hub_download(self.name, name, revision=self.revision, **options))
+            cached = try_to_load_from_cache(self.name, name, revision=self.revision)  # a path, a known lack, or None
+            if cached is not None and self._found:  # an earlier request has brought the cache's revision up to date
+                return Path(cached) if isinstance(cached, str) else None
+            path = hf_hub_download(self.name, name, tqdm_class=Progress, **self.options)
+            self._fetched |= path != cached
+            return Path(path)
         except LocalEntryNotFoundError as error:
             if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404:
                 return None  # a mirror's answer, without the header by which the Hub says what is missing
             self._outage = self._outage or error.__cause__ or error
-            if try_to_load_from_cache(self.name, name, revision=self.revision) is not None:
-                return None  # the cache remembers that the repository has no such file
-            if name in _EXPECTED and not is_offline_mode():
-                raise self._unavailable(self._outage, name) from error
-            logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)
+            if cached is None:
+                if (name in _EXPECTED or self._fetched) and not is_offline_mode():
+                    raise self._unavailable(self._outage, name) from error
+                logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)
         except EntryNotFoundError:
             pass
         except (OSError, HFValidationError) as error:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -57,8 +58,23 @@ def dense(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
 
 
+def refuse_pointer(path: Path) -> None:
+    """A clone without Git LFS holds a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
 def one_line(error: BaseException) -> str:
-    return (" ".join(str(error).split()) or type(error).__name__)[:300]
+    """A library's exception, as the end of a message."""
+    text = str(error)
+    if "trust_remote_code" in text:
+        return "it needs Python code of its own. Read that code, then give --trust-remote-code."
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
+        return "there is too little memory. Try a narrower --dtype, or a smaller model."
+    if isinstance(error, KeyError):
+        return f"{text} is missing or unknown."
+    return (" ".join(text.split()) or type(error).__name__)[:300]
 
 
 @contextmanager
@@ -66,7 +82,7 @@ def reading(what: object) -> Iterator[None]:
     """Name the file or tensor at fault, whichever library's exception a damaged one raises."""
     try:
         yield
-    except (StartupError, UnreadSchemeError, MemoryError):
+    except (StartupError, UnreadSchemeError):
         raise
     except Exception as error:
         raise StartupError(f"Cannot read {what}: {one_line(error)}") from error

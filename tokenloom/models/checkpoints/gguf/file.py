@@ -13,7 +13,7 @@ from gguf import GGUFReader, GGUFValueType
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import Weight
 from tokenloom.models.checkpoints.gguf import blocks
-from tokenloom.models.checkpoints.stored import StoredTensor, reading
+from tokenloom.models.checkpoints.stored import StoredTensor, reading, refuse_pointer
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ def read_parts(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, GgufTen
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+    refuse_pointer(path)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise StartupError(f"{path} is not a GGUF file. For any other format, give the model's folder.")
