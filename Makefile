@@ -50,7 +50,7 @@ lint: install $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-gpu: $(VENV)/.with-gpu
+test-gpu: install $(VENV)/.with-gpu
 	$(BIN)/pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
 test-deploy: install $(VENV)/.with-dev $(VENV)/.with-deploy .venv-tools/.installed

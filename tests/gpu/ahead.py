@@ -1,7 +1,8 @@
 """Compile the kernels for a card that is not here, at real models' shapes: python -m tests.gpu.ahead 90 [CASE ...]
 
 The real launch code runs on tensors without data, so each kernel is specialized just as it would be on a card.
-Prints a line of JSON for each distinct kernel, with its shared memory, its registers and the bytes that it spills.
+A CASE is any part of a name in CASES, and "" is all of them. Prints a line of JSON for each distinct kernel, with its
+shared memory, its registers and the bytes that it spills.
 """
 
 import json
@@ -12,6 +13,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial, partialmethod
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 import triton
@@ -21,9 +23,10 @@ from triton.runtime.jit import JITFunction
 from tests.gpu.weights import FORMATS, quantized
 from tokenloom.kernels import packed
 from tokenloom.kernels.cuda.card import Card
+from tokenloom.kernels.cuda.rows import combine
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
 from tokenloom.kernels.draws import Draw, Draws
-from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
@@ -93,7 +96,10 @@ def experts(kind, routing, hidden, inner, sizes, activation="silu"):
 
 
 def recurrent(counts=(1, 200)):
-    rule, convolution = DeltaRule(16, 32, 128, 128, empty(32), empty(32), rms(128)), Convolution(empty(4, 8192), None, "silu")
+    rule, convolution = (
+        DeltaRule(16, 32, 128, 128, empty(32), empty(32), rms(128)),
+        Convolution(empty(4, 8192), None, "silu"),
+    )
     qkv = tuned().convolve(batch(counts), rows(sum(counts), 8192), convolution, empty(9, convolution.keeps.size))
     tuned().delta_rule(batch(counts), qkv, rows(sum(counts), 64), rule, empty(9, rule.keeps.size))
 
@@ -102,6 +108,20 @@ def sample(width, count=1):
     ops, draws = tuned(), Draws.of([Draw(length=count, logprobs=count % 9)] * count, history=[0] * count)
     ops.sample(empty(count, width), width - 256, draws)
     ops.upload(Step([Chunk(0, [-1], 0, 1, [0])] * count))
+
+
+def other_options():
+    """Branches that no case above takes."""
+    ops, x, layer_norm = tuned(), rows(8, 2560), Norm(empty(2560), empty(2560), 1e-5, True)
+    for activation in get_args(Activation):
+        combine(x.values, BF16, activation=activation, gate=x.values)
+    ops.add(x, x, norm=layer_norm, scale=0.5)
+    ops.add(x, x, scale=0.5)
+    ops.multiply(x, rows(8, 1))
+    ops.convolve(batch([8]), x, Convolution(empty(3, 2560), empty(2560), None), empty(9, 2 * 2560))
+    for options in ({"rotary": None}, {"query_scales": empty(2048), "shares_cache": True}):
+        attention = replace(Attention(32, 8, 64, 0.1, 0, empty(2048, 2, 16)), **options)
+        ops.attend(batch([8]), rows(8, 48 * 64), attention, empty(2, 2048, 8, 64, dtype=BF16))
 
 
 def other_sizes():
@@ -129,14 +149,23 @@ TESTED = {
 }
 CASES = TESTED | {
     "gpt-oss-20b: attention": partial(attend, 64, 8, 64, sinks=empty(64)),
-    "gpt-oss-20b: experts, prefill": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [512, 4096], "clamped_swiglu"),
+    "gpt-oss-20b: experts, prefill": partial(
+        experts, "MXFP4", Routing(32, 4), 2880, 2880, [512, 4096], "clamped_swiglu"
+    ),
     "Qwen2.5 7B: attention": partial(attend, 28, 4, 128),
     "Phi-3 mini: attention": partial(attend, 32, 32, 96),
     "GPT-J: attention": partial(attend, 16, 16, 256, torch.float16),
     "Qwen3-Next: experts": partial(experts, "plain", Routing(512, 10), 2048, 512, [1, 4096]),
-    "GLM-4.5-Air: experts": partial(experts, "plain", Routing(128, 8, "sigmoid", True, empty(128), 8, 4), 4096, 1408, [4096]),
+    "GLM-4.5-Air: experts": partial(
+        experts, "plain", Routing(128, 8, "sigmoid", True, empty(128), 8, 4), 4096, 1408, [4096]
+    ),
+    "Granite 3B-A800M: experts": partial(experts, "plain", Routing(40, 8), 1536, 512, [1, 256]),
+    "other options": other_options,
     "Gemma 3: sampler": partial(sample, 262144),
-    **{f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind) for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "AWQ", "FP8 in blocks")},
+    **{
+        f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)
+        for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "AWQ", "FP8 in blocks", "FP8 by rows")
+    },
     **{f"float32: heads of {size}": partial(attend, 8, 2, size, torch.float32) for size in (64, 128, 256, 512)},
     **{f"float32: {kind}": partial(mlp, kind, [1], torch.float32) for kind in ("plain", "Q4_K")},
 }

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import torch
 
+from tests.gpu.tape import Tape
 from tokenloom.kernels.cuda.card import Card, Memory
 
 ON_GPU = torch.cuda.is_available()
@@ -12,13 +13,11 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 class StandIn(Card):
-    """Like a graph, its replay knows nothing of a step but what is in the buffers that it was captured with."""
-
     def memory(self):
         return Memory(free=2**33, total=2**34, held=0, peak=0)
 
     def capture(self, passes):
-        return list(passes)
+        return [Tape(self.device).record(run) for run in passes]
 
     def download(self, words):
         return words.numpy().copy

@@ -15,10 +15,41 @@ if not torch.cuda.is_available():
 
     adjust()
 
-# A rented GPU machine may have none of these, so nothing here may come to need them.
-sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "llguidance", "psutil"]))
+
+def pytest_configure(config):
+    # The interpreter computes with numpy, and padding rows hold NaN.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:(triton|numpy).*")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    """Start a runtime on the GPU's kernels. The interpreter is slow, so it gets few buckets and a short check."""
+    # Triton may be imported only after the choice above, and transformers' models import it too.
+    from tests.gpu.cards import ON_GPU, make_card
+    from tests.gpu.serving import use_card
+    from tests.tiny import save
+    from tokenloom.config import EngineConfig
+    from tokenloom.kernels.cuda import check, graphs, kernels, products
+    from tokenloom.runtime import Runtime
+
+    runtimes = []
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "BUCKETS", (4, 48))
+        monkeypatch.setattr(kernels, "DRAFT_ROWS", 4)
+        monkeypatch.setattr(check, "LENGTH", 2)
+        monkeypatch.setattr(products, "FLOAT32_TILE", products.Tile(64, 256, 128, 4, 2))
+
+    def make(network, card=None, **settings):
+        use_card(monkeypatch, card or make_card())
+        settings = {"cache_tokens": 512, "context_length": 64, "max_running": 4} | settings
+        runtimes.append(Runtime(EngineConfig(model=save(network, tmp_path), **settings)))
+        return runtimes[-1]
+
+    yield make
+    for runtime in runtimes:
+        runtime.close()

@@ -4,105 +4,60 @@ import logging
 import math
 import sys
 import weakref
-from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.gpu.cards import DEVICE, ON_GPU, StandIn, make_card
-from tests.tiny import END, generate, save, tiny_network
+from tests.gpu.cards import DEVICE, StandIn, make_card
+from tests.gpu.serving import PROMPT, ask, assert_right, plain, small, use_card
+from tests.tiny import END, generate, save
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels import choose
-from tokenloom.kernels.cuda import attention, card, check, dense, graphs, tuned
-from tokenloom.kernels.cuda.card import Card, Memory
-from tokenloom.kernels.cuda.kernels import CudaKernels
-from tokenloom.kernels.step import Chunk
+from tokenloom.kernels.cuda import attention, card, check, experts, products, recurrent, rows, sampler, tuned
+from tokenloom.kernels.cuda.batch import SPLIT
+from tokenloom.kernels.cuda.card import Memory
 from tokenloom.models import loading
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
-from tokenloom.runtime import Runtime
-
-PROMPT = [(7 * i * i + 3) % 256 for i in range(37)]
+from tokenloom.models.decoder import Decoder
 
 
-@pytest.fixture
-def load(monkeypatch, tmp_path):
-    """Start a runtime on the GPU's kernels. The interpreter gets few buckets and a short check, as it is slow."""
-    runtimes = []
-    if not ON_GPU:
-        monkeypatch.setattr(graphs, "BUCKETS", (1, 4))
-        monkeypatch.setattr(check, "LENGTH", 8)
-
-    def make(network, card=None, **settings):
-        monkeypatch.setattr(loading, "choose_kernels", partial(kernels_on, card or make_card()))
-        settings = {"cache_tokens": 256, "context_length": 64} | settings
-        runtimes.append(Runtime(EngineConfig(model=save(network, tmp_path), **settings)))
-        return runtimes[-1]
-
-    yield make
-    for runtime in runtimes:
-        runtime.close()
-
-
-def kernels_on(card, config, dtype, context):
-    return CudaKernels(card, dtype, config, context)
-
-
-def small(family="llama", **options):
-    """Two heads, since the interpreter's time goes by the head."""
-    grouped = {} if family.startswith("gpt") else {"num_key_value_heads": 1}
-    return tiny_network(family, hidden_size=40, num_attention_heads=2, **grouped | options)
-
-
-def ask(prompt=PROMPT, **fields):
-    return {"prompt": prompt, "max_length": 4, "eos": [], "logprobs": True} | fields
-
-
-@torch.no_grad()
-def assert_right(network, prompt, answer, tolerance=1e-3, **inputs):
-    logits = network(torch.tensor([prompt + answer.token_ids[:-1]]), **inputs).logits[0, len(prompt) - 1 :]
-    for row, score in zip(logits.log_softmax(-1), answer.scores, strict=True):
-        assert score.logprob == pytest.approx(row[score.token].item(), abs=tolerance)
-        assert score.logprob >= row[: END + 1].max() - tolerance
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "dtype", "tolerance"),
-    [
-        ("llama", {}, "bfloat16", 0.15),
-        ("gptj", {"rotary_dim": 8}, "float16", 0.02),
-        ("gpt2", {}, "float32", 1e-3),
-        ("gpt_neox", {"rotary_pct": 0.2}, "float32", 1e-3),
-        ("mistral", {"sliding_window": 9}, "float32", 1e-3),
-        ("qwen3", {"head_dim": 24}, "float32", 1e-3),
-    ],
-)
-def test_answers_match_transformers(load, family, options, dtype, tolerance):
-    network = small(family, **options)
+@pytest.mark.parametrize(("case", "dtype", "tolerance"), [("llama", "bfloat16", 0.15), ("gptj", "float16", 0.02)])
+def test_answers_match_transformers(load, case, dtype, tolerance):
+    network = small(case)
     runtime = load(network, dtype=dtype, step_tokens=24)  # so the first step has no output row
     prompts = [PROMPT, PROMPT[:34], [5, 6]]
     for prompt, answer in zip(prompts, generate(runtime, map(ask, prompts)), strict=True):
-        assert len(answer.token_ids) == 4
+        assert len(answer.token_ids) == 3
         assert_right(network, prompt, answer, tolerance)
     assert (runtime.info()["kernels"], runtime.info()["repeatable"]) == ("triton", False)
+
+
+def test_penalties_count_the_token_that_the_step_in_flight_picked(load):
+    request = ask([5, 6], logit_bias={7: 90, 8: 60, 9: 30}, presence_penalty=2, repetition_penalty=100)
+    runtime = load(plain())
+    (answer,) = generate(runtime, [request])
+    assert runtime.policy.overlap
+    assert answer.token_ids == [7, 8, 9]
 
 
 def test_a_bidirectional_prompt_matches_transformers_under_that_mask(load):
     network = small()
     (answer,) = generate(load(network, attention="prefix"), [ask()])
-    visible = torch.ones(len(PROMPT) + 3, len(PROMPT) + 3).tril()
+    visible = torch.ones(len(PROMPT) + 2, len(PROMPT) + 2).tril()
     visible[:, : len(PROMPT)] = 1
     assert_right(network, PROMPT, answer, attention_mask=visible.log()[None, None])
 
 
 def test_deterministic_answers_are_bit_equal_under_batching_chunking_reuse_and_drafts(load, monkeypatch):
-    network = small()
+    network = plain()
     looping = ask([1, 2, 3] * 3, max_length=7, logit_bias={1: 30, 2: 30, 3: 30})
     requests = [ask(temperature=0.9, top_p=0.9, seed=1, top_logprobs=2), ask(PROMPT[:35]), looping]
-    plain = load(network, deterministic=True, prefix_cache=False, speculation=False)
-    alone = [generate(plain, [request])[0] for request in requests]
+    quiet = load(network, deterministic=True, dtype="float16", prefix_cache=False, speculation=False)
+    alone = [generate(quiet, [request])[0] for request in requests]
 
-    busy = load(network, deterministic=True, step_tokens=13)
+    busy = load(network, deterministic=True, dtype="float16", step_tokens=13)
     chunks, extend = [], busy.model.extend
     monkeypatch.setattr(busy.model, "extend", lambda step: chunks.extend(step) or extend(step))
     together = generate(busy, requests)
@@ -111,13 +66,13 @@ def test_deterministic_answers_are_bit_equal_under_batching_chunking_reuse_and_d
     assert together[1].finish.usage.cached_tokens
     assert any(chunk.outputs > 1 for chunk in chunks), "nothing was drafted"
     assert busy.info()["repeatable"]
-    assert_right(network, PROMPT[:35], together[1])
+    assert_right(network, PROMPT[:35], together[1], 0.02)
 
 
 def test_a_request_that_turns_to_nan_harms_none_that_share_or_inherit_its_blocks(load):
-    network = small()
+    network = plain(num_hidden_layers=2)
     runtime = load(network, cache_tokens=64)
-    runtime.model.weights.tokens.weight[END] = math.nan
+    runtime.model._tokens.weights[0][END] = math.nan
     bad, sharing = generate(runtime, [ask([*PROMPT[:18], END, 4, 4]), ask(PROMPT[:17])])
     (heir,) = generate(runtime, [ask(PROMPT[::-1] + PROMPT[:12])])
     assert "not finite" in str(bad.error)
@@ -127,11 +82,17 @@ def test_a_request_that_turns_to_nan_harms_none_that_share_or_inherit_its_blocks
 
 
 def test_the_full_start_up_check_passes_and_reaches_a_second_split(load, monkeypatch):
-    monkeypatch.setattr(check, "LENGTH", attention.SPLIT + 8)
-    network = small(num_hidden_layers=1)
-    assert load(network, context_length=200, deterministic=True, dtype="bfloat16").info()["kernels"] == "triton"
-    monkeypatch.setattr(attention, "_merge", Skipped())
-    assert load(network, context_length=200).info()["kernels"] == "reference"
+    monkeypatch.setattr(check, "LENGTH", SPLIT + 8)
+    settings = {"context_length": 600, "cache_tokens": 600, "dtype": "bfloat16"}
+    network, merge = plain(num_attention_heads=1), attention._merge
+    assert load(network, **settings).info()["kernels"] == "triton"
+
+    class FirstLaneOnly:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: merge[grid](*arguments[:-1], 2**20, **options)
+
+    monkeypatch.setattr(attention, "_merge", FirstLaneOnly())
+    assert load(network, **settings).info()["kernels"] == "reference"
 
 
 def test_the_smallest_context_and_cache_pass_the_check(load):
@@ -147,25 +108,58 @@ def fail(*arguments, **options):
     raise RuntimeError("operation not permitted when stream is capturing\nmore detail")
 
 
+def slightly_wrong(module, name):
+    """Its result is a tenth too large."""
+    right = getattr(module, name)
+    return module, name, lambda *arguments, **options: right(*arguments, **options) * 1.1
+
+
 FAULTS = {
-    "a projection": (dense, "activate", lambda x, kind, gated: x[:, : x.shape[1] // 2].contiguous()),
+    "the embedding": slightly_wrong(rows, "combine"),
     "attention": (attention, "_prepare", Skipped()),
-    "the sampler": (tuned, "sample", lambda card, logits, size, draws: [tuned.Pick(0)] * len(draws)),
+    "the sampler": (sampler, "_tally", Skipped()),
+    "the next step": (sampler, "_fill", Skipped()),
     "not permitted": (type(make_card()), "capture", fail),
-    "the graph for": (type(make_card()), "capture", lambda self, passes: [run() or (lambda: None) for run in passes]),
+    "the graph for": (type(make_card()), "capture", lambda self, passes: [lambda: None for _ in passes]),
 }
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-def test_after_a_failed_check_the_reference_serves_and_says_so(load, monkeypatch, caplog, cause):
-    monkeypatch.setattr(*FAULTS[cause])
-    network = small()
-    runtime = load(network)
+def assert_reference_serves(runtime, network, caplog, cause):
     (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert cause in record.getMessage()
     assert "SERVING ON THE TORCH REFERENCE" in record.getMessage()
     assert (runtime.info()["kernels"], runtime.info()["repeatable"]) == ("reference", False)
     assert_right(network, PROMPT, generate(runtime, [ask()])[0])
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_after_a_failed_check_the_reference_serves_and_says_so(load, monkeypatch, caplog, cause):
+    monkeypatch.setattr(*FAULTS[cause])
+    network = plain()
+    assert_reference_serves(load(network), network, caplog, cause)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "fault"),
+    [
+        ("mixtral", "a layer of experts", slightly_wrong(experts, "mix")),
+        ("lfm2", "a convolution", slightly_wrong(recurrent, "convolve")),
+        ("qwen3_5", "the delta rule", slightly_wrong(recurrent, "delta_rule")),
+    ],
+    ids=["experts", "convolution", "delta rule"],
+)
+def test_the_check_covers_each_kind_of_layer(load, monkeypatch, caplog, case, cause, fault):
+    monkeypatch.setattr(*fault)
+    network = small(case)
+    assert_reference_serves(load(network), network, caplog, cause)
+
+
+def test_the_check_covers_quantized_products_and_the_reference_then_reads_the_same_weights(load, monkeypatch, caplog):
+    monkeypatch.setattr(products, "_float_form", lambda levels: (0, 1.1))
+    runtime = load(network := plain(), quantize="int8")
+    assert "a projection is off" in caplog.text
+    assert runtime.info()["kernels"] == "reference"
+    assert_right(network, PROMPT, generate(runtime, [ask()])[0], 0.05)
 
 
 def test_without_triton_the_reference_serves(load, monkeypatch, caplog):
@@ -178,30 +172,42 @@ def test_without_triton_the_reference_serves(load, monkeypatch, caplog):
     ("settings", "flag"), [({"deterministic": True}, "--determ"), ({"kernels": "triton"}, "--ker")]
 )
 def test_options_that_need_the_tuned_path_refuse_to_start_without_it(load, monkeypatch, settings, flag):
-    monkeypatch.setattr(*FAULTS["a projection"])
-    with pytest.raises(StartupError, match=f"a projection is off by .* and {flag}"):
+    monkeypatch.setattr(*FAULTS["the embedding"])
+    with pytest.raises(StartupError, match=f"the embedding is off by .* and {flag}"):
         load(small(), **settings)
 
 
 def test_deterministic_refuses_to_start_if_sums_depend_on_the_step(load, monkeypatch):
-    multiply = dense.multiply
-    monkeypatch.setattr(dense, "multiply", lambda x, matrix: multiply(x, matrix) + 1e-6 * len(x))
+    combine = rows.combine
+    monkeypatch.setattr(rows, "combine", lambda x, *given, **named: combine(x, *given, **named) * (1 + 1e-6 * len(x)))
     with pytest.raises(StartupError, match="depend on how a prompt is split"):
-        load(small(), deterministic=True)
+        load(plain(), deterministic=True)
+
+
+def test_deterministic_keeps_to_one_tile_on_a_card_whose_tiles_round_differently(load, monkeypatch, caplog):
+    multiply = products.multiply
+
+    def by_tile(x, weight, bias, out, tile, *groups, **options):
+        multiply(x, weight, bias, out, tile, *groups, **options)
+        out *= 1 + 2**-9 * (tile.rows == 16)
+
+    monkeypatch.setattr(products, "multiply", by_tile)
+    monkeypatch.setattr(check, "LENGTH", 8)
+    assert load(plain(), deterministic=True, dtype="float16").info()["repeatable"]
+    assert "one_product_tile=True" in caplog.text
 
 
 def test_a_card_that_the_check_left_unusable_ends_start_up_with_a_way_out(load, monkeypatch):
     lost = make_card()
     monkeypatch.setattr(lost, "capture", lambda passes: monkeypatch.setattr(lost, "memory", fail) or fail())
     with pytest.raises(StartupError, match="Give --kernels reference"):
-        load(small(), lost)
+        load(plain(), lost)
 
 
-@pytest.mark.parametrize(("setting", "value"), [("quantize", "int8"), ("kernels", "avx2")])
-def test_what_a_gpu_lacks_is_refused_by_name(monkeypatch, setting, value):
+def test_a_cpus_kernels_are_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(StartupError, match=f"^--{setting}"):
-        choose.choose_kernels(EngineConfig(**{setting: value}), torch.float16, 64)
+    with pytest.raises(StartupError, match=r"^--kernels avx2"):
+        choose.choose_kernels(EngineConfig(kernels="avx2"), torch.float16, 64)
 
 
 @pytest.mark.parametrize(("kernels", "name"), [("auto", "triton"), ("triton", "triton"), ("reference", "reference")])
@@ -209,6 +215,11 @@ def test_a_gpu_is_used_where_there_is_one(monkeypatch, kernels, name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     chosen = choose.choose_kernels(EngineConfig(kernels=kernels), torch.float16, 64)
     assert (chosen.name, chosen.device.type) == (name, "cuda")
+
+
+def test_a_gpu_takes_quantize(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose.choose_kernels(EngineConfig(quantize="int4"), torch.float16, 64).name == "triton"
 
 
 class Gauged(StandIn):
@@ -221,7 +232,7 @@ class Gauged(StandIn):
 
 @pytest.mark.parametrize("gauged", [Gauged(0.25 + 2**-14), Gauged(1, free=card.MARGIN + 2**18)])
 def test_the_cache_takes_what_the_largest_step_leaves_of_the_fraction_or_of_free_memory(load, gauged):
-    runtime = load(small(), gauged, cache_tokens=None, max_running=16, step_tokens=16)
+    runtime = load(plain(), gauged, cache_tokens=None, context_length=None, max_running=16, step_tokens=16)
     rehearsal = 16 * runtime.model.token_bytes  # its cache is given back
     tokens = (2**18 - 100_000 + rehearsal) // runtime.model.token_bytes
     assert runtime.info()["limits"]["cache_tokens"] == pytest.approx(tokens, abs=15)
@@ -229,15 +240,15 @@ def test_the_cache_takes_what_the_largest_step_leaves_of_the_fraction_or_of_free
 
 
 def test_weights_leave_host_memory_as_they_reach_the_card(monkeypatch, tmp_path):
-    held, peaks, read = weakref.WeakValueDictionary(), [], Checkpoint.tensor
+    held, peaks, read = weakref.WeakValueDictionary(), [], Checkpoint.weight
 
-    def tensor(self, name):
+    def weight(self, name):
         held[name] = stored = read(self, name)
         peaks.append(len(held))
         return stored
 
-    monkeypatch.setattr(Checkpoint, "tensor", tensor)
-    monkeypatch.setattr(loading, "choose_kernels", partial(kernels_on, make_card()))
+    monkeypatch.setattr(Checkpoint, "weight", weight)
+    use_card(monkeypatch, make_card())
     loading.load_model(EngineConfig(model=save(small(num_hidden_layers=6), tmp_path)))
     assert len(peaks) > 50
     assert max(peaks) <= 3  # a layer's queries, keys and values
@@ -248,31 +259,17 @@ def test_a_model_that_cannot_fit_is_told_so_at_start_up(load):
         load(small(), Gauged(0.25))
 
 
-@pytest.mark.parametrize(("rows", "advice"), [(4, "--max-running"), (16, "--step-tokens")])
-def test_running_out_of_memory_at_start_up_names_the_setting_to_lower(load, monkeypatch, rows, advice):
-    def embed(self, batch, *tables, embed=tuned.Tuned.embed):
-        if len(batch.tokens) == rows and batch.longest == {4: 64, 16: 16}[rows]:
-            raise torch.OutOfMemoryError
-        return embed(self, batch, *tables)
-
-    monkeypatch.setattr(graphs, "BUCKETS", (1, 4))
-    monkeypatch.setattr(tuned.Tuned, "embed", embed)
-    with pytest.raises(StartupError, match=f"not fit in the GPU's .* GB.*{advice}"):
-        load(small(), cache_tokens=None, max_running=16, step_tokens=16)
-
-
-@pytest.mark.parametrize("rows", [3, 20])
-def test_a_forward_pass_never_waits_for_the_card(load, monkeypatch, rows):
-    """Masks are built after it is launched, so it must not read any result."""
-    runtime = load(small())
-    if ON_GPU:
-        torch.cuda.set_sync_debug_mode("error")
-    for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__"):
-        monkeypatch.setattr(torch.Tensor, name, fail)
-    monkeypatch.setattr(Card, "memory", fail)
-    try:
-        logits = runtime.model.extend([Chunk(0, PROMPT, 0, rows, [0, 1], outputs=2)])
-    finally:
-        if ON_GPU:
-            torch.cuda.set_sync_debug_mode("default")
-    assert (logits.shape, logits.dtype) == ((2, runtime.model.width), torch.float32)
+@pytest.mark.parametrize(
+    ("owner", "method", "problem"),
+    [
+        (card.CardKernels, "pack", "The weights do not fit .*--quantize int4"),
+        (card.CardKernels, "allocate", "The cache does not fit .*--cache-tokens"),
+        (type(make_card()), "capture", "The CUDA graphs do not fit .*--max-running"),
+        (Decoder, "extend", "The largest step does not fit .*--step-tokens"),
+    ],
+    ids=["weights", "cache", "graphs", "step"],
+)
+def test_running_out_of_memory_at_start_up_names_the_setting_to_change(load, monkeypatch, owner, method, problem):
+    monkeypatch.setattr(owner, method, mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(StartupError, match=problem):
+        load(plain(), cache_tokens=None)

@@ -35,7 +35,7 @@ def echo(batch):
 
 
 def echoing(rows, sequences):
-    return Graphs(echo, Tuned(CARD, torch.float32, False), capacities(rows, sequences, 2**20))
+    return Graphs(echo, 4, Tuned(CARD, torch.float32, False), capacities(rows, sequences, 2**20))
 
 
 def decoding(rows):
@@ -61,9 +61,18 @@ def test_decoded_tokens_with_any_chunk_of_a_prompt_replay_a_graph_with_little_pa
             assert rows <= graphs.capacity(step).rows < (1.25 if rows > 128 else 2) * rows
 
 
+def test_a_crowd_with_drafts_replays_a_graph_and_a_crowd_without_computes_no_more_logits():
+    graphs = echoing(4096, 256)
+    for users, rows in ((60, 17), (128, 3), (256, 4)):
+        step = Step([Chunk(0, [0] * rows, 0, rows, [0, 1], outputs=rows)] * users)
+        assert users * rows <= graphs.capacity(step).outputs < 1.25 * users * rows
+        assert graphs.replay(step, graphs.capacity(step))[:, 1].tolist() == [*range(rows)] * users
+    assert graphs.capacity(Step([Chunk(0, [0] * 4, 0, 4, [0])] * 256)).outputs == 256
+
+
 def test_only_a_step_with_very_many_logits_or_huge_tables_leaves_the_graphs():
     graphs = echoing(4096, 512)
-    assert graphs.capacity(Step([Chunk(0, [0] * 513, 0, 513, range(33), outputs=513)])) is None
+    assert graphs.capacity(Step([Chunk(0, [0] * 2049, 0, 2049, range(129), outputs=2049)])) is None
     full = Step([Chunk(0, [7] * 8, 0, 8, range(TABLE_WORDS // 512))] * 512)
     assert graphs.replay(full, graphs.capacity(full))[-1].tolist() == [7, 7, 7, 0]
     assert graphs.capacity(Step([Chunk(0, [0], 0, 1, range(TABLE_WORDS + 1))])) is None

@@ -28,8 +28,6 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> An
     if config.kernels == "reference":
         return reference_kernels(config, dtype)
     if device.type == "cuda":
-        if config.quantize:
-            raise StartupError("--quantize is not implemented on a GPU. Leave it out, or give --device cpu.")
         if config.kernels not in ("auto", "triton"):
             raise StartupError(f"--kernels {config.kernels} is for a CPU. Leave it out, or give --device cpu.")
         return CudaKernels(_card(config, device), dtype, config, context)

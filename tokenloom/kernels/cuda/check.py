@@ -19,7 +19,7 @@ from tokenloom.kernels import reference
 from tokenloom.kernels.cuda.batch import DECODE_CHUNK, SPLIT, Batch
 from tokenloom.kernels.cuda.graphs import Graphs
 from tokenloom.kernels.cuda.tuned import Rows, Tuned
-from tokenloom.kernels.draws import Draw, Draws
+from tokenloom.kernels.draws import Draw, Draws, placeholder
 from tokenloom.kernels.ops import Attention
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
@@ -166,12 +166,17 @@ def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None
         tokens = [[pick.token, *(token for token, _ in pick.top)] for pick in (got, expected)]
         if tokens[0] != tokens[1] or (draw.logprobs >= 0 and not abs(got.logprob - expected.logprob) < 1e-3):
             raise MismatchError(f"the sampler gives {got} for {expected}")
+    following = tuned.upload(Step([Chunk(0, [placeholder(row)], 0, 1, [0]) for row in range(len(rows))]))
+    if following.tokens.tolist() != ours.tokens.tolist():
+        raise MismatchError("the next step does not get the tokens that the sampler picked")
 
 
 def check_graphs(graphs: Graphs, probe: Probe) -> None:
-    """Each graph was captured with one row, and now gets a chunk long enough for each of its kernels."""
+    """Each graph was captured with one row, and now gets a mixed step, which gives each of its kernels work."""
     for capacity in graphs.capacities:
-        step = Step([probe.chunk(0, min(capacity.rows, len(probe.tokens), DECODE_CHUNK + 1))])
+        decodes = [probe.chunk(0, 1, saves=False)] if capacity.sequences > 1 else []
+        length = min(capacity.rows - len(decodes), len(probe.tokens), DECODE_CHUNK + 1)
+        step = Step([*decodes, probe.chunk(0, length)])
         got = graphs.replay(step, capacity)
         _require(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)
 

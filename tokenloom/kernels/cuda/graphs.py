@@ -17,33 +17,39 @@ from tokenloom.kernels.step import Chunk, Step
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, *range(512, 2048, 128))
 BUCKETS += (*range(2048, 4096, 256), *range(4096, 8193, 512))
 TABLE_WORDS = 2**20  # room for the block tables of 16 million positions
+DRAFTED = 4  # rows with logits for each sequence, on average, up to which a full step of drafts has a graph
 
 
 def capacities(rows: int, sequences: int, context: int) -> list[Capacity]:
-    """One for each bucket, up to the first that holds the largest step."""
+    """One for each bucket, up to the first that holds the largest step, with logits for a row of each sequence.
+
+    Drafts want logits for every row, so some buckets have a second capacity that computes them all.
+    """
     sizes = BUCKETS[: bisect_left(BUCKETS, rows) + 1]
     most = next((size for size in sizes if size >= sequences), sizes[-1])
-    return [Capacity(size, min(size, most), min(size, most), context) for size in sizes]
+    plain = [Capacity(size, min(size, most), min(size, most), context) for size in sizes]
+    return sorted(plain + [Capacity(size, most, size, context) for size in sizes if most < size <= DRAFTED * most])
 
 
 class Graphs:
     """Capturing writes to block 0."""
 
-    def __init__(self, forward: Callable[[Batch], Tensor], tuned: Tuned, capacities: list[Capacity]) -> None:
+    def __init__(
+        self, forward: Callable[[Batch], Tensor], width: int, tuned: Tuned, capacities: list[Capacity]
+    ) -> None:
         self.capacities = capacities
         self._forward = forward
-        card, largest = tuned.card, capacities[-1]
-        buffer = torch.zeros(words(largest) + TABLE_WORDS, dtype=torch.int32, device=card.device)
+        card, outputs = tuned.card, max(each.outputs for each in capacities)
+        buffer = torch.zeros(words(capacities[-1]) + TABLE_WORDS, dtype=torch.int32, device=card.device)
         self._load = partial(tuned.upload, into=buffer)
         blank = Step([Chunk(0, [0], 0, 1, [0])])
-        width = forward(self._load(blank, capacities[0])).shape[1]
-        self._logits = torch.empty(largest.outputs, width, dtype=torch.float32, device=card.device)
+        self._logits = torch.empty(outputs, width, dtype=torch.float32, device=card.device)
         # The capacities lay the one buffer out differently, so each is loaded just before its capture.
         passes = (partial(_fill, self._logits, forward, self._load(blank, each)) for each in capacities[::-1])
         self._replays = dict(zip(capacities[::-1], card.capture(passes), strict=True))
 
     def capacity(self, step: Step) -> Capacity | None:
-        """The smallest that holds the step. None does if it wants logits for very many rows, as scoring a prompt does."""
+        """The smallest that holds the step. None does if it wants very many logits, as scoring a long prompt does."""
         if len(step.blocks) > TABLE_WORDS:
             return None
         return next((each for each in self.capacities if each.holds(step)), None)

@@ -15,7 +15,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues
 from tokenloom.kernels.cuda.card import Card, CardKernels
-from tokenloom.kernels.draws import Draw, Draws
+from tokenloom.kernels.draws import Draw, Draws, PendingPicks, placeholder
 from tokenloom.kernels.ops import HOST_CACHE_SHARE
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
@@ -39,7 +39,7 @@ class CudaKernels:
         self._ops: Any = self._reference
         self.name = "triton"
         self.repeatable = config.deterministic
-        self.asynchronous = True
+        self.asynchronous = True  # also on the reference, since the engine may have asked before the check fails
         self.device = card.device
         self.dtype = dtype
         self._card = card
@@ -48,6 +48,7 @@ class CudaKernels:
         self._sequences = max(DRAFT_ROWS, config.max_running or SEQUENCES)
         self._rows = max(self._sequences, min(config.step_tokens or STEP_ROWS, self._sequences * context))
         self._graphs: Any = None
+        self._latest_picks: PendingPicks
         self._table_rows = context  # lowered to the shortest table's, so that any number below it is a token
         self._adapters = self._slots = self._cache_bytes = 0
         with self._or_reference():
@@ -56,7 +57,7 @@ class CudaKernels:
             self._ops = Tuned(card, dtype, config.deterministic)
 
     def __getattr__(self, operation: str) -> Any:
-        """The operations of a forward pass, and `sample`, are those of the path that serves."""
+        """The operations of a forward pass are those of the path that serves."""
         return getattr(self._ops, operation)
 
     def pack(
@@ -112,7 +113,18 @@ class CudaKernels:
             with self._or_reference(), self._fitting("The CUDA graphs do not fit", advice):
                 self._capture_and_check(forward)
                 return partial(self._run, forward)
-        return self._reference.compile(forward)
+        return partial(self._run_reference, self._reference.compile(forward))
+
+    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+        self._latest_picks = self._ops.sample(logits, size, draws)
+        return self._latest_picks
+
+    def _run_reference(self, run: Callable[[Step], Tensor], step: Step) -> Tensor:
+        """The reference's picks are on the host at once, so placeholders are filled in there."""
+        for row, token in enumerate(step.tokens):
+            if token < 0:
+                step.tokens[row] = max(0, self._latest_picks().tokens.item(placeholder(token)))
+        return run(step)
 
     def _run(self, forward: Forward, step: Step) -> Tensor:
         logits: Tensor
@@ -129,7 +141,7 @@ class CudaKernels:
         capacities, tuned = graphs.capacities(self._rows, self._sequences, self._context), self._ops
         length = min(check.LENGTH, self._context, self._slots)
         probe = check.Probe([(37 * i + 1) % self._table_rows for i in range(length)], self._adapters)
-        self._ops = check.Comparison(tuned, self._reference, [capacity.rows for capacity in capacities])
+        self._ops = check.Comparison(tuned, self._reference, sorted({each.rows for each in capacities}))
         width = [self._run(forward, step).shape[1] for step in probe.steps()][-1]
         self._ops = tuned
         check.check_sampler(tuned, self._reference, width)
@@ -145,7 +157,7 @@ class CudaKernels:
                     break
             if any(tuned.tiling):
                 logger.warning("On this card, answers repeat only with one tile for every step: %s.", tuned.tiling)
-        self._graphs = graphs.Graphs(lambda batch: forward(batch).settled(), tuned, capacities)
+        self._graphs = graphs.Graphs(lambda batch: forward(batch).settled(), width, tuned, capacities)
         check.check_graphs(self._graphs, probe)
         if self.repeatable and not repeats():
             raise check.MismatchError("logits depend on how a prompt is split into steps")
@@ -168,7 +180,7 @@ class CudaKernels:
             except RuntimeError:
                 raise StartupError(f"{problem} and left the GPU unusable. Give --kernels reference.") from error
             logger.error("%s. SERVING ON THE TORCH REFERENCE, WHICH IS MUCH SLOWER.", problem, exc_info=error)
-            self.name, self.asynchronous, self._ops, self._graphs = self._reference.name, False, self._reference, None
+            self.name, self._ops, self._graphs = self._reference.name, self._reference, None
 
     def _fitting_weights(self) -> Any:
         return self._fitting("The weights do not fit", "Try --quantize int4, a narrower --dtype, or a smaller model.")

@@ -311,7 +311,7 @@ def _draw(
             score = tl.max(rivals)
             holder = _first(rivals == score)
             x = _members(raw, holder, size)
-            winner = _first((x == score) & ((score < last) | (holder * GROUP + member > last_id)))
+            winner = _first((x == score) & ((x < last) | (holder * GROUP + member > last_id)))
             follower = tl.max(tl.where((x < score) | ((x == score) & (member > winner)), x, -float("inf")))
             rivals = tl.where(group == holder, follower, rivals)
             last, last_id = score, tl.minimum(holder * GROUP + winner, size - 1)

@@ -1,0 +1,42 @@
+"""Tiny models served on the GPU's kernels, and their answers beside transformers'."""
+
+import pytest
+import torch
+
+from tests.families import TINY
+from tests.tiny import END, tiny_network
+from tokenloom.kernels.cuda.kernels import CudaKernels
+from tokenloom.models import loading
+
+PROMPT = [(7 * i * i + 3) % 256 for i in range(37)]
+
+
+def use_card(monkeypatch, card):
+    monkeypatch.setattr(
+        loading, "choose_kernels", lambda config, dtype, context: CudaKernels(card, dtype, config, context)
+    )
+
+
+def small(case="llama", **options):
+    """A case of tests/families.py with two heads, since the interpreter's time goes by the head."""
+    family, released = TINY[case]
+    grouped = {} if family in ("gpt2", "gptj", "gpt_neox") else {"num_key_value_heads": 1}
+    return tiny_network(family, **{"hidden_size": 40, "num_attention_heads": 2} | grouped | released | options)
+
+
+def plain(**options):
+    """One layer of Llama with a head of its own."""
+    return small(**{"num_hidden_layers": 1, "tie_word_embeddings": False} | options)
+
+
+def ask(prompt=PROMPT, **fields):
+    return {"prompt": prompt, "max_length": 3, "eos": [], "logprobs": True} | fields
+
+
+@torch.no_grad()
+def assert_right(network, prompt, answer, tolerance=1e-3, **inputs):
+    assert answer.error is None
+    logits = network(torch.tensor([prompt + answer.token_ids[:-1]]), **inputs).logits[0, len(prompt) - 1 :]
+    for row, score in zip(logits.log_softmax(-1), answer.scores, strict=True):
+        assert score.logprob == pytest.approx(row[score.token].item(), abs=tolerance)
+        assert score.logprob >= row[: END + 1].max() - tolerance
