@@ -27,7 +27,9 @@ def compiled():
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
-    sources = {module: Path(module.__file__).read_text() for module in (attention, experts, products, recurrent, rows, sampler)}
+    sources = {
+        module: Path(module.__file__).read_text() for module in (attention, experts, products, recurrent, rows, sampler)
+    }
     launched = {
         name
         for module, source in sources.items()

@@ -173,9 +173,11 @@ def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None
 
 def check_graphs(graphs: Graphs, probe: Probe) -> None:
     """Each graph was captured with one row, and now gets a mixed step, which gives each of its kernels work."""
+    # The probe ends in block 0. A second sequence gets that block, so that no two rows race to write one slot.
+    before = (len(probe.tokens) - 1) // BLOCK * BLOCK
     for capacity in graphs.capacities:
-        decodes = [probe.chunk(0, 1, saves=False)] if capacity.sequences > 1 else []
-        length = min(capacity.rows - len(decodes), len(probe.tokens), DECODE_CHUNK + 1)
+        decodes = [Chunk(1, probe.tokens, 0, 1, [0])] if before and capacity.sequences > 1 else []
+        length = min(capacity.rows - len(decodes), before or len(probe.tokens), DECODE_CHUNK + 1)
         step = Step([*decodes, probe.chunk(0, length)])
         got = graphs.replay(step, capacity)
         _require(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)

@@ -2,8 +2,8 @@
 """A step's draws, with one pass over the logits and no sort.
 
 `_survey` is spread over the card. It applies biases, penalties and masks, and keeps the peak and the weight of every
-group of 32 tokens. `_draw` then has a program for each row. The peaks tell it which few groups can hold a token that the
-filters keep, or an alternative, and it reads only those again. A token's weight is its probability over the best's.
+group of 32 tokens. `_draw` then has a program for each row. The peaks tell it which few groups can hold a token that
+the filters keep, or an alternative, and it reads only those again. A token's weight is its probability over the best's.
 """
 
 from collections.abc import Callable
@@ -98,7 +98,7 @@ def _real(setting, COLUMN: tl.constexpr):
 
 @triton.jit
 def _tally(settings, rows, history, bias_ids, bias_values, edits, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """Spread a row's biases over the vocabulary, and count its history: 2 for each time in the answer, 1 if in the prompt.
+    """Spread a row's biases over the vocabulary, and count its tokens: 2 for each in the answer, 1 if in the prompt.
 
     Sums of integers are the same in any order.
     """
