@@ -85,8 +85,8 @@ class Source:
             if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404:
                 return None  # a mirror's answer, without the header by which the Hub says what is missing
             self._outage = self._outage or error.__cause__ or error
-            if cached is None:
-                if (name in _EXPECTED or self._fetched) and not is_offline_mode():
+            if cached is None and not is_offline_mode():
+                if name in _EXPECTED or self._fetched:
                     raise self._unavailable(self._outage, name) from error
                 logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)
         except EntryNotFoundError:
