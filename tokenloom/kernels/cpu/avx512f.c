@@ -1,4 +1,4 @@
-// AVX-512 as Skylake to Ice Lake have it. avx512.c compiles this again for CPUs with dot products.
+// AVX-512 as Skylake has it. avx512.c and avx512_vnni.c compile this again for CPUs with dot products.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -22,9 +22,6 @@ INLINE vh to_f16(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT
 INLINE vf from_bf16(vh x) { return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)x), 16); }
 INLINE vh to_bf16(vf x) { return (vh)_mm512_cvtneps_pbh(x); }
 INLINE vf dot_bf16(vf sum, vf a, vf b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-INLINE vi dot_int8(vi sum, vi a, vi weights) {
-    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)a);
-}
 #else
 // Widening takes turns from the multipliers, so it is one shuffle. That leaves the middle quarters swapped.
 INLINE vf from_bf16(vh x) {
@@ -33,6 +30,12 @@ INLINE vf from_bf16(vh x) {
 }
 #define BF16_SWAP(x) (vf)_mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(3, 1, 2, 0))
 INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
+#endif
+#if INT8_OFFSET
+INLINE vi dot_int8(vi sum, vi a, vi weights) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)a);
+}
+#else
 // As in avx2.c, with a mask in place of the sign instruction.
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     __m512i x = (__m512i)a, w = (__m512i)weights;

@@ -9,7 +9,7 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Isa avx512, avx512f, avx2, neon_dot, neon;
+extern const Isa avx512, avx512_vnni, avx512f, avx2, neon_dot, neon;
 
 // The instruction sets that this CPU runs, fastest first; NULL after the last.
 EXPORT const Isa *tl_isa(int index) {
@@ -17,8 +17,9 @@ EXPORT const Isa *tl_isa(int index) {
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) *next++ = &avx512;
-    if (__builtin_cpu_supports("avx512bw")) *next++ = &avx512f;
+    bool vnni = __builtin_cpu_supports("avx512vnni");
+    if (__builtin_cpu_supports("avx512bf16") && vnni) *next++ = &avx512;
+    if (__builtin_cpu_supports("avx512bw")) *next++ = vnni ? &avx512_vnni : &avx512f;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *next++ = &avx2;
 #elif defined(__aarch64__) && defined(__linux__)
     *next++ = getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &neon_dot : &neon;
