@@ -69,8 +69,11 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
     const char *a = t->a, *ahead = t->ahead;
     for (int segment = 0; segment < t->segments; segment++) {
         size_t at = t->blocks[segment] * t->block_bytes;
+        // The count of instructions bounds this loop before the multipliers do, so no line is asked for needlessly.
+        PRAGMA(GCC unroll 2)
         for (const char *end = a + 4 * t->steps; a < end; a += 4, at += t->b_step, ahead += t->ahead_step) {
-            prefetch(ahead, format);
+            if (t->ahead_step > 64) prefetch(ahead, format);
+            else __builtin_prefetch(ahead, 0, 2);
             vf b[VECTORS];
             UNROLLED for (int v = 0; v < VECTORS; v++) b[v] = read_b(t->b[v] + at, format);
             UNROLLED for (int r = 0; r < rows; r++) {
