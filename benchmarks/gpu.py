@@ -1,249 +1,225 @@
-"""Speed on a GPU with random weights, beside transformers: python -m benchmarks.gpu [gptj] [llama]
+"""The real server on a GPU, over HTTP, beside the card's measured limits: python -m benchmarks.gpu
 
-It needs torch, Triton and transformers, an 80 GB card, and no network.
+It uses random weights and no network, and needs 40 GB on the card and 17 GB in the temporary folder.
 """
 
 import argparse
-import gc
-import os
+import json
+import math
+import multiprocessing
 import random
+import signal
 import statistics
+import sys
 import time
-import traceback
-from collections import defaultdict
-from contextlib import contextmanager
-from dataclasses import dataclass
-
-os.environ["HF_HUB_OFFLINE"] = "1"  # or continuous batching may look for attention kernels on the Hub
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 import transformers
-from tokenloom.models.weights import WeightReader
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, GPTJConfig, LlamaConfig
 
-from tokenloom.config import EngineConfig
-from tokenloom.engine.engine import Engine
-from tokenloom.engine.scheduler import Policy
-from tokenloom.engine.sequence import Sequence
-from tokenloom.kernels.cuda.card import Card
-from tokenloom.kernels.cuda.kernels import CudaKernels
-from tokenloom.kernels.step import BLOCK
-from tokenloom.models.decoder import Decoder
-from tokenloom.models.families import describe
+from benchmarks.comparison import heading, row
+from benchmarks.gpu_models import GRANITE_3B_A800M, LLAMA_3_8B, Costs, checkpoint, configured
+from benchmarks.served import Served, served
+from benchmarks.workloads import ORDER, Body, send
+from tokenloom.cli.load import Reply
 
-DTYPE = torch.bfloat16
-ENDLESS = {"bos_token_id": None, "eos_token_id": None}
-MODELS = {
-    "gptj": GPTJConfig(
-        vocab_size=50400, n_positions=2048, n_embd=4096, n_layer=28, n_head=16, rotary_dim=64, **ENDLESS
-    ),
-    "llama": LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        rope_parameters={"rope_type": "default", "rope_theta": 500_000.0},
-        **ENDLESS,
-    ),
-}
+TIME_LIMIT = 460  # seconds, which leaves the imports theirs within eight minutes
+CHAT = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
+STEADY_SHARE = 0.7  # of the rate at which the crowd was answered
+CLIENT_PROCESSES = 4  # one interpreter could not read a card's tokens as fast as they come
 
 
 @dataclass(frozen=True)
 class Workload:
-    users: int = 128
-    prompt: int = 512
-    answer: int = 128
+    users: int = 256
+    prompt: int = 32
+    answer: int = 256
     long_prompt: int = 2048
-    repeats: int = 3
+    rounds: int = 3
     side: int = 8192  # of the matrices that measure the card
-    patience: float = 75  # seconds for all of continuous batching's cases, which keeps the whole run short
 
 
-def seconds(device, run, repeats):
-    """The median, after one run that is not counted."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        run()
-        torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
-
-
-def card_limits(device, side):
+def card_limits(device: torch.device, side: int) -> tuple[float, float]:
     """Bytes a second, the better of a sum and a copy, and FLOP a second in large products of bfloat16."""
-    data = torch.randn(8 * side, side, device=device)
+    data, (a, b) = torch.randn(8 * side, side, device=device), torch.randn(2, side, side, device=device).bfloat16()
     copy = torch.empty_like(data)
-    a, b = torch.randn(2, side, side, device=device, dtype=DTYPE)
 
-    def each(run):
-        return seconds(device, lambda: [run().shape for _ in range(20)], 5) / 20
+    def seconds(run) -> float:
+        times = []
+        for _ in range(6):
+            start = time.perf_counter()
+            for _ in range(20):
+                run()
+            torch.get_device_module(device).synchronize()
+            times.append((time.perf_counter() - start) / 20)
+        return statistics.median(times[1:])
 
-    bandwidth = max(data.nbytes / each(data.sum), 2 * data.nbytes / each(lambda: copy.copy_(data)))
-    return bandwidth, 2 * side**3 / each(lambda: a @ b.T)
-
-
-def model_costs(config, work):
-    """The bytes that a decoded token must read, and the FLOP that tokenloom spends on a long prompt."""
-    shape = describe(config)
-    queries, keys, layers = shape.heads * shape.head_size, shape.kv_heads * shape.head_size, len(shape.scales)
-    qkv, head = shape.hidden * (queries + 2 * keys), shape.hidden * shape.width
-    rest = shape.hidden * (queries + shape.inner * (len(shape.names.up) + 1))
-    cached = 2 * keys * (work.prompt + work.answer // 2)
-    # The last layer's other products, and the head, are computed for the last row only.
-    products = work.long_prompt * (layers * qkv + (layers - 1) * rest) + rest + head
-    attention = layers * queries * work.long_prompt**2  # two products, each over half of the square
-    return DTYPE.itemsize * (layers * (qkv + rest + cached) + head), 2 * (products + attention)
+    bandwidth = max(data.nbytes / seconds(data.sum), 2 * data.nbytes / seconds(lambda: copy.copy_(data)))
+    return bandwidth, 2 * side**3 / seconds(lambda: a @ b.T)
 
 
-def build_network(config, device):
-    torch.manual_seed(0)
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+@dataclass
+class Trial:
+    """The loads of one server. Each gives tokens a second, and the most that the card's limits would allow."""
+
+    server: Served
+    work: Workload
+    vocabulary: int
+    costs: Costs
+    four_bits: bool
+    bandwidth: float
+    flops: float
+
+    def body(self, prompt: int, answer: int) -> Body:
+        """Every prompt is new, so that the prefix cache saves nothing."""
+        tokens = random.choices(range(self.vocabulary - 1), k=prompt)
+        return {"prompt": tokens, "max_tokens": answer, "ignore_eos": True} | CHAT
+
+    def short_chats(self, count: int) -> list[Body]:
+        """Their lengths differ, so users leave and come at different times, and most steps hold a prompt."""
+        prompt, answer = self.work.prompt, self.work.answer
+        return [self.body(_around(prompt), _around(answer)) for _ in range(count)]
+
+    def rate(
+        self, seconds: float, replies: list[Reply], users: int, counted: str = "completion"
+    ) -> tuple[float, float]:
+        sizes = [(reply.usage["prompt_tokens"], reply.usage["completion_tokens"]) for reply in replies]
+        steps = sum(answer for _, answer in sizes) / users
+        read = steps * self.costs.weight_bytes(self.four_bits) + sum(self.costs.cache_bytes(*size) for size in sizes)
+        least = max(read / self.bandwidth, sum(self.costs.flop(*size) for size in sizes) / self.flops)
+        tokens = sum(reply.usage[f"{counted}_tokens"] for reply in replies)
+        return tokens / seconds, tokens / least
+
+    def one_user(self) -> tuple[float, float]:
+        bodies = [self.body(self.work.prompt, self.work.answer) for _ in range(self.work.rounds)]
+        return self.rate(*send(self.server.url, bodies), 1)
+
+    def long_prompts(self) -> tuple[float, float]:
+        bodies = [self.body(self.work.long_prompt, 1) for _ in range(4 * self.work.rounds)]
+        return self.rate(*send(self.server.url, bodies), 1, "prompt")
+
+    def _together(self, bodies: list[Body]) -> list[Reply]:
+        """Each user asks again as soon as it has its answer."""
+        count = CLIENT_PROCESSES
+        shares = [(self.server.url, bodies[i::count], self.work.users // count) for i in range(count)]
+        with multiprocessing.get_context("fork").Pool(count) as pool:
+            return [reply for share in pool.starmap(_replies, shares) for reply in share]
+
+    def crowd(self) -> tuple[float, float]:
+        replies = self._together(self.short_chats(self.work.rounds * self.work.users))
+        return self.rate(_span(replies), replies, self.work.users)
+
+    def schemas(self) -> tuple[float, float]:
+        """Forced tokens need no step of their own, so only arithmetic sets the limit."""
+        options = {"response_format": SCHEMA, "ignore_eos": False}
+        replies = self._together([self.body(self.work.prompt, 400) | options for _ in range(self.work.users)])
+        return replace(self, bandwidth=math.inf).rate(_span(replies), replies, self.work.users)
+
+    def steady(self, tokens_a_second: float) -> str:
+        """Requests come by the clock, whether or not earlier ones have been answered."""
+        bodies, arrivals = self.short_chats(self.work.rounds * self.work.users), []
+        start, interval = time.perf_counter(), self.work.answer / tokens_a_second
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            for number, body in enumerate(bodies):
+                time.sleep(max(0.0, start + number * interval - time.perf_counter()))
+                arrivals.append(pool.submit(_replies, self.server.url, [body], 1))
+        replies = [arrival.result()[0] for arrival in arrivals]
+        first = statistics.median((reply.events or [reply.end])[0] - reply.start for reply in replies)
+        gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.events)]
+        median, *_, worst = statistics.quantiles(gaps, n=100, method="inclusive")[49:]
+        return (
+            f"Steady arrivals, {1 / interval:,.1f} a second: first token after {1000 * first:,.0f} ms at the median, "
+            f"and between tokens {1000 * median:,.1f} ms, or {1000 * worst:,.1f} at the 99th percentile."
+        )
+
+    def bit_equal(self, count: int = 8) -> tuple[int, int]:
+        """How many answers have the same text and log-probabilities alone and under load, and of how many."""
+        prompts = [random.randint(1, self.work.long_prompt // 2) for _ in range(count)]
+        bodies = [self.body(prompt, self.work.prompt) | {"seed": prompt, "logprobs": 0} for prompt in prompts]
+
+        def ask(body: Body) -> tuple[str, list[float]]:
+            status, text = self.server.call("/v1/completions", json.dumps(body | {"cache_salt": str(random.random())}))
+            if status != 200:
+                sys.exit(f"The server answered {status}: {text}")
+            choice = json.loads(text)["choices"][0]
+            return choice["text"], choice["logprobs"]["token_logprobs"]
+
+        alone, others = [*map(ask, bodies)], self.short_chats(self.work.users // 2)
+        with ThreadPoolExecutor(1 + count) as pool:
+            load = pool.submit(_replies, self.server.url, others, self.work.users // 4)
+            loaded = list(pool.map(ask, bodies))
+            load.result()
+        return sum(one == other for one, other in zip(alone, loaded, strict=True)), count
 
 
-class Stored(dict):
-    tensor = dict.__getitem__
+def _around(length: int) -> int:
+    return random.randint(length // 2, 3 * length // 2)
 
 
-@contextmanager
-def tokenloom_server(config, card, work, deterministic=False):
-    """The engine's step loop with a GPU's default limits. No drafts, as random weights loop and would flatter them."""
-    shape = describe(config)
-    settings = EngineConfig(kernels="triton", deterministic=deterministic, max_running=work.users)
-    kernels = CudaKernels(card, DTYPE, settings, shape.context)
-    weights = WeightReader(
-        Stored(build_network(config, card.device).state_dict()), shape, kernels, shape.context
-    ).read()
-    blocks = max(work.users * ((work.prompt + work.answer) // BLOCK + 1), work.long_prompt // BLOCK + 1)
-    policy = Policy(blocks=blocks, max_running=work.users, step_tokens=4096)
-    engine, pieces = Engine(Decoder(shape, weights, kernels, shape.context), shape.width, policy), [b"a"] * shape.width
-
-    def complete(prompts, length):
-        for prompt in prompts:
-            engine.add(Sequence(tokens=prompt, max_length=length, pieces=pieces))
-        count = 0
-        while not engine.idle:
-            count += sum(len(output.token_ids) for output in engine.step())
-        return count
-
-    yield complete
+def _span(replies: list[Reply]) -> float:
+    return max(reply.end for reply in replies) - min(reply.start for reply in replies)
 
 
-@contextmanager
-def generate_server(config, card, work):
-    network = build_network(config, card.device)
-
-    def complete(prompts, length):
-        ids = torch.tensor(prompts, device=card.device)
-        options = GenerationConfig(max_new_tokens=length, do_sample=False, pad_token_id=0)
-        return network.generate(ids, options, attention_mask=torch.ones_like(ids)).numel() - ids.numel()
-
-    yield complete
+def _replies(url: str, bodies: list[Body], clients: int) -> list[Reply]:
+    try:
+        return send(url, bodies, clients)[1]
+    except SystemExit as stop:  # which would end a pool's process, and leave the pool waiting
+        raise RuntimeError(stop.code) from None
 
 
-@contextmanager
-def batching_server(config, card, work, **options):
-    network = build_network(config, card.device)
-    with network.continuous_batching_context_manager(
-        generation_config=GenerationConfig(max_new_tokens=work.answer, do_sample=False, eos_token_id=-1),
-        continuous_batching_config=ContinuousBatchingConfig(**options),
-        timeout=5,
-    ) as manager:
-        print(f"Continuous batching attends with {network.config._attn_implementation}.")
-        deadline = time.monotonic() + work.patience
-
-        def complete(prompts, length):
-            waiting, count = set(manager.add_requests(prompts, max_new_tokens=length)), 0
-            while waiting:
-                if time.monotonic() > deadline or not manager.is_running():
-                    manager.stop(hard_stop=True)
-                    raise TimeoutError(f"Continuous batching stopped, or needs more than {work.patience} s.")
-                if (result := manager.get_result(timeout=1)) and result.is_finished():
-                    waiting.remove(result.request_id)
-                    count += len(result.generated_tokens)
-            return count
-
-        yield complete
-
-
-SERVERS = {
-    "tokenloom": tokenloom_server,
-    "--deterministic": lambda *arguments: tokenloom_server(*arguments, deterministic=True),
-    "generate": generate_server,
-    "continuous batching": batching_server,
+LOADS = {
+    "one user": Trial.one_user,
+    "a crowd": Trial.crowd,
+    "long prompts, counting theirs": Trial.long_prompts,
+    "a crowd with a schema": Trial.schemas,
 }
+DENSE_FLAGS = ([], ["--deterministic"], ["--quantize", "int4"])
 
 
-def measure(complete, config, device, work):
-    """Tokens a second in each case. Every prompt is new, so no prefix is reused."""
-
-    def run(users, prompt, answer):
-        prompts = [random.choices(range(config.vocab_size), k=prompt) for _ in range(users)]
-        if (count := complete(prompts, answer)) != users * answer:
-            raise RuntimeError(f"Asked for {users * answer} tokens and got {count}.")
-
-    run(work.users, min(16, work.prompt), 2)  # the next case is too long to run twice
-    start = time.perf_counter()
-    run(work.users, work.prompt, work.answer)
-    yield "many users", work.users * work.answer / (time.perf_counter() - start)
-    first = seconds(device, lambda: run(1, work.prompt, 1), work.repeats)
-    whole = seconds(device, lambda: run(1, work.prompt, work.answer), 1)
-    yield "one user", (work.answer - 1) / (whole - first)
-    yield "long prompt", work.long_prompt / seconds(device, lambda: run(1, work.long_prompt, 1), work.repeats)
-
-
-def compare(config, card, work, servers):
-    """Each server's rates. One that fails keeps the cases that it finished."""
-    rates = {name: defaultdict(lambda: float("nan")) for name in servers}
-    for name, server in servers.items():
-        try:
-            with server(config, card, work) as complete:
-                rates[name].update(measure(complete, config, card.device, work))
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc()}")
-        complete = None
-        gc.collect()
-        card.memory()
+def measure(trial: Trial, baseline: dict[str, float]) -> dict[str, float]:
+    """Print one server's figures. The baseline is that of the same model without flags."""
+    send(trial.server.url, [trial.body(trial.work.prompt, 4) for _ in range(trial.work.users)], trial.work.users)
+    heading("tokens/s", "measured", "the card's limit", "share", "over the default")
+    rates = {}
+    for name, load in LOADS.items():
+        rates[name], limit = load(trial)
+        row(name, rates[name], limit, f"{rates[name] / limit:.0%}", baseline and f"{rates[name] / baseline[name]:.2f}x")
+    print(f"\n{trial.steady(STEADY_SHARE * rates['a crowd'])}")
+    equal, count = trial.bit_equal()
+    print(f"Bit-equal alone and under load: {equal} of {count}.", flush=True)
+    if equal < count and json.loads(trial.server.call("/info")[1])["repeatable"]:
+        sys.exit("The server promises repeatable answers, and they differ.")
     return rates
 
 
-def report(rates, costs, limits, work):
-    (token_bytes, prompt_flop), (bandwidth, flops) = costs, limits
-    ours, fixed = rates["tokenloom"], rates["--deterministic"]
-    batched = rates["continuous batching"]["many users"]
-    verdicts = {
-        "one user": f"{ours['one user'] * token_bytes / bandwidth:.0%} of the bandwidth limit | 75%",
-        "many users": f"{ours['many users'] / batched:.2f}x continuous batching | 2x",
-        "long prompt": f"{ours['long prompt'] / work.long_prompt * prompt_flop / flops:.0%} of the FLOP/s | 60%",
-    }
-    print(f"| tokens/s | {' | '.join(rates)} | reached | target | time that --deterministic adds |")
-    print("|---" * (len(rates) + 4) + "|")
-    for case, verdict in verdicts.items():
-        cells = " | ".join(f"{each[case]:,.1f}" for each in rates.values())
-        print(f"| {case} | {cells} | {verdict} | {ours[case] / fixed[case] - 1:+.0%} |", flush=True)
-
-
-def main(models, card, work, servers=SERVERS):
-    start = time.monotonic()
-    limits = card_limits(card.device, work.side)
-    print(f"Measured: {limits[0] / 1e9:,.0f} GB/s and {limits[1] / 1e12:,.0f} TFLOP/s. {work}")
-    for name, config in models.items():
-        print(f"\n{name}", flush=True)
-        report(compare(config, card, work, servers), model_costs(config, work), limits, work)
-    print(f"\nTook {time.monotonic() - start:.0f} s.")
+def main(device: torch.device, work: Workload, plan: dict[str, tuple[dict, list[list[str]]]]) -> None:
+    """The plan gives each model's shape, and the flags of each server to start on it."""
+    limits = card_limits(device, work.side)
+    print(f"Measured: {limits[0] / 1e9:,.0f} GB/s and {limits[1] / 1e12:,.1f} TFLOP/s. {work}")
+    # Random weights repeat themselves, which would flatter drafts. A failed check must not pass for a slow server.
+    common = ["--device", device.type, "--no-speculation", *(["--kernels", "triton"] if device.type == "cuda" else [])]
+    for name, (shape, variants) in plan.items():
+        config, baseline = configured(shape), {}
+        with checkpoint(config, device) as folder:
+            for flags in variants:
+                with served(folder, [*common, "--max-running", str(work.users), *flags]) as server:
+                    print(f"\n{' '.join([name, *flags])}: ready in {server.ready_seconds:.0f} s")
+                    trial = Trial(server, work, config.vocab_size, Costs.of(config), "int4" in flags, *limits)
+                    rates = measure(trial, baseline)
+                    baseline = baseline or rates
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)} (default: both)")
-    names = parser.parse_args().models or list(MODELS)
-    if unknown := set(names) - set(MODELS):
-        parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}.")
+    parser.add_argument("--seconds", type=int, default=TIME_LIMIT, help="stop after this long; 0 is never")
+    seconds = parser.parse_args().seconds
     if not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU.")
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"Stopped after {seconds} s. What is not above is unmeasured."))
+    signal.alarm(seconds)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    main({name: MODELS[name] for name in names}, Card(torch.device("cuda"), 1), Workload())
+    shapes = {"Llama 3 8B": (LLAMA_3_8B, DENSE_FLAGS), "Granite 3B-A800M": (GRANITE_3B_A800M, [[]])}
+    main(torch.device("cuda"), Workload(), shapes)
