@@ -45,9 +45,9 @@ class Runtime:
             self.vocabulary,
             self.context,
             model.bidirectional,
-            adapters=getattr(loaded, "adapters", None),
-            default_adapter=getattr(loaded, "default_adapter", 0),
-            defaults=getattr(loaded, "sampling_defaults", None) if config.model_defaults else None,
+            adapters=loaded.adapters,
+            default_adapter=loaded.default_adapter,
+            defaults=loaded.sampling_defaults if config.model_defaults else None,
         )
         self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
         drafter = DraftModel(draft, draft_policy[0], self.vocabulary.size) if draft else None

@@ -12,7 +12,7 @@ from tokenloom.errors import OverloadedError
 
 def request(engine, party, prompts, max_length=1, **fields):
     """One request with a sequence for each prompt. No party makes it a party of its own."""
-    shares, sequences = (party or Share(), Share()), [sequence(prompt, max_length, **fields) for prompt in prompts]
+    shares, sequences = (party or Share(keyless=True), Share()), [sequence(prompt, max_length, **fields) for prompt in prompts]
     for each in sequences:
         each.party, each.request = shares
         engine.add(each)
@@ -122,6 +122,14 @@ def test_an_urgent_request_displaces_its_own_keys_background_work():
     assert steps_to_first_token(engine, request(engine, key, [[1]])[0]) == 1
     run_all(engine)
     assert all(each.done for each in background)
+
+
+@pytest.mark.parametrize("key", [None, Share()], ids=["no key", "one key"])
+def test_a_long_queue_is_served_in_order_and_only_its_front_is_looked_at(key):
+    engine = engine_for(max_running=2, step_tokens=32)
+    queued = [request(engine, key, [[0]])[0] for _ in range(500)]
+    assert engine.scheduler.waiting.in_order(3) == queued[:3]
+    assert [each for _ in range(250) for each in run_step(engine)] == queued
 
 
 def test_a_queue_that_one_key_has_filled_refuses_that_key_and_takes_others_up_to_their_share():

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class Share:
     """What a party or a request has of the engine."""
 
+    keyless: bool = False  # a party that is one request
     running: int = 0  # sequences
     last_start: int = 0  # the scheduler's turn at which one of them last began to run
     debt: float = 0.0  # prefill tokens that it has had beyond its share, or if negative short of it

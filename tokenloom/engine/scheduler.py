@@ -3,7 +3,7 @@
 import time
 
 from tokenloom.engine.allocation import ScheduledChunk
-from tokenloom.engine.fairness import Holdings, charge, fair_order
+from tokenloom.engine.fairness import Holdings, Share, charge, fair_order
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.waiting import WaitingQueue
@@ -152,20 +152,31 @@ class Scheduler:
     def _admit(self) -> None:
         """Fill the running places in fair order, taking them or their memory from those who have too much."""
         self._may_admit = False
-        places = None
+        while self._admit_front():
+            pass
+
+    def _admit_front(self) -> bool:
+        """Try the front of the queue. Returns whether places changed hands, so that those behind should try too."""
+        places, displaced = None, False
+        refused: set[Share] = set()  # if a party's first sequence gets no place, neither do its others
         for sequence in self.waiting.in_order(max(1, self.policy.max_running - len(self.running)) + 1):
+            if sequence.party in refused:
+                continue
             if len(self.running) >= self.policy.max_running:
                 places = places or Holdings(self.running, lambda sequence: 1)
                 if (victim := places.victim_for(sequence)) is None:
+                    refused.add(sequence.party)
                     continue
                 self._preempt(victim)
+                displaced = True
             places = None
             # A position whose logits are still wanted has to be computed, cached or not.
             while not self.cache.admit(sequence.allocation, sequence.tokens_to_compute, sequence.scored_tokens - 1):
                 if (victim := self._victim_for_memory(sequence)) is None:
-                    return  # nobody overtakes it, or a long prompt could wait for ever
+                    return False  # nobody overtakes it, or a long prompt could wait for ever
                 self._preempt(victim)
             self._start(sequence)
+        return displaced
 
     def _victim_for_memory(self, newcomer: Sequence) -> Sequence | None:
         victim = Holdings(self.running, lambda sequence: len(sequence.tokens)).victim_for(newcomer)

@@ -61,7 +61,7 @@ class Sequence:
         self._last_draw = NO_LIMIT  # the last position of its chunk that was drawn with the right mask
 
         # The scheduler's.
-        self.party, self.request = Share(), Share()
+        self.party, self.request = Share(keyless=True), Share()
         self.preemptions = 0
         self.last_step = 0
         self.chunk_limit = NO_LIMIT

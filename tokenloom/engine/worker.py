@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -28,9 +28,9 @@ Sink = Callable[[list[Output]], None]  # called on the worker, once a step, with
 @dataclass(eq=False)
 class _Party:
     key: object
+    share: Share
     places: int = 0
     requests: int = 0
-    share: Share = field(default_factory=Share)
 
 
 class Worker:
@@ -68,7 +68,7 @@ class Worker:
         with self._lock:
             if self._ended:
                 raise UnavailableError(self._ended)
-            holder = self._parties.get(party) or _Party(party or object())
+            holder = self._parties.get(party) or _Party(party or object(), Share(keyless=party is None))
             # Requests without a key can be any number of parties, so only those for one answer claim a share.
             claims_share = (party is not None or count == 1) and self._within_share(holder, count)
             if count and self.admitted + count > self.capacity and not claims_share:
@@ -95,6 +95,14 @@ class Worker:
         elif places:
             del self._parties[party.key]
 
+    def step_seconds(self) -> float:
+        """How long the step under way has run, scaled down if it is over the usual size, as an unsplit prompt is."""
+        since = self.busy_since
+        return 0.0 if since is None else (time.monotonic() - since) / self._oversize()
+
+    def _oversize(self) -> float:
+        return max(1, self.engine.step_rows / self.engine.scheduler.policy.step_tokens)
+
     def end(self, reason: str) -> None:
         """Take no more work, and end every open request with an error. Safe even while a step hangs."""
         with self._lock:
@@ -113,14 +121,14 @@ class Worker:
         return not self._thread.is_alive()
 
     def watch(self, seconds: float) -> None:
-        """End the worker if a step hangs. A step over the usual size, as an unsplit prompt is, gets more time."""
+        """End the worker if a step hangs. An oversized step gets more time."""
 
         def patrol() -> None:
             # Ticks are counted in place of reading the clock, so that a paused process is not taken for a hung one.
             tick, ticks, step = min(1.0, seconds / 10), 0, None
             while not self.join(tick):
                 ticks, step = ticks + 1 if step and step == self.busy_since else 0, self.busy_since
-                allowed = seconds * max(1, self.engine.step_rows / self.engine.scheduler.policy.step_tokens)
+                allowed = seconds * self._oversize()
                 if ticks * tick >= allowed:
                     stack = traceback.format_stack(sys._current_frames().get(self._thread.ident or 0))
                     logger.error("A step has taken over %g s (see --step-timeout), at:\n%s", allowed, "".join(stack))
