@@ -59,8 +59,10 @@ class RecordingModel:
         return [self.choose(chunk.tokens[:end]) for chunk, end in ends]
 
     def _check(self, chunks):
+        texts = {chunk.sequence: bytes(chunk.tokens) for chunk in chunks}
+
         def content(chunk, count):
-            return chunk.adapter, chunk.rotary_offset, chunk.prefix, bytes(chunk.tokens[: max(count, chunk.prefix)])
+            return chunk.adapter, chunk.rotary_offset, chunk.prefix, texts[chunk.sequence][: max(count, chunk.prefix)]
 
         def places(chunk, start, window_start):
             yield from ((self.full, chunk.blocks, p) for p in range(start, chunk.stop))

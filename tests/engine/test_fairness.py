@@ -12,7 +12,10 @@ from tokenloom.errors import OverloadedError
 
 def request(engine, party, prompts, max_length=1, **fields):
     """One request with a sequence for each prompt. No party makes it a party of its own."""
-    shares, sequences = (party or Share(keyless=True), Share()), [sequence(prompt, max_length, **fields) for prompt in prompts]
+    shares, sequences = (
+        (party or Share(keyless=True), Share()),
+        [sequence(prompt, max_length, **fields) for prompt in prompts],
+    )
     for each in sequences:
         each.party, each.request = shares
         engine.add(each)

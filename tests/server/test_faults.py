@@ -180,3 +180,13 @@ def test_an_idle_worker_a_long_answer_and_an_oversized_step_are_not_hangs(tiny_l
             generate(server, prompt="a" * 100, max_length=15, eos=[])
         time.sleep(0.7)
         assert server.client.get("/health").status_code == 200
+
+
+def test_an_oversized_step_is_not_taken_for_a_stall(tiny_llama):
+    with serving(tiny_llama, {"step_timeout": 2}, step_tokens=2) as server, braked(server) as brake:
+        scheduler = server.runtime.worker.engine.scheduler
+        scheduler.policy = replace(scheduler.policy, chunkable=False)
+        with post(server, {"prompt": "a" * 900, "max_length": 1}):
+            until(lambda: brake.entered)
+            time.sleep(0.3)
+            assert server.client.get("/health").status_code == 200

@@ -1,6 +1,7 @@
 """The thread that owns the device, and the bounded queue in front of it."""
 
 import logging
+import math
 import queue
 import sys
 import threading
@@ -95,12 +96,13 @@ class Worker:
         elif places:
             del self._parties[party.key]
 
-    def step_seconds(self) -> float:
-        """How long the step under way has run, scaled down if it is over the usual size, as an unsplit prompt is."""
-        since = self.busy_since
-        return 0.0 if since is None else (time.monotonic() - since) / self._oversize()
+    def overdue(self, seconds: float) -> float:
+        """How long the step under way has run, if that is over `seconds`, and 0 otherwise."""
+        busy = time.monotonic() - (self.busy_since or math.inf)
+        return busy if busy > seconds * self._oversize() else 0.0
 
     def _oversize(self) -> float:
+        """A step over the usual size, as an unsplit prompt is, gets more time in proportion."""
         return max(1, self.engine.step_rows / self.engine.scheduler.policy.step_tokens)
 
     def end(self, reason: str) -> None:
@@ -121,7 +123,7 @@ class Worker:
         return not self._thread.is_alive()
 
     def watch(self, seconds: float) -> None:
-        """End the worker if a step hangs. An oversized step gets more time."""
+        """End the worker if a step hangs."""
 
         def patrol() -> None:
             # Ticks are counted in place of reading the clock, so that a paused process is not taken for a hung one.

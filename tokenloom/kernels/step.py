@@ -66,7 +66,15 @@ class Step:
                 window_table = len(blocks)
                 blocks.extend(chunk.window_blocks)
             layout += _pack_layout(
-                row, end - row, start, chunk.prefix, table, window_table, chunk.state, chunk.adapter, chunk.rotary_offset
+                row,
+                end - row,
+                start,
+                chunk.prefix,
+                table,
+                window_table,
+                chunk.state,
+                chunk.adapter,
+                chunk.rotary_offset,
             )
             if chunk.saves:
                 saves += [(row + positions - 1 - start, slot) for positions, slot in chunk.saves]

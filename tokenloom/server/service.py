@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -33,7 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
-_SECONDS_A_WRITE = 50e-6  # a few times what a write to a socket costs the host
+_WRITE_REST, _LONGEST_WRITE_REST = 3, 0.025  # times the cost of the last round of writes; seconds
 _STALL_SHARE = 0.1  # of --step-timeout
 
 
@@ -49,6 +48,7 @@ class Service:
         self._runtime: Runtime | None = None
         self._steps: deque[tuple[list[Output], float]] = deque()  # from the worker, with the time of each
         self._dispatch_due = False
+        self._rested = 0.0  # when the next round of writes may begin
 
     def attach(self, runtime: "Runtime") -> None:
         """Begin to serve a model. Until then, the routes that need one answer 503."""
@@ -73,8 +73,7 @@ class Service:
             return
         if not self.healthy:
             raise UnavailableError("The worker has stopped.")
-        busy = time.monotonic() - (self._runtime.worker.busy_since or math.inf)
-        if busy > _STALL_SHARE * self.config.step_timeout:
+        if busy := self._runtime.worker.overdue(_STALL_SHARE * self.config.step_timeout):
             raise UnavailableError(f"Generation has stalled: one step has been running for {busy:.1f} s.")
 
     @property
@@ -101,7 +100,13 @@ class Service:
         return await self.lanes.pick(current_ticket.get().body_bytes).run(work)
 
     async def start(
-        self, places: int, build: Callable[[], list[Request]], timeout: float | None = None, *, n: int = 1, plain: bool = False
+        self,
+        places: int,
+        build: Callable[[], list[Request]],
+        timeout: float | None = None,
+        *,
+        n: int = 1,
+        plain: bool = False,
     ) -> Job:
         """Take `places` in the queue for the requests that `build` makes, `n` for each prompt.
 
@@ -157,9 +162,14 @@ class Service:
         worker.end("The server is shutting down.")
         self.lanes.close()
 
-    async def _prepare(self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket, inline: bool) -> list[Sequence]:
+    async def _prepare(
+        self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket, inline: bool
+    ) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:
-            return [each if each.constrained or each.token_healing else intake.prepare(each, ticket.arrived) for each in build()]
+            return [
+                each if each.constrained or each.token_healing else intake.prepare(each, ticket.arrived)
+                for each in build()
+            ]
 
         # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
         compiler = self.lanes.pick(ticket.body_bytes, compiles=True)
@@ -179,9 +189,12 @@ class Service:
     def _dispatch(self) -> None:
         """Hand out the outputs of the steps since the last call. A stream gets one write, however many there were.
 
-        Writes take the interpreter from the worker, so their rate is bounded. With 100 streams that is a round every
-        5 ms, and only steps that are quicker than that share a round.
+        Writes take the interpreter from the worker, so a round of them is followed by a rest of three times its cost.
+        Only steps that are quicker than that, as with many streams on a fast device, share a round.
         """
+        if (rest := self._rested - time.monotonic()) >= 0.001:  # the event loop's timers are no finer
+            self._loop.call_later(rest, self._dispatch)
+            return
         self._dispatch_due = False
         grown: dict[Job, None] = {}
         for _ in range(len(self._steps)):
@@ -193,12 +206,11 @@ class Service:
                     tokens += len(output.token_ids)
                     grown[job] = None
             self.metrics.stepped(now, tokens, previous)
-        streams = [job.on_output for job in grown if job.on_output and not job.over]
-        if (pause := len(streams) * _SECONDS_A_WRITE) >= 0.001:  # the event loop's timers are no finer
-            self._dispatch_due = True
-            self._loop.call_later(pause, self._dispatch)
-        for write in streams:
-            write()
+        began = time.thread_time()
+        for job in grown:
+            if job.on_output and not job.over:
+                job.on_output()
+        self._rested = time.monotonic() + min(_WRITE_REST * (time.thread_time() - began), _LONGEST_WRITE_REST)
 
 
 async def _service(request: fastapi.Request) -> Service:
