@@ -14,7 +14,21 @@ from benchmarks.limit_share import large, limit
 from benchmarks.peers import peers
 from tokenloom.config import DEFAULT_MODEL
 
-PARTS = (laptop, peers, limit, large, features, accuracy, granite, hybrid, memory, adapters, draft_model, fairness, host)
+PARTS = (
+    laptop,
+    peers,
+    limit,
+    large,
+    features,
+    accuracy,
+    granite,
+    hybrid,
+    memory,
+    adapters,
+    draft_model,
+    fairness,
+    host,
+)
 
 
 def main() -> None:

@@ -5,9 +5,11 @@ import random
 
 from benchmarks import contenders
 from benchmarks.comparison import compare, heading
-from benchmarks.laptop import MODEL, SUBJECTS, eight_answers
+from benchmarks.laptop import SUBJECTS, eight_answers
 from benchmarks.workloads import chat, send
 from tokenloom.config import DEFAULT_MODEL
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def draft_model(arguments: argparse.Namespace) -> None:

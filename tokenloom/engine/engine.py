@@ -188,7 +188,7 @@ class Engine:
                 scheduler.restart_if_rotated(sequence)
 
     def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, token: int) -> None:
-        """Fill in the placeholder of a chunk in flight. A guide may have put another token in the picked one's place."""
+        """Fill in the placeholder of a chunk in flight. A guide may have replaced the token that was picked."""
         chunk.guesses = [token, *chunk.guesses[1:]] if chunk.drafted else (token,)
         if sequence.guide and sequence.tokens[chunk.start : chunk.start + 1] != [token]:
             self.scheduler.cache.cancel(sequence.allocation)

@@ -71,12 +71,12 @@ class Scheduler:
         self._out_of_room = False
         decodes, prefills = self._pending()
         step_tokens, late = self.policy.step_tokens, []
-        if len(decodes) + sum(prefills.values()) > step_tokens:
-            # Streams that would leave prompts less than half of the step take turns.
-            if len(decodes) > (half := max(1, step_tokens // 2)):
-                decodes.sort(key=lambda sequence: sequence.last_step)
-                decodes = fair_order(decodes, lambda sequence: 1, lambda share: 0)
-                decodes, late = decodes[:half], decodes[half:]
+        half = max(1, step_tokens // 2)
+        # Streams that would leave prompts less than half of the step take turns.
+        if len(decodes) > half and len(decodes) + sum(prefills.values()) > step_tokens:
+            decodes.sort(key=lambda sequence: sequence.last_step)
+            decodes = fair_order(decodes, lambda sequence: 1, lambda share: 0)
+            decodes, late = decodes[:half], decodes[half:]
         batch: Batch = []
         self._add_decodes(batch, decodes)
         self.step_rows = len(batch)
