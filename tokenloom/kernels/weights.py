@@ -37,7 +37,7 @@ class QuantizedWeight:
     codes: Tensor  # uint8 [outputs, inputs], each below 2 ** bits
     bits: int
     group: int  # inputs that share a scale
-    scales: Tensor  # float32 [outputs, ceil(inputs / group)]
+    scales: Tensor  # float32 or float16 [outputs, ceil(inputs / group)]
     offsets: Tensor | None = None  # shaped like the scales
     zero: int = 0
     levels: Tensor | None = None  # float32 [2 ** bits], for IQ4_NL, MXFP4 and FP8

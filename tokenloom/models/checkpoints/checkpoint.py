@@ -261,5 +261,5 @@ def _check_quantized(weight: QuantizedWeight, shape: tuple[int, ...]) -> None:
     for part in (weight.scales, weight.offsets):
         if part is not None and part.shape != groups:
             raise ValueError(f"its scales have the shape {tuple(part.shape)}, and should have {groups}")
-        if part is not None and not part.sum().isfinite():
+        if part is not None and not torch.stack(part.aminmax()).isfinite().all():
             raise ValueError("its scales are not finite, so the file is damaged")

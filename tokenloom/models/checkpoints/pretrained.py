@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from tokenizers import Tokenizer, pre_tokenizers
 from torch import Tensor
 
 from tokenloom.errors import StartupError
@@ -16,6 +17,7 @@ from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.checkpoints.stored import StoredTensor, UnreadSchemeError, one_line, reading, refuse_pointer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_RESIDENT_SHARE = 0.05  # of a pickle
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -85,22 +87,30 @@ def read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     # transformers would take an outage for a missing file.
-    source.file("tokenizer.json")
+    whole = source.file("tokenizer.json")
     source.file("chat_template.jinja")
     source.json("tokenizer_config.json")
     try:
-        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
+        tokenizer = AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
     except Exception as error:
         for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
             source.json(name)  # a parser's error does not say which file it was reading
         raise StartupError(f"Cannot read the tokenizer of {source.name}: {one_line(error)}") from error
+    # transformers gives this class GPT-2's way of cutting text into words, and drops the file's further steps, such as
+    # SmolLM2's splitting at digits. The model would get tokens that it never saw in training.
+    if type(tokenizer).__name__ == "GPT2Tokenizer" and whole:
+        stated = Tokenizer.from_file(str(whole)).pre_tokenizer
+        if isinstance(stated, pre_tokenizers.Sequence):
+            tokenizer.backend_tokenizer.pre_tokenizer = stated
+    return tokenizer
 
 
 class TensorFiles:
-    """Safetensors files and pickles. A pickle can only be opened whole, so the latest one is kept."""
+    """Safetensors files and pickles. A pickle can only be opened whole, so the latest one is kept for a while."""
 
     def __init__(self) -> None:
         self._pickle: tuple[Path, dict[str, Tensor]] | None = None
+        self._touched = 0  # bytes read from it since it was opened
 
     def index(self, path: Path) -> dict[str, StoredTensor]:
         refuse_pointer(path)
@@ -118,12 +128,18 @@ class TensorFiles:
 
     def _read(self, path: Path, name: str) -> Tensor:
         if path.suffix != ".safetensors":
-            return self._unpickle(path)[name]
+            pickled = self._unpickle(path)[name]
+            self._touched += pickled.nbytes
+            # What has been read stays resident until the file is unmapped. The oldest pickles cannot be mapped.
+            if self._touched > path.stat().st_size * _RESIDENT_SHARE and zipfile.is_zipfile(path):
+                self._pickle = None
+            return pickled
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if self._pickle is None or self._pickle[0] != path:
+            self._touched = 0
             self._pickle = (path, torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
         return self._pickle[1]

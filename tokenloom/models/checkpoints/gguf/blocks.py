@@ -49,7 +49,7 @@ def _columns(blocks: Bytes, start: int, width: int) -> Bytes:
 
 def _half(blocks: Bytes, start: int) -> Tensor:
     """The float16 at this byte of each block, as a column."""
-    return torch.from_numpy(blocks[:, start : start + 2].view(np.float16).copy()).float()
+    return torch.from_numpy(blocks[:, start : start + 2].view(np.float16).copy())
 
 
 def _fields(blocks: Bytes, start: int, width: int, *, bits: int, run: int) -> Bytes:

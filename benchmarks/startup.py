@@ -1,0 +1,46 @@
+"""The seconds from a server's launch until it is ready, and the memory that it borrows on the way."""
+
+import argparse
+import shlex
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks.comparison import heading, row
+from benchmarks.served import free_port, launched
+
+HERE = Path(__file__).parents[1]
+NEXT_TO_NO_WEIGHTS = HERE / "tests/data/gguf/llama.gguf"
+
+
+def start(checkout: Path, arguments: str) -> tuple[float, int, int]:
+    """Seconds to ready, and the bytes that are resident then and were at the peak."""
+    port = free_port()
+    command = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "tokenloom", "serve", "--device", "cpu"]
+    with launched(f"http://127.0.0.1:{port}", [*command, "--port", str(port), *shlex.split(arguments)], "/ready") as up:
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{up.process.pid}/status").read_text().splitlines())
+        resident, peak = (1024 * int(status[name].split()[0]) for name in ("VmRSS", "VmHWM"))
+        return up.ready_seconds, resident, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", help="each with its flags, such as 'owner/model --quantize int4'")
+    parser.add_argument("--beside", nargs=2, metavar=("CHECKOUT", "MODEL"), help="also start another built checkout")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    servers = [(HERE, model) for model in arguments.models]
+    if arguments.beside:
+        servers.append((Path(arguments.beside[0]), arguments.beside[1]))
+    _, runtime, _ = start(HERE, shlex.quote(str(NEXT_TO_NO_WEIGHTS)))
+    rounds = [[start(*server) for server in servers] for _ in range(arguments.rounds)]
+    print(f"The runtime alone holds {runtime / 1e9:.2f} GB, and the rest counts as the model.")
+    heading("start", "seconds to ready", "GB when ready", "GB at the peak", "the model's peak over its size")
+    for (checkout, model), starts in zip(servers, zip(*rounds, strict=True), strict=True):
+        seconds, resident, peak = map(statistics.median, zip(*starts, strict=True))
+        name = Path(model).name + ("" if checkout == HERE else f" in {checkout}")
+        row(name, seconds, resident / 1e9, peak / 1e9, (peak - runtime) / (resident - runtime))
+
+
+if __name__ == "__main__":
+    main()
