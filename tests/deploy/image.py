@@ -1,6 +1,7 @@
 """Builds and runs a Dockerfile's stages with no Docker engine. Each stage is a folder, which bubblewrap makes the root.
 
 This machine's system folders and Python stand in for the base image, so `apt-get` steps are passed over.
+The pinned packages are lent from this environment, so pip checks them and has nothing to download.
 """
 
 import json
@@ -8,6 +9,7 @@ import os
 import shlex
 import shutil
 import sys
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,9 +17,10 @@ from dockerfile_parse import DockerfileParser
 from dockerfile_parse.util import extract_key_values
 
 from tests.commands import ROOT, run
+from tests.lending import lend
 
 PYTHON = Path(sys.base_prefix)
-SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/sbin", "/sys", "/usr", PYTHON]
+SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/sbin", "/sys", "/usr", PYTHON, sysconfig.get_path("purelib")]
 PIP_FOLDERS = ["/opt", Path.home() / ".config/pip", Path.home() / ".pip"]  # pip's settings, and local wheels
 NETWORK_SETTINGS = ("PIP_", "HF_HUB_", "HF_ENDPOINT", "SSL_", "REQUESTS_CA", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
@@ -83,6 +86,9 @@ class Builder:
             stage.env, stage.settings = dict(below.env), dict(below.settings)
         else:
             stage.root.mkdir()
+        if name == "cpu-packages":
+            pins = (ROOT / "requirements/serve.txt").read_text().splitlines()
+            lend([pin for pin in pins if pin and not pin.startswith("#")], stage.root / "venv")
         for instruction, value in steps:
             match instruction:
                 case "ARG":

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import ROOT, client_for, free_port, run, running, wait_for
+from tests.lending import lend
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -17,12 +18,10 @@ ENV = {name: value for name, value in os.environ.items() if not name.startswith(
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
-    """Holds torch alone, in the build that the Makefile would choose. The package's metadata must bring the rest."""
+    """Is lent torch alone. The package's metadata must bring the rest."""
     folder = tmp_path_factory.mktemp("venv")
     run(sys.executable, "-m", "venv", folder)
-    torch = next(line for line in (ROOT / "requirements/serve.txt").read_text().split() if line.startswith("torch=="))
-    index = ["--index-url=https://download.pytorch.org/whl/cpu"] if ENV.get("TORCH") == "cpu" else []
-    run(folder / "bin/pip", "install", "--no-deps", *index, torch)
+    lend(["torch"], folder)
     yield folder
     shutil.rmtree(folder)
 
@@ -33,7 +32,8 @@ def packages(tmp_path_factory):
     run("git", "clone", ROOT, folder / "clone")
     run(sys.executable, "-m", "venv", folder / "builder")
     run(folder / "builder/bin/pip", "install", "build==1.6.1")
-    run(folder / "builder/bin/python", "-m", "build", "--sdist", "--wheel", "--outdir", folder, folder / "clone")
+    # The wheel is built from the source package, so it shows that one to be whole too.
+    run(folder / "builder/bin/python", "-m", "build", "--outdir", folder, folder / "clone", env=ENV)
     shutil.rmtree(folder / "clone")
     return {"wheel": next(folder.glob("*.whl")), "source": next(folder.glob("*.tar.gz")), "git": f"git+file://{ROOT}"}
 
@@ -43,7 +43,7 @@ def install(venv, tmp_path):
     """Installs a package, and returns a client of the server that it starts."""
 
     def serve(package, model, **variables):
-        run(venv / "bin/pip", "install", "--no-cache-dir", package, cwd=tmp_path, env=ENV | variables)
+        run(venv / "bin/pip", "install", "--no-compile", package, cwd=tmp_path, env=ENV | variables)
         run(venv / "bin/pip", "check")
         home = run(venv / "bin/python", "-c", "import tokenloom; print(tokenloom.__file__)", cwd=tmp_path, env=ENV)
         assert Path(home).is_relative_to(venv)
@@ -59,12 +59,13 @@ def install(venv, tmp_path):
     run(venv / "bin/pip", "uninstall", "--yes", "tokenloom", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("form", ["wheel", "source", "git"])
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_a_package_serves_with_the_c_kernels_and_the_playground(packages, install, tiny_llama, form):
     client = install(packages[form], tiny_llama)
     info = client.get("/info").json()
     assert info["kernels"] != "reference" and info["repeatable"]
     assert "<html" in client.get("/").text
+    assert "SwaggerUIBundle" in client.get("/docs/swagger-ui-bundle.js").text
     assert client.post("/generate", json={"prompt": "a", "regex": "[0-9]{5}"}).json()["text"].isdigit()
 
 
