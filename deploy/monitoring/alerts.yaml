@@ -33,8 +33,11 @@ groups:
         annotations:
           summary: More than one request fails for every hundred that succeed.
 
+      # A key that is past its own limits gets 429 too, and more replicas would not help it. The margin is for rounding.
       - alert: TokenloomRefusing
-        expr: sum(rate(tokenloom_request_failure_total{reason="overloaded"}[2m])) > 0
+        expr: |
+          sum(rate(tokenloom_request_failure_total{reason="overloaded"}[2m]))
+            - (sum(rate(tokenloom_key_rate_limited_total[2m])) or vector(0)) > 0.001
         for: 5m
         labels: {severity: warning}
         annotations:

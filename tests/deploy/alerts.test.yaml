@@ -70,6 +70,15 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: The queue is full and requests get 429. Add replicas.}
 
+  - name: refusals for a key's own limits do not count
+    interval: 1m
+    input_series:
+      - {series: 'tokenloom_request_failure_total{reason="overloaded"}', values: 0+10x20}
+      - {series: 'tokenloom_key_rate_limited_total{key="flag:1"}', values: 0+7x20}
+      - {series: 'tokenloom_key_rate_limited_total{key="flag:2"}', values: 0+3x20}
+    alert_rule_test:
+      - {alertname: TokenloomRefusing, eval_time: 15m}
+
   - name: a queue is long when it exceeds the batch
     interval: 1m
     input_series:

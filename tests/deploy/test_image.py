@@ -1,7 +1,6 @@
 """The Dockerfile's CPU target, installed and started by its own instructions."""
 
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,8 +17,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("image")
-    # As in the Makefile, torch comes from pip's own index unless TORCH=cpu.
-    yield Builder(folder, {} if os.environ.get("TORCH") == "cpu" else {"TORCH_INDEX": ""})
+    yield Builder(folder, {"TORCH_INDEX": ""})
     shutil.rmtree(folder)
 
 
