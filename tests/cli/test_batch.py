@@ -5,10 +5,14 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from sentence_transformers import SentenceTransformer
 
 from tests.commands import wait_for
+from tests.embeddings.tiny import TEXTS, save_embedder
 from tests.server.serving import serving
 
 SETTINGS = ["--device", "cpu", "--threads", "1", "--cache-tokens", "4096", "--served-model-name", "tiny"]
@@ -71,6 +75,15 @@ def test_results_are_the_servers_answers_in_openais_shapes(files, tmp_path, tiny
             body = result["response"]["body"]
             assert body["choices"] == server.client.post(line["url"], json=line["body"]).json()["choices"]
     ChatCompletion.model_validate(results["b"]["response"]["body"])
+
+
+def test_an_embedding_model_answers_its_lines_and_refuses_the_others(files, tmp_path):
+    folder = save_embedder(tmp_path / "embedder", "bert")
+    assert files.run([request("a", "/v1/embeddings", input=TEXTS), request("b")], model=folder).code == 0
+    results = files.by_id()
+    vectors = [each.embedding for each in CreateEmbeddingResponse(**results["a"]["response"]["body"]).data]
+    np.testing.assert_allclose(vectors, SentenceTransformer(folder, device="cpu").encode(TEXTS), atol=1e-4)
+    assert "/v1/embeddings" in results["b"]["error"]["message"]
 
 
 def test_a_bad_line_gets_one_error_line_and_the_rest_go_on(files):

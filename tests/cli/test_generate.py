@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 import tokenloom
+from tests.server.sdk import TEMPLATE
 from tokenloom.cli import generate as module
 from tokenloom.library.arguments import GENERATE_FIELDS
 
@@ -117,3 +118,12 @@ def test_what_cannot_be_done_is_one_line(generate, tmp_path, monkeypatch, flags,
 def test_a_terminal_with_no_prompt_is_not_waited_on(generate, monkeypatch):
     monkeypatch.setattr("os.isatty", lambda descriptor: True)
     assert "give it as an argument" in generate().err
+
+
+def test_a_call_is_printed_as_a_line_of_json(generate):
+    tools = json.dumps([{"type": "function", "function": {"name": "pick", "parameters": SCHEMA}}])
+    flags = ["Hi", "--chat-template", TEMPLATE, "--tools", tools, "--tool-choice", "required"]
+    printed = [json.loads(line) for line in generate(*flags).out.splitlines()]
+    assert printed == [call["function"] for call in json.loads(generate(*flags, "--json").out)["message"]["tool_calls"]]
+    assert printed[0]["name"] == "pick"
+    jsonschema.validate(json.loads(printed[0]["arguments"]), SCHEMA)

@@ -10,10 +10,11 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from peft import LoraConfig, get_peft_model
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.serving import serving
-from tests.tiny import SMOLLM2
+from tests.tiny import SMOLLM2, tiny_network
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
@@ -343,6 +344,7 @@ def test_an_error_in_a_constraint_is_pointed_at(page):
         ("Regex", "a🦩b(c", "a🦩b(c\n   ^"),
         ("JSON schema", '{\n "type": oops\n}', ' "type": oops\n         ^'),
         ("JSON schema", '{\n "type": "string",\n}', "}\n^"),
+        ("Grammar", 'start: word\nword: "a" ) "b"', 'word: "a" ) "b"\n          ^'),
         ("JSON schema", '{"enum": [', '{"enum": [\n          ^'),
     ]:
         constrain(page, kind, value)
@@ -374,3 +376,30 @@ def test_reasoning_calls_and_warnings_stand_apart_from_the_text_and_calls_get_th
     assert turn["tool_calls"][0]["function"] == {"name": "first", "arguments": '{"a": 1}'}
     assert [(each["tool_call_id"], each["content"]) for each in results] == [("id0", "one"), ("id1", "two")]
     assert page.locator("b").count() == 0
+
+
+def test_a_schema_that_says_nothing_gets_the_servers_warning(page):
+    constrain(page, "JSON schema", '{"name": "string"}')
+    run(page)
+    expect(page.get_by_label("Warnings")).to_contain_text("name")
+
+
+def test_without_a_chat_template_the_page_leads_to_completion_and_an_adapter_can_be_picked(browser, tiny_llama, tmp_path):
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=64, init_lora_weights=False)
+    get_peft_model(tiny_network(), config).save_pretrained(tmp_path)
+    with serving(tiny_llama, lora={"mine": tmp_path}, threads=1) as server, visiting(browser, server) as page:
+        expect(page.get_by_role("note")).to_contain_text("no chat template")
+        page.get_by_text("Chat", exact=True).click()
+        expect(page.get_by_role("radio", name="Completion")).to_be_checked()
+        fill(page, {"Prompt": "Hello", "Max new tokens": 12})
+        page.get_by_label("Adapter").select_option(label="mine")
+        run(page)
+        bodies = [{"prompt": "Hello", "max_length": 12, "adapter": name} for name in ("mine", None)]
+        adapted, plain = (server.client.post("/generate", json=body).json()["text"] for body in bodies)
+        assert shown(page) == ["Hello" + adapted] != ["Hello" + plain]
+
+
+def test_the_api_page_lists_the_routes_with_nothing_from_elsewhere(page):
+    page.get_by_role("link", name="API").click()
+    for route in ("/generate", "/v1/embeddings", "/v1/messages"):
+        expect(page.locator(f'[data-path="{route}"]')).to_be_visible()
