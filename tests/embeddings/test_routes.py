@@ -59,7 +59,9 @@ def test_a_text_that_is_too_long_is_refused_with_its_index_and_the_limit_unless_
     assert (response.status_code, error["param"], error["code"]) == (400, "input", "context_length_exceeded")
     assert "index 2" in error["message"] and str(LIMIT) in error["message"]
     cut = vectors(embedder, input=LONG[: LIMIT - 2])
-    assert vectors(embedder, input=LONG, truncate=True) == vectors(embedder, input=LONG, truncate_prompt_tokens=-1) == cut
+    assert (
+        vectors(embedder, input=LONG, truncate=True) == vectors(embedder, input=LONG, truncate_prompt_tokens=-1) == cut
+    )
     assert vectors(embedder, input=LONG, truncate_prompt_tokens=10) == vectors(embedder, input=LONG[:8])
 
 

@@ -81,7 +81,10 @@ def test_the_older_files_give_the_pooling_the_length_and_the_case(tmp_path, ours
 
 
 def test_trained_models_equal_the_library_and_find_the_right_answer(ours):
-    query, documents = "How many people live in Berlin?", ["Berlin has many museums.", "Berlin has 3.5 million residents."]
+    query, documents = (
+        "How many people live in Berlin?",
+        ["Berlin has many museums.", "Berlin has 3.5 million residents."],
+    )
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = [query, *documents, "word " * 300]
     vectors = ours(name).embed(texts, truncate=True)

@@ -82,9 +82,12 @@ def test_bad_input_is_refused_by_name(model, bad):
 
 def test_a_trained_model_calls_a_tool_and_answers_from_its_result():
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    with tokenloom.load(GRANITE, device="cpu", cache_tokens=1024, context_length=1024) as model:
+    with tokenloom.load(GRANITE, device="cpu", threads=1, cache_tokens=1024, context_length=1024) as model:
         message = model.chat(messages, tools=TOOLS)["message"]
         (call,) = message["tool_calls"]
-        assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("get_weather", {"city": "Paris"})
+        assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+            "get_weather",
+            {"city": "Paris"},
+        )
         messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "18 degrees and sunny"}]
         assert re.search("18.*sunny|sunny.*18", model.chat(messages, tools=TOOLS, max_length=24)["text"])

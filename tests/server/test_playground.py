@@ -384,7 +384,9 @@ def test_a_schema_that_says_nothing_gets_the_servers_warning(page):
     expect(page.get_by_label("Warnings")).to_contain_text("name")
 
 
-def test_without_a_chat_template_the_page_leads_to_completion_and_an_adapter_can_be_picked(browser, tiny_llama, tmp_path):
+def test_without_a_chat_template_the_page_leads_to_completion_and_an_adapter_can_be_picked(
+    browser, tiny_llama, tmp_path
+):
     config = LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=64, init_lora_weights=False)
     get_peft_model(tiny_network(), config).save_pretrained(tmp_path)
     with serving(tiny_llama, lora={"mine": tmp_path}, threads=1) as server, visiting(browser, server) as page:

@@ -27,6 +27,7 @@ class Chunk:
     rotary_offset: int = 0  # where its positions begin in the rotary table, which may hold two sets of frequencies
     # Its last tokens, where those are not known yet: a draft, after a placeholder if there is one (see draws.py).
     guesses: Sequence[int] = ()
+    outputs_first: bool = False  # the output rows are its first ones, as where an encoder's start token is pooled
 
 
 # The columns of Step.layout. `blocks` and `window_blocks` are offsets into Step.blocks.
@@ -59,7 +60,7 @@ class Step:
             else:
                 tokens += chunk.tokens[start : chunk.stop - len(chunk.guesses)]
                 tokens += chunk.guesses
-                outputs += range(end - chunk.outputs, end)
+                outputs += range(row, row + chunk.outputs) if chunk.outputs_first else range(end - chunk.outputs, end)
             table = window_table = len(blocks)
             blocks.extend(chunk.blocks)
             if chunk.window_blocks is not None:

@@ -177,7 +177,9 @@ def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:
 def _turn(runtime: Runtime, messages: Any, fields: Json) -> Turn:
     if not isinstance(messages, list):
         raise RequestError("messages", 'must be a list, as in [{"role": "user", "content": "Hello!"}].')
-    conversation = Conversation(messages=messages, **{name: fields[name] for name in fields.keys() & CONVERSATION_FIELDS})
+    conversation = Conversation(
+        messages=messages, **{name: fields[name] for name in fields.keys() & CONVERSATION_FIELDS}
+    )
     others = {name: value for name, value in fields.items() if name not in CONVERSATION_FIELDS}
     return runtime.chat.prepare(conversation, default_max_length=None, **others)
 

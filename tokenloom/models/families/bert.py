@@ -45,7 +45,9 @@ def bert(config: Any, *, pairs: bool) -> Architecture:
         down=linear("output.dense"),
         activation=activation(config.hidden_act),
     )
-    layer = EncoderLayer(attention, LayerNorm("attention.output.LayerNorm", eps), mlp, LayerNorm("output.LayerNorm", eps))
+    layer = EncoderLayer(
+        attention, LayerNorm("attention.output.LayerNorm", eps), mlp, LayerNorm("output.LayerNorm", eps)
+    )
     return Architecture(
         hidden=hidden,
         context=context,
@@ -73,9 +75,9 @@ class EncoderLayer:
         attention_norm, mlp_norm = read.norm(self.attention_norm), read.norm(self.mlp_norm)
 
         def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows) -> Rows:
-            x = ops.normalize(attention(step, x, x), attention_norm)
-            x = ops.normalize(mlp(step, x, x), mlp_norm)
-            return ops.outputs(step.batch, x) if last else x
+            x = attention(step, x, x)
+            x = ops.normalize(ops.outputs(step.batch, x) if last else x, attention_norm)
+            return ops.normalize(mlp(step, x, x), mlp_norm)
 
         return forward
 

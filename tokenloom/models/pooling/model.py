@@ -1,6 +1,7 @@
 """A network that ends in hidden states, and the pipeline that pools them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ class PooledModel:
         self.network.allocate(size)
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+        if self.paged and self.pipeline.first_token_only:  # which spares the other rows the last feed-forward
+            chunks = [replace(chunk, outputs=1, outputs_first=True) for chunk in chunks]
         hidden = self.network.extend(chunks).numpy(force=True)
         pooled = [chunk for chunk in chunks if chunk.outputs]
         vectors, row = np.empty((len(pooled), self.pipeline.dimensions), np.float32), 0

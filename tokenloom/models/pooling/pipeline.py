@@ -51,6 +51,10 @@ class Pipeline:
     def last_token_only(self) -> bool:
         return self.poolings == ("lasttoken",)
 
+    @property
+    def first_token_only(self) -> bool:
+        return self.poolings == ("cls",) and self.include_prompt
+
     def pool(self, rows: Array, first: int) -> Array:
         """One text's vector, from its hidden states at position `first` and on."""
         return _pool(self.poolings, self.modules, rows, first)

@@ -1,4 +1,4 @@
-"""The pages for people: the playground at /, and the API's reference at /docs. Neither loads anything from elsewhere."""
+"""The playground at /, and the API's reference at /docs. Neither page loads anything from elsewhere."""
 
 import base64
 import hashlib
