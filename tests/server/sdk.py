@@ -1,15 +1,15 @@
 """OpenAI's own client, pointed at a server of ours."""
 
 import json
-import re
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import openai
 
 from tests.server.serving import serving
+from tests.tiny import END, WIDTH
 
 TEMPLATE = str(Path(__file__).parents[1] / "data/tools.jinja")
 THINKING_TEMPLATE = str(Path(__file__).parents[1] / "data/thinking.jinja")
@@ -27,15 +27,45 @@ def serving_sdk(model, server=None, **engine):
             yield served
 
 
+class _Wanting:
+    """Makes a random model want these tokens. The request's own guide, if it has one, keeps the last word."""
+
+    steered, warnings = False, ()
+
+    def __init__(self, guide, tokens):
+        self._guide, self._wanted = guide, tokens
+
+    @property
+    def finished(self):
+        return bool(self._guide and self._guide.finished)
+
+    def mask(self):
+        mask, wanted = self._guide and self._guide.mask(), self._wanted[0] if self._wanted else END
+        only = np.packbits(np.arange(-(-WIDTH // 32) * 32) == wanted, bitorder="little").view(np.int32)
+        return only if mask is None or (mask & only).any() else mask
+
+    def masks(self, draft):
+        return [self.mask()]
+
+    def draft(self, most):
+        return []
+
+    def advance(self, token):
+        del self._wanted[:1]
+        return self._guide.advance(token) if self._guide else [token]
+
+
 @contextmanager
 def writing(served, text):
-    """Has the random model write this text, whatever it is asked. Yields the prompts that it was given, as text."""
-    intake, prompts = served.runtime.intake, []
+    """Has the tiny model write this text, as far as it may. Yields the prompts that it was given, as text."""
+    intake, vocabulary, prompts = served.runtime.intake, served.runtime.vocabulary, []
     prepare = intake.prepare
 
     def scripted(request, *rest):
-        prompts.append(served.runtime.vocabulary.decode(list(request.prompt)))
-        return prepare(replace(request, guide=None, json_schema=None, regex=re.escape(text)), *rest)
+        prompts.append(vocabulary.decode(list(request.prompt)))
+        sequence = prepare(request, *rest)
+        sequence.guide = _Wanting(sequence.guide, vocabulary.encode(text, start=False))
+        return sequence
 
     with mock.patch.object(intake, "prepare", scripted):
         yield prompts

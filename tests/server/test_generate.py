@@ -220,9 +220,11 @@ def test_answers_fit_their_json_schema(server):
 
 
 def test_whitespace_never_runs_on_in_json(gpt2):
-    text = generate(gpt2, prompt="JSON:", json_schema={"type": "object"}, max_length=20)["text"]
-    assert isinstance(json.loads(text), dict)
-    assert not re.search(r"\s\s", re.sub(r'"(\\.|[^"\\])*"', '""', text))
+    for layout, too_much in [("model", r"(\n\s*){3}|[ \t]{33}"), ("compact", r"\s")]:
+        body = {"prompt": "JSON:", "json_schema": {"type": "object"}, "json_whitespace": layout, "max_length": 20}
+        text = generate(gpt2, **body)["text"]
+        assert isinstance(json.loads(text), dict)
+        assert not re.search(too_much, re.sub(r'"(\\.|[^"\\])*"', '""', text))
 
 
 def test_answers_fit_their_grammar(server):

@@ -247,6 +247,7 @@ def test_parse_fills_a_pydantic_model(served):
     ],
 )
 def test_every_spelling_of_a_constraint_is_enforced(served, fields):
+    fields = fields | {"json_whitespace": "compact"}
     assert complete(served, extra_body=fields).choices[0].text in ("12", "13")
     assert chat(served, extra_body=fields).choices[0].message.content in ("12", "13")
 

@@ -1,5 +1,6 @@
 """Awkward and wrong input on OpenAI's routes."""
 
+import json
 import re
 import typing
 from concurrent.futures import ThreadPoolExecutor
@@ -86,7 +87,10 @@ def test_json_has_no_room_for_endless_whitespace(served, body):
     eager = {str(token): 100 for token in byte_tokenizer().encode(" \n\t\r")}
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    assert text(served, body | {"response_format": form, "logit_bias": eager}) == '{"a":1}'
+    body = body | {"response_format": form, "logit_bias": eager, "max_tokens": 200}
+    assert json.loads(text(served, body)) == {"a": 1}
+    assert text(served, body | {"json_whitespace": "compact"}) == '{"a":1}'
+    assert text(served, body | {"disable_any_whitespace": True}) == '{"a":1}'
 
 
 def test_closing_a_stream_stops_all_of_its_choices(served):
@@ -165,7 +169,7 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"best_of": 2}, "equals n"),
         ({"suffix": "end"}, "not supported"),
         ({"modalities": ["audio"]}, "not supported"),
-        ({"reasoning_effort": "high"}, "not supported"),
+        ({"reasoning_effort": "some"}, "not supported|one of none"),
         ({"min_tokens": 3, "max_tokens": 2}, "more than max_tokens"),
         ({"json_whitespace": "model", "disable_any_whitespace": True}, "contradicts"),
         ({"max_length": 3}, "not a field"),

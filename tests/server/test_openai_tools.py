@@ -1,18 +1,14 @@
-"""Tool calls: forced by a constraint, or read from what the model chose to write."""
+"""Tool calls and reasoning in chat completions, through OpenAI's SDK."""
 
 import json
-import random
 from typing import Annotated, Literal
 
 import jsonschema
-import numpy as np
 import openai
 import pydantic
 import pytest
 
-from tests.server.sdk import HI, MODEL, refusal, serving_sdk
-from tests.tiny import END, WIDTH, byte_tokenizer
-from tokenloom.server.dialects.openai.calls import ListReader, TagReader
+from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, events, refusal, serving_sdk, writing
 
 SCHEMAS = {
     "weather": {
@@ -30,46 +26,15 @@ SCHEMAS = {
     "now": None,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
-WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
-NOW = '<tool_call>{"arguments": {}, "name": "now"}</tool_call>'
-ZURICH = ("weather", '{"city": "Zürich"}')
+WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich", "const": "C"}}\n</tool_call>'
+NOW = '<tool_call>{"name":"now","arguments":{}}</tool_call>'
+ZURICH = ("weather", '{"city": "Zürich", "const": "C"}')
 
 
 @pytest.fixture(scope="module")
 def served(tiny_llama):
     with serving_sdk(tiny_llama) as served:
         yield served
-
-
-class Script:
-    """A guide that has a random model write a given text, a token a step."""
-
-    finished = steered = False
-
-    def __init__(self, text):
-        self.tokens = [*byte_tokenizer().encode(text), END]
-
-    def mask(self):
-        allowed = np.arange(-(-WIDTH // 32) * 32) == self.tokens[0]
-        return np.packbits(allowed, bitorder="little").view(np.int32)
-
-    def advance(self, token):
-        return [self.tokens.pop(0)]
-
-
-@pytest.fixture
-def script(served, monkeypatch):
-    prepare = served.runtime.intake.prepare
-
-    def install(text):
-        def scripted(*arguments):
-            sequence = prepare(*arguments)
-            sequence.guide = Script(text)
-            return sequence
-
-        monkeypatch.setattr(served.runtime.intake, "prepare", scripted)
-
-    return install
 
 
 def answers(served, **fields):
@@ -119,10 +84,16 @@ def test_required_can_be_held_to_one_call_and_to_some_tools(served):
     assert choices == [(None, [("now", "{}")], "tool_calls")] * 8
 
 
-@pytest.mark.parametrize(("tool_choice", "budget"), [(named("weather"), 5), ("required", 36)])
-def test_a_call_that_the_budget_cuts_off_reports_length(served, tool_choice, budget):
-    choices = answers(served, tools=TOOLS[:1], tool_choice=tool_choice, max_tokens=budget)
-    assert choices == [(None, [("weather", '{"cit')], "length")]
+@pytest.mark.parametrize("tool_choice", ["auto", "required", named("weather")])
+def test_a_call_that_the_budget_cuts_off_reports_length_and_can_be_sent_back(served, tool_choice):
+    fields = {"tools": TOOLS[:1], "tool_choice": tool_choice, "max_tokens": len(WEATHER.partition("rich")[0].encode())}
+    with writing(served, WEATHER):
+        assert answers(served, **fields) == [(None, [("weather", '{"city": "Zü')], "length")]
+        cut = served.sdk.chat.completions.create(model=MODEL, messages=HI, **fields).choices[0].message
+    history = [*HI, cut, {"role": "tool", "tool_call_id": cut.tool_calls[0].id, "content": "Bad JSON"}]
+    with writing(served, "Sorry.") as prompts:
+        assert answers(served, messages=history) == [("Sorry.", [], "stop")]
+    assert "Zü" in prompts[0]
 
 
 def test_the_sdk_parses_a_forced_call_and_can_send_it_back_with_its_result(served):
@@ -144,52 +115,79 @@ def test_the_sdk_parses_a_forced_call_and_can_send_it_back_with_its_result(serve
     [
         (WEATHER, None, [ZURICH]),
         (f"Let me see.\n\n{WEATHER}\n{NOW}\n", "Let me see.", [ZURICH, ("now", "{}")]),
-        (WEATHER.removesuffix("</tool_call>"), None, [ZURICH]),
-        (WEATHER.replace("Zürich", "</tool_call>"), None, [("weather", '{"city": "</tool_call>"}')]),
-        (WEATHER.replace('"}}', "}}") + NOW, WEATHER.replace('"}}', "}}"), [("now", "{}")]),
-        *(
-            (text, text, [])
-            for text in (
-                "",
-                " 1 < 2 <tool_ \n",
-                WEATHER[:40],
-                WEATHER.replace("weather", "rm"),
-                WEATHER.replace("Zürich", r"\ud800"),
-                "<tool_call>[1]</tool_call>",
-            )
-        ),
+        ("", "", []),
+        (" 1 < 2 <tool_ \n", " 1 < 2 <tool_ \n", []),
     ],
 )
-def test_auto_takes_well_formed_calls_and_leaves_the_rest_as_content(served, script, written, content, calls):
-    script(written)
-    assert answers(served) == [(content, calls, "tool_calls" if calls else "stop")]
+@pytest.mark.parametrize("strict", [None, True])
+def test_under_auto_the_model_writes_text_or_calls_as_it_likes(served, strict, written, content, calls):
+    tools = [each | {"function": each["function"] | {"strict": strict}} for each in TOOLS]
+    with writing(served, written):
+        assert answers(served, tools=tools) == [(content, calls, "tool_calls" if calls else "stop")]
 
 
-def test_auto_ends_at_the_first_call_without_parallel_calls_and_none_reads_no_call(served, script):
-    script(WEATHER + NOW)
-    assert answers(served, parallel_tool_calls=False) == [(None, [ZURICH], "tool_calls")]
-    assert answers(served, tool_choice="none") == [(WEATHER + NOW, [], "stop")]
+@pytest.mark.parametrize(
+    "written", [WEATHER.replace("weather", "rm"), WEATHER.replace('"C"', "7"), WEATHER[:40], "<tool_call>[1]"]
+)
+def test_under_auto_a_call_that_has_opened_is_never_malformed(served, written):
+    with writing(served, written):
+        [(content, calls, reason)] = answers(served, max_tokens=200, extra_body={"finish_match": True})
+    assert (content, reason) == (None, "tool_calls") and calls
+    for call in calls:
+        check(*call)
 
 
-def test_what_is_read_does_not_depend_on_where_the_text_is_cut():
-    def read(reader, text, cuts):
-        content, calls = "", {}
-        for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
-            more, deltas = reader.read(text[start:stop], stop is None)
-            content += more
-            for delta in deltas:
-                calls[delta["index"]] = calls.get(delta["index"], "") + "".join(delta["function"].values())
-        return content, list(calls.values())
+def test_without_parallel_calls_the_turn_ends_after_one_whole_call_whatever_its_arguments_hold(served):
+    echo = tool(parameters={"properties": {"text": {"type": "string"}}})
+    arguments = '{"text": "x</tool_call>y"}'
+    with writing(served, f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>' * 2):
+        assert answers(served, tools=echo) == [(None, [("f", arguments)] * 2, "tool_calls")]
+        assert answers(served, tools=echo, parallel_tool_calls=False) == [(None, [("f", arguments)], "tool_calls")]
 
-    rng = random.Random(0)
-    parts = [WEATHER, NOW, "<tool_call>", "</tool_call>", "<tool", "<", " ", "\n", "a", '"', "\\", "{", "}", ":"]
-    for _ in range(2000):
-        text = "".join(rng.choices(parts, k=rng.randint(1, 8)))
-        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 30)))
-        assert read(TagReader(SCHEMAS), text, cuts) == read(TagReader(SCHEMAS), text, [])
-        arguments = json.dumps({"name": text, "arguments": [{text: {}}]}, separators=(",", ":"))
-        listed = f'[{{"name":"a:b","arguments":{arguments}}},{{"name":"c","arguments":{{}}}}]'
-        assert read(ListReader(), listed, cuts) == ("", [f"a:b{arguments}", "c{}"])
+
+def test_under_none_no_call_is_written_even_as_text(served):
+    with writing(served, f"So: {NOW}"):
+        [(content, calls, _)] = answers(served, tool_choice="none", max_tokens=30)
+    assert content.startswith("So: ") and "<tool_call>" not in content and not calls
+
+
+def test_beside_a_format_the_answer_is_calls_or_content_that_fits(served):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [{"n": 1}]}}}
+    with writing(served, NOW):
+        assert answers(served, response_format=form) == [(None, [("now", "{}")], "tool_calls")]
+    with writing(served, "Hello"):
+        [(content, calls, _)] = answers(served, response_format=form, tools=TOOLS[2:])
+    assert calls == [("now", "{}")] if content is None else json.loads(content) == {"n": 1}
+    with writing(served, '{"n": 2}'):
+        [(content, calls, reason)] = answers(served, response_format=form)
+    assert (json.loads(content), calls, reason) == ({"n": 1}, [], "stop")
+
+
+def test_a_stop_string_ends_text_and_never_cuts_a_call(served):
+    with writing(served, f"Oh Zürich! {WEATHER}"):
+        assert answers(served, stop="rich") == [("Oh Zü", [], "stop")]
+    with writing(served, f"Oh! {WEATHER}"):
+        assert answers(served, stop="rich") == [("Oh!", [ZURICH], "tool_calls")]
+
+
+def test_reasoning_has_its_own_field_a_budget_and_a_way_back(tiny_llama):
+    def message(**fields):
+        answer = served.sdk.chat.completions.create(**{"model": MODEL, "messages": HI} | fields)
+        return answer.choices[0].message, answer.usage.completion_tokens_details.reasoning_tokens
+
+    with serving_sdk(tiny_llama, chat_template=THINKING_TEMPLATE) as served:
+        with writing(served, f"<think>Or <tool_call>?</think>{NOW}"):
+            called, _ = message(tools=TOOLS)
+            deltas = [chunk["choices"][0]["delta"] for chunk in events(served, {"messages": HI, "tools": TOOLS})]
+        assert (called.reasoning_content, called.tool_calls[0].function.name) == ("Or <tool_call>?", "now")
+        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == called.reasoning_content
+        with writing(served, "<think>12345Done") as prompts:
+            spent, count = message(messages=[*HI, called, *HI], extra_body={"thinking_token_budget": 5})
+        assert (spent.reasoning_content, spent.content, count) == ("12345", "Done", 5)
+        assert "<think>Or <tool_call>?</think>" in prompts[0]
+        with writing(served, "Done") as prompts:
+            assert message(reasoning_effort="none")[0].content == "Done"
+        assert prompts[0].endswith("<think></think>")
 
 
 def test_a_template_that_cannot_show_tools_refuses_auto_and_serves_a_forced_call(tiny_llama, tmp_path):
@@ -212,13 +210,11 @@ def tool(**function):
         ({"tools": tool() * 2}, "two tools"),
         ({"tools": tool() * 129}, "at most 128"),
         ({"tools": tool(parameters=[])}, "JSON Schema"),
-        ({"tools": tool(strict=True)}, "strict"),
+        ({"tools": tool(strict=True, parameters={"properties": {"a": {"$ref": "other.json"}}})}, "f is strict"),
         ({"tools": tool(parameters={"type": "string"}), "tool_choice": "required"}, "type object"),
-        ({"tools": tool(parameters={"not": {}}), "tool_choice": "required"}, "keyword not"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tool_choice": "any", "tools": tool()}, "must be none"),
         ({"tool_choice": named("g"), "tools": tool()}, "one of the tools"),
-        ({"response_format": {"type": "json_object"}, "tools": tool()}, "auto"),
         ({"regex": "a", "tools": tool(), "tool_choice": "required"}, "combined with tools"),
     ],
 )
