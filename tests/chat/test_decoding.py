@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from tests.chat.scripted import HI, model
+from tests.chat.scripted import model
 from tests.tiny import byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
@@ -53,7 +53,8 @@ def test_random_tokens_read_as_transformers_decodes_them(kind, tmp_path):
     tokenizer, rng = TOKENIZERS[kind](), random.Random(0)
     vocabulary = Vocabulary(tokenizer, len(tokenizer))
     (template := tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
-    turn = Chat(vocabulary, None, template_file=str(template)).prepare(Conversation(messages=HI))
+    messages = [{"role": "user", "content": CORPUS[0]}]
+    turn = Chat(vocabulary, None, template_file=str(template)).prepare(Conversation(messages=messages))
     natural = tokenizer.encode(CORPUS[0], add_special_tokens=False)
     for _ in range(200):
         start = rng.randrange(len(natural))

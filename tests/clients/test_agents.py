@@ -12,12 +12,14 @@ from pydantic import BaseModel
 from tests.clients.conftest import served
 
 MODEL = "ibm-granite/granite-4.0-350m"
-TASK = "What is the temperature in Paris right now?"
+TASK = "Look up the temperature in Paris, then report the weather."
 
 typed_or_not = pytest.mark.parametrize("typed", [False, True], ids=["text", "typed"])
 
 
 class Weather(BaseModel):
+    """A report of the weather in a city."""
+
     city: str
     celsius: int
 
@@ -30,6 +32,13 @@ def base_urls():
         patch.setenv("OPENAI_API_KEY", "none")
         patch.setenv("ANTHROPIC_API_KEY", "none")
         yield
+
+
+@pytest.fixture(scope="module")
+def loop():
+    """One for all the tests, since openai-agents keeps its connections from one run to the next."""
+    with asyncio.Runner() as runner:
+        yield runner
 
 
 @pytest.fixture
@@ -55,8 +64,10 @@ def check(answer, typed):
 
 @typed_or_not
 @pytest.mark.parametrize("streamed", [False, True], ids=["plain", "streamed"])
-def test_openai_agents(tool, typed, streamed):
-    agent = agents.Agent("Assistant", model=MODEL, tools=[agents.function_tool(tool)], output_type=Weather if typed else None)
+def test_openai_agents(loop, tool, typed, streamed):
+    agent = agents.Agent(
+        "Assistant", model=f"openai/{MODEL}", tools=[agents.function_tool(tool)], output_type=Weather if typed else None
+    )
 
     async def run():
         if not streamed:
@@ -65,19 +76,19 @@ def test_openai_agents(tool, typed, streamed):
         assert [event async for event in result.stream_events()]
         return result
 
-    check(asyncio.run(run()).final_output, typed)
+    check(loop.run(run()).final_output, typed)
 
 
 @typed_or_not
-def test_pydantic_ai(tool, typed):
+def test_pydantic_ai(loop, tool, typed):
     agent = pydantic_ai.Agent(f"openai:{MODEL}", tools=[tool], output_type=Weather if typed else str)
-    check(asyncio.run(agent.run(TASK)).output, typed)
+    check(loop.run(agent.run(TASK)).output, typed)
 
 
 @typed_or_not
 def test_langchain(tool, typed):
     agent = create_agent(f"openai:{MODEL}", tools=[tool], response_format=Weather if typed else None)
-    state = agent.invoke({"messages": [{"role": "user", "content": TASK}]})
+    state = agent.invoke({"messages": [{"role": "user", "content": TASK}]}, {"recursion_limit": 20})
     check(state["structured_response"] if typed else state["messages"][-1].text, typed)
 
 
@@ -90,6 +101,7 @@ def test_anthropic(tool, typed, streamed):
         tools=[anthropic.beta_tool(tool)],
         messages=[{"role": "user", "content": TASK}],
         stream=streamed,
+        max_iterations=10,
         **({"output_format": Weather} if typed else {}),
     )
     message = runner.until_done()

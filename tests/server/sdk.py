@@ -10,6 +10,7 @@ import openai
 
 from tests.server.serving import serving
 from tests.tiny import END, WIDTH
+from tokenloom.engine.sequence import Sequence
 
 TEMPLATE = str(Path(__file__).parents[1] / "data/tools.jinja")
 THINKING_TEMPLATE = str(Path(__file__).parents[1] / "data/thinking.jinja")
@@ -39,6 +40,12 @@ class _Wanting:
     def finished(self):
         return bool(self._guide and self._guide.finished)
 
+    def begin(self):
+        return self._guide.begin() if self._guide else []
+
+    def may_stop(self, offset):
+        return not self._guide or self._guide.may_stop(offset)
+
     def mask(self):
         mask, wanted = self._guide and self._guide.mask(), self._wanted[0] if self._wanted else END
         only = np.packbits(np.arange(-(-WIDTH // 32) * 32) == wanted, bitorder="little").view(np.int32)
@@ -58,16 +65,13 @@ class _Wanting:
 @contextmanager
 def writing(served, text):
     """Has the tiny model write this text, as far as it may. Yields the prompts that it was given, as text."""
-    intake, vocabulary, prompts = served.runtime.intake, served.runtime.vocabulary, []
-    prepare = intake.prepare
+    vocabulary, prompts = served.runtime.vocabulary, []
 
-    def scripted(request, *rest):
-        prompts.append(vocabulary.decode(list(request.prompt)))
-        sequence = prepare(request, *rest)
-        sequence.guide = _Wanting(sequence.guide, vocabulary.encode(text, start=False))
-        return sequence
+    def scripted(tokens, guide, **fields):
+        prompts.append(vocabulary.decode(tokens))
+        return Sequence(tokens=tokens, guide=_Wanting(guide, vocabulary.encode(text, start=False)), **fields)
 
-    with mock.patch.object(intake, "prepare", scripted):
+    with mock.patch("tokenloom.engine.intake.Sequence", scripted):
         yield prompts
 
 

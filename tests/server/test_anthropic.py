@@ -1,11 +1,12 @@
 """Anthropic's Messages API, checked against its SDK's own types and against chat completions."""
 
-from typing import Literal
+from typing import Literal, get_type_hints
 
 import anthropic
 import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamEvent
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, named_events, serving_sdk, writing
 from tests.server.watching import braked
@@ -113,16 +114,23 @@ def test_a_turn_sent_back_gives_the_prompt_of_the_same_chat_and_hits_the_cache(s
 
 
 def test_history_from_elsewhere_is_accepted_and_no_text_is_dropped(served):
-    document = {"type": "document", "title": "two", "source": {"type": "text", "media_type": "text/plain", "data": "three"}}
+    document = {
+        "type": "document",
+        "title": "two",
+        "source": {"type": "text", "media_type": "text/plain", "data": "three"},
+    }
     found = {"type": "search_result", "title": "six", "source": "seven", "content": [{"type": "text", "text": "eight"}]}
     searched = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "four"}}
     result = {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"title": "five"}]}
-    called = {"type": "tool_use", "id": "t", "name": "gone", "input": {}}
+    called = {"type": "tool_use", "id": "t", "name": "lost", "input": {}}
     messages = [
         {"role": "user", "content": "one"},
         {"role": "user", "content": [document]},
         {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, searched, result, called]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": [found], "is_error": True}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "t", "content": [found], "is_error": True}],
+        },
     ]
     with writing(served, "") as prompts:
         create(served, messages=messages)
@@ -140,7 +148,11 @@ def test_a_stop_sequence_ends_the_answer_and_is_named(served):
     fields = {"max_tokens": 40, "extra_body": {"seed": 1, "logit_bias": LETTERS}}
     whole = create(served, **fields).content[0].text
     message = answer(served, stop_sequences=["!!", whole[20:25]], **fields)
-    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (whole[:20], "stop_sequence", whole[20:25])
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (
+        whole[:20],
+        "stop_sequence",
+        whole[20:25],
+    )
 
 
 def test_the_sdk_gets_a_typed_output_and_a_forced_call(served):
@@ -185,6 +197,23 @@ def test_errors_have_the_protocols_shape_before_a_stream_and_in_one(served):
         (404, "not_found_error"),
         (408, "timeout_error"),
     ]
+
+
+def test_the_sdks_tool_runner_is_refused_a_thread_and_goes_on_without_one(served):
+    def weather(city: str) -> str:
+        """Today's."""
+        return f"Sunny in {city}"
+
+    runner = served.anthropic.beta.messages.tool_runner(**BODY, tools=[anthropic.beta_tool(weather)], max_iterations=2)
+    with writing(served, CALL) as prompts:
+        runner.until_done()
+    assert len(prompts) == 2 and "Sunny in Zürich" in prompts[1]
+
+
+def test_null_in_every_field_of_the_sdk_changes_nothing(served):
+    body = BODY | {"seed": 1, "max_tokens": 8}
+    nulls = dict.fromkeys(get_type_hints(MessageCreateParamsBase))
+    assert post(served, **nulls | body).json()["content"] == post(served, **body).json()["content"]
 
 
 def test_the_sdk_lists_the_model(served):

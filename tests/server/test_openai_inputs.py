@@ -156,7 +156,7 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"regex": r"(a+)b\1"}, "back-?reference"),
         ({"response_format": {"type": "regex", "value": "("}}, ""),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "not"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "matches no text"),
         ({"response_format": {"type": "yaml"}}, "json_schema"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "combined with regex"),
         ({"structured_outputs": {}}, "exactly one"),

@@ -26,8 +26,10 @@ SCHEMAS = {
     "now": None,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+ECHO = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"text": {"type": "string"}}}}}]
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich", "const": "C"}}\n</tool_call>'
 NOW = '<tool_call>{"name":"now","arguments":{}}</tool_call>'
+COMPACT = {"json_whitespace": "compact"}
 ZURICH = ("weather", '{"city": "Zürich", "const": "C"}')
 
 
@@ -80,20 +82,22 @@ def test_required_calls_fit_their_own_tools_schemas(served):
 
 def test_required_can_be_held_to_one_call_and_to_some_tools(served):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("now")]}}
-    choices = answers(served, tool_choice=allowed, parallel_tool_calls=False, n=8)
+    choices = answers(served, tool_choice=allowed, parallel_tool_calls=False, n=8, extra_body=COMPACT)
     assert choices == [(None, [("now", "{}")], "tool_calls")] * 8
 
 
-@pytest.mark.parametrize("tool_choice", ["auto", "required", named("weather")])
+@pytest.mark.parametrize("tool_choice", ["auto", "required", named("f")])
 def test_a_call_that_the_budget_cuts_off_reports_length_and_can_be_sent_back(served, tool_choice):
-    fields = {"tools": TOOLS[:1], "tool_choice": tool_choice, "max_tokens": len(WEATHER.partition("rich")[0].encode())}
-    with writing(served, WEATHER):
-        assert answers(served, **fields) == [(None, [("weather", '{"city": "Zü')], "length")]
+    begun = '{"text": "' + "long " * 9
+    written = '<tool_call>{"name": "f", "arguments": ' + begun
+    fields = {"tools": ECHO, "tool_choice": tool_choice, "max_tokens": len(written)}
+    with writing(served, written):
+        assert answers(served, **fields) == [(None, [("f", begun)], "length")]
         cut = served.sdk.chat.completions.create(model=MODEL, messages=HI, **fields).choices[0].message
     history = [*HI, cut, {"role": "tool", "tool_call_id": cut.tool_calls[0].id, "content": "Bad JSON"}]
     with writing(served, "Sorry.") as prompts:
         assert answers(served, messages=history) == [("Sorry.", [], "stop")]
-    assert "Zü" in prompts[0]
+    assert "long " * 9 in prompts[0]
 
 
 def test_the_sdk_parses_a_forced_call_and_can_send_it_back_with_its_result(served):
@@ -106,8 +110,9 @@ def test_the_sdk_parses_a_forced_call_and_can_send_it_back_with_its_result(serve
     [call] = (message := first.choices[0].message).tool_calls
     assert isinstance(call.function.parsed_arguments, Query)
     history = [*HI, message, {"role": "tool", "tool_call_id": call.id, "content": "3 rows"}]
-    second = served.sdk.chat.completions.create(messages=history, tool_choice="none", max_tokens=1, **fields)
-    assert second.usage.prompt_tokens > first.usage.total_tokens + len("3 rows")
+    with writing(served, "") as prompts:
+        served.sdk.chat.completions.create(messages=history, **fields)
+    assert f'"limit": {call.function.parsed_arguments.limit}' in prompts[0] and "tool: 3 rows" in prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -138,11 +143,10 @@ def test_under_auto_a_call_that_has_opened_is_never_malformed(served, written):
 
 
 def test_without_parallel_calls_the_turn_ends_after_one_whole_call_whatever_its_arguments_hold(served):
-    echo = tool(parameters={"properties": {"text": {"type": "string"}}})
     arguments = '{"text": "x</tool_call>y"}'
     with writing(served, f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>' * 2):
-        assert answers(served, tools=echo) == [(None, [("f", arguments)] * 2, "tool_calls")]
-        assert answers(served, tools=echo, parallel_tool_calls=False) == [(None, [("f", arguments)], "tool_calls")]
+        assert answers(served, tools=ECHO) == [(None, [("f", arguments)] * 2, "tool_calls")]
+        assert answers(served, tools=ECHO, parallel_tool_calls=False) == [(None, [("f", arguments)], "tool_calls")]
 
 
 def test_under_none_no_call_is_written_even_as_text(served):
@@ -156,8 +160,8 @@ def test_beside_a_format_the_answer_is_calls_or_content_that_fits(served):
     with writing(served, NOW):
         assert answers(served, response_format=form) == [(None, [("now", "{}")], "tool_calls")]
     with writing(served, "Hello"):
-        [(content, calls, _)] = answers(served, response_format=form, tools=TOOLS[2:])
-    assert calls == [("now", "{}")] if content is None else json.loads(content) == {"n": 1}
+        [(content, calls, _)] = answers(served, response_format=form, tools=TOOLS[2:], extra_body=COMPACT)
+    assert set(calls) == {("now", "{}")} if content is None else content == '{"n":1}'
     with writing(served, '{"n": 2}'):
         [(content, calls, reason)] = answers(served, response_format=form)
     assert (json.loads(content), calls, reason) == ({"n": 1}, [], "stop")
@@ -195,7 +199,7 @@ def test_a_template_that_cannot_show_tools_refuses_auto_and_serves_a_forced_call
     with serving_sdk(tiny_llama, chat_template=str(template)) as served:
         param, message = refusal(served, {"messages": HI, "tools": TOOLS})
         assert param == "tool_choice" and "cannot show tools" in message
-        assert answers(served, tool_choice=named("now")) == [(None, [("now", "{}")], "tool_calls")]
+        assert answers(served, tool_choice=named("now"), extra_body=COMPACT) == [(None, [("now", "{}")], "tool_calls")]
 
 
 def tool(**function):

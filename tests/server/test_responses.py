@@ -97,7 +97,10 @@ def test_a_response_has_the_text_usage_and_log_probabilities_of_the_same_chat(se
     fields = {"max_output_tokens": 20, "temperature": 0.7, "top_logprobs": 2, "extra_body": {"seed": 3}}
     response = create(served, instructions="Be brief.", **fields)
     assert response.output_text == chat.choices[0].message.content
-    assert (response.usage.input_tokens, response.usage.total_tokens) == (chat.usage.prompt_tokens, chat.usage.total_tokens)
+    assert (response.usage.input_tokens, response.usage.total_tokens) == (
+        chat.usage.prompt_tokens,
+        chat.usage.total_tokens,
+    )
     assert [each.token for each in response.output[0].content[0].logprobs] == [
         each.token for each in chat.choices[0].logprobs.content
     ]
@@ -128,9 +131,17 @@ def test_a_turn_sent_back_by_items_by_references_or_by_its_id_gives_the_prompt_o
 
 def test_history_from_elsewhere_is_accepted_and_no_text_is_dropped(served):
     items = [
-        {"role": "developer", "content": [{"type": "input_text", "text": "one"}, {"type": "input_text", "text": "two"}]},
+        {
+            "role": "developer",
+            "content": [{"type": "input_text", "text": "one"}, {"type": "input_text", "text": "two"}],
+        },
         {"type": "message", "role": "user", "content": "three"},
-        {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "four"}], "encrypted_content": "x"},
+        {
+            "type": "reasoning",
+            "id": "rs_1",
+            "summary": [{"type": "summary_text", "text": "four"}],
+            "encrypted_content": "x",
+        },
         {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "five"}},
         {"type": "function_call", "call_id": "c", "name": "gone", "arguments": '{"six":'},
         {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_text", "text": "seven"}]},

@@ -61,9 +61,12 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     tried = [changes[:1], [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
     if (needed := next(filter(writes_all, filter(None, tried)), None)) is None:
         raise refusals[0] if refusals else RequestError("messages", "the chat template would leave some of these out.")
-    for change in reversed(needed):
-        if (fewer := [other for other in needed if other is not change]) and writes_all(fewer):
-            needed = fewer
+    before: list[Change] = []
+    while before != needed:  # one change may have been needed only because of another
+        before = needed
+        for change in reversed(before):
+            if (fewer := [other for other in needed if other is not change]) and writes_all(fewer):
+                needed = fewer
     return changed(needed)
 
 

@@ -58,6 +58,7 @@ class Translation:
         self.fields = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
         self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None}
         self.names = dict(names or {})
+        self._may_shrink = False
         self._constrain(body.constraints())
 
     def set(self, field: str, value: Any, name: str) -> None:
@@ -66,11 +67,8 @@ class Translation:
 
     def limit(self, tokens: int | None, name: str) -> None:
         """End the answer after so many tokens or where the context does, whichever is sooner."""
-        if tokens is not None and tokens > 0:
-            self.set("default_max_length", tokens, name)
-        else:
-            self.fields["default_max_length"] = None
-            self.set("max_length", tokens, name)
+        self.set("max_length", tokens, name)
+        self._may_shrink = True
 
     def _constrain(self, constraints: dict[str, Constraint]) -> None:
         if len(constraints) > 1:
@@ -106,8 +104,12 @@ class Translation:
         self.fields.pop("add_special_tokens", None)  # the conversation has it
 
         def make() -> list[Request]:
-            turns.append(self.runtime.chat.prepare(conversation(), **self.fields))
-            return [turns[0].request]
+            turns.append(self.runtime.chat.prepare(conversation(), default_max_length=None, **self.fields))
+            request = turns[0].request
+            room = self.runtime.context - len(request.prompt)
+            if self._may_shrink and (request.max_length or 0) > room:
+                request = replace(request, max_length=room if room > 0 else None)
+            return [request]
 
         return await self._start(1, make), turns[0]
 

@@ -39,7 +39,9 @@ class AnthropicErrors(ErrorFormat):
         return str(error)
 
     def body(self, error: TokenloomError) -> Json:
-        detail = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": self.message(error)}
+        detail: Json = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": self.message(error)}
+        if error.param == "thread":  # on this code, the SDK's tool runner goes on with the whole history instead
+            detail["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": detail, "request_id": self.request_id}
 
     def last_events(self, error: TokenloomError) -> bytes:

@@ -39,10 +39,10 @@ class ToolChoice(Body):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Body):
+class Thinking(_Open):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, description="Most tokens of reasoning.")
-    display: Literal["summarized", "omitted"] | None = Field(None, description="Unless omitted, it is given in full.")
+    display: str | None = Field(None, description="Unless omitted, it is given in full.")
 
 
 class OutputFormat(Body):
@@ -53,6 +53,7 @@ class OutputFormat(Body):
 class OutputConfig(Body):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
+    task_budget: dict[str, Any] | None = Field(None, description="Has no effect.")
 
 
 class CountBody(DialectBody):
@@ -60,7 +61,12 @@ class CountBody(DialectBody):
 
     IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"})
     IGNORED |= {"context_management", "user_profile_id", "workspace_id", "betas", "max_tokens"}
-    UNSUPPORTED: ClassVar[dict[str, Any]] = {"container": None, "compaction": None, "thread": None, "mcp_servers": []}
+    IGNORED |= {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
+    UNSUPPORTED: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(["container", "compaction", "thread"]),
+        "mcp_servers": [],
+        "resumption": {"type": "disabled"},
+    }
 
     messages: list[InputMessage] = Field(description="If the last is the assistant's, the answer goes on with it.")
     system: Content | None = None
@@ -81,7 +87,9 @@ class CountBody(DialectBody):
         if self.system:
             history.text("system", _texts(self.system, ("system",)), joined=False)
         for index, message in enumerate(self.messages):
-            blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
+            blocks = (
+                [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
+            )
             for at, block in enumerate(blocks):
                 _add_block(history, message.role, block, ("messages", index, "content", at))
         messages = history.messages if self.messages else []

@@ -47,7 +47,6 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs: true.")
     translation.fields |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
-    translation.fields["default_max_length"] = None
     translation.names["prompt"] = "messages"
     job, turn = await translation.chat(lambda: body.conversation(body.messages))
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None

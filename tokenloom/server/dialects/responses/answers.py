@@ -104,7 +104,11 @@ class Writer:
             return
         self._close("completed")
         index = len(self.response["output"])
-        self._item = {"id": f"{_ITEMS[kind][0]}_{self._digits}{index:x}", "type": kind, "status": "in_progress"} | fields
+        self._item = {
+            "id": f"{_ITEMS[kind][0]}_{self._digits}{index:x}",
+            "type": kind,
+            "status": "in_progress",
+        } | fields
         self._place = {"item_id": self._item["id"], "output_index": index}
         self._emit("output_item.added", output_index=index, item=self._item)
         if kind != "function_call":
