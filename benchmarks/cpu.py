@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks.accuracy import accuracy
 from benchmarks.adapters import adapters
+from benchmarks.agents import agents
 from benchmarks.draft_model import draft_model
 from benchmarks.fairness import fairness
 from benchmarks.families import granite, hybrid, memory
@@ -20,6 +21,7 @@ PARTS = (
     limit,
     large,
     features,
+    agents,
     accuracy,
     granite,
     hybrid,

@@ -111,6 +111,20 @@ def test_beside_a_format_a_turn_is_calls_or_content_that_fits(kind):
     assert kinds == {True, False}
 
 
+@pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
+@pytest.mark.parametrize(
+    ("template", "before"), [("qwen2_5", ""), ("qwen2_5", "\n"), ("qwen3", "<think>Hm.</think>\n\n"), ("llama3_2", "")]
+)
+def test_a_model_that_would_answer_in_words_gives_the_object_and_is_not_pushed_into_a_call(template, before, kind):
+    served = model(template, kind)
+    turn = served.turn(tools=TOOLS, fields={"json_schema": PERSON, "finish_match": True})
+    assert turn.request.guide(60, served.vocabulary.end_tokens).mask() is None
+    for text in (before + "The name is Ada.", before):
+        answer = served.wanting(turn, text, budget=60)
+        assert not answer.calls
+        jsonschema.validate(json.loads(answer.content), PERSON)
+
+
 @pytest.mark.parametrize("kind", ["special", "bytes", "sentencepiece"])
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507", "gptoss", "smollm2"])
 @pytest.mark.parametrize("pattern", ["(yes|no)!", " (the|fox)", r"[a-z<\n]{3}"])
@@ -226,7 +240,8 @@ def test_a_bare_value_has_the_type_that_its_schema_gives_it(schema, written, val
 def test_the_masks_of_a_draft_are_those_that_its_tokens_would_meet(template):
     served, rng = model(template, "bytes"), random.Random(0)
     for seed, choice in enumerate(["auto", "none", "required"] * 2):
-        turn = served.turn(tools=TOOLS, tool_choice=choice, thinking_token_budget=9)
+        fields = {"json_schema": PERSON} if seed == 3 else {}
+        turn = served.turn(tools=TOOLS, tool_choice=choice, thinking_token_budget=9, fields=fields)
         tokens = served.at_random(turn, seed, 80, liked=["<think>", "<tool_call>"]).tokens
         guide = turn.request.guide(80, served.vocabulary.end_tokens)
         at, promised = len(guide.begin()), {}

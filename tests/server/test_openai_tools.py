@@ -159,12 +159,10 @@ def test_beside_a_format_the_answer_is_calls_or_content_that_fits(served):
     form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [{"n": 1}]}}}
     with writing(served, NOW):
         assert answers(served, response_format=form) == [(None, [("now", "{}")], "tool_calls")]
-    with writing(served, "Hello"):
-        [(content, calls, _)] = answers(served, response_format=form, tools=TOOLS[2:], extra_body=COMPACT)
-    assert set(calls) == {("now", "{}")} if content is None else content == '{"n":1}'
-    with writing(served, '{"n": 2}'):
-        [(content, calls, reason)] = answers(served, response_format=form)
-    assert (json.loads(content), calls, reason) == ({"n": 1}, [], "stop")
+    for written in ("Hello", '{"n": 2}'):
+        with writing(served, written):
+            [(content, calls, reason)] = answers(served, response_format=form)
+        assert (json.loads(content), calls, reason) == ({"n": 1}, [], "stop")
 
 
 def test_a_stop_string_ends_text_and_never_cuts_a_call(served):

@@ -9,17 +9,17 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from tokenloom.chat.events import ToolCall
 from tokenloom.chat.formats import GEMMA_QUOTE, CallFormat, Tags, pattern, written
 from tokenloom.chat.messages import NAME_CHARACTER
+from tokenloom.chat.tools import Tool
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-MemberTypes = Callable[[str, str], Collection[str]]  # the JSON types that a tool's argument may have
 
 DELIMITERS = "(){}[],:='\"<"  # they end a bare key or word
 _BARE = rf"[^{re.escape(DELIMITERS)}]"
@@ -35,10 +35,11 @@ _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "numb
 
 
 class CallReader:
-    """`only` is the tool that is meant, in a format that writes no name."""
+    """In a format that writes no name, the first of the tools is meant."""
 
-    def __init__(self, calls: CallFormat, member_types: MemberTypes, only: str = "") -> None:
-        self._format, self._member_types, self._only = calls, member_types, only
+    def __init__(self, calls: CallFormat, tools: Sequence[Tool]) -> None:
+        self._format, self._tools = calls, {tool.name: tool for tool in tools}
+        self._arguments: list[str] = []  # of the current call
         self._text, self._at = "", 0
         self._calls: list[tuple[str, str]] = []  # the id and name of each
         self._pieces: dict[int, list[str]] = {}  # of arguments, since the last push
@@ -60,7 +61,8 @@ class CallReader:
             # Mistral's templates insist on nine letters or digits when the id comes back.
             key = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
             self._pieces[len(self._calls)] = []
-            self._calls.append((key, found["name"] or self._only))
+            self._calls.append((key, found["name"] or next(iter(self._tools))))
+            self._arguments = []
             if isinstance(calls.arguments, Tags):
                 yield from self._read_tagged(calls.arguments)
             else:
@@ -124,12 +126,14 @@ class CallReader:
         comma = ""
         while (name := (yield from self._match(member))["key"]) is not None:
             self._write(f"{comma}{_dumps(name)}: ")
-            yield from self._read_tagged_value(tags, self._member_types(self._calls[-1][1], name))
+            yield from self._read_tagged_value(tags, name)
             comma = ", "
         self._write("}")
 
-    def _read_tagged_value(self, tags: Tags, types: Collection[str]) -> Reading[None]:
+    def _read_tagged_value(self, tags: Tags, name: str) -> Reading[None]:
         """Nothing marks a string here. A value is one unless the schema allows another type that it reads as."""
+        tool = self._tools.get(self._calls[-1][1])
+        types = tool.types_of(name) if tool else {"string"}
         first = (yield from self._match(re.compile("(?=(.))", re.S)))[1]
         if "string" in types and not any(first in _FIRST_CHARACTERS.get(kind, "") for kind in types):
             yield from self._read_bare_string(tags.end, tags.padding)
@@ -139,7 +143,13 @@ class CallReader:
         else:
             found = yield from self._match(re.compile(f"(.*?){re.escape(tags.end)}", re.S))
             text = found[1].removesuffix(tags.padding)
-            self._write(_as_type(text, types) if "string" in types else _WORDS.get(text, text))
+            value = _as_type(text, types) if "string" in types else _WORDS.get(text, text)
+            # The constraint may have let it through as a string only, as it does 5 beside integers from 10 up.
+            if tool and "string" in types and value != "null" and not value.startswith('"'):
+                before = "".join(self._arguments)
+                if not tool.may_begin(before + value) and tool.may_begin(before + _dumps(text)):
+                    value = _dumps(text)
+            self._write(value)
 
     def _match(self, regex: re.Pattern[str]) -> Reading[re.Match[str]]:
         while not (found := regex.match(self._text, self._at)):
@@ -149,6 +159,7 @@ class CallReader:
 
     def _write(self, arguments: str) -> None:
         if arguments:
+            self._arguments.append(arguments)
             self._pieces.setdefault(len(self._calls) - 1, []).append(arguments)
 
 

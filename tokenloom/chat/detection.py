@@ -47,7 +47,7 @@ def _reads_back(calls: CallFormat, prompt: str, called: str) -> bool:
     found = re.search(pattern(*filter(None, calls.starts)) + head, called)
     # A call without a marker must be all that the turn holds.
     answer = called[found.start() :] if found else called.removeprefix(prompt)
-    read = CallReader(calls, lambda *_: ["string"]).push(answer)
+    read = CallReader(calls, ()).push(answer)
     ending = r"probe_value(\W|</\w+>)*?" + pattern(*calls.after_arguments) + pattern(calls.close)
     expected = [("probe_call", '{"probe_key":"probe_value"}')]
     return [(call.name, "".join(call.arguments.split())) for call in read] == expected and bool(

@@ -1,5 +1,6 @@
 """The grammar of a turn's calls, from a format and a set of tools. Importing this loads llguidance."""
 
+import math
 import string
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,8 @@ from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
 from tokenloom.chat.tools import ANY_OBJECT, Tool
 from tokenloom.errors import RequestError
 from tokenloom.sampling.constraints import Compiler, Grammar, nodes, schema
-from tokenloom.sampling.constraints.limits import Clock, ConstraintError
+from tokenloom.sampling.constraints.automaton import Automaton
+from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, ConstraintError
 from tokenloom.sampling.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
 from tokenloom.sampling.constraints.syntax import Syntax, bare, quoted
 
@@ -46,6 +48,17 @@ def call_grammar(
     start = chain(_any_piece(*calls.starts or [""]), _any_piece(calls.open))
     trailing = repeat(text("\n"), 0, 1) if calls.starts else EMPTY
     return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools")
+
+
+def may_begin(source: str, members: str) -> bool:
+    """Whether some object of this schema begins with this JSON text, which ends with a whole member."""
+    clock = Clock(BURST_SECONDS)
+    try:
+        automaton = Automaton(schema.translate(source, Syntax(order="any"), strict=False), clock)
+        state = automaton.read(automaton.start, members, clock)
+        return any(automaton.read(state, mark, clock).distance < math.inf for mark in ",}")
+    except ConstraintError:
+        return True
 
 
 def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Node:

@@ -2,10 +2,14 @@
 
 Reasoning and free text need no mask, so they cost what plain text does. When a call opens, or content that has a
 format, the rest of the answer is handed to that grammar's own guide.
+
+Where a turn may be either calls or a JSON object, the model chooses without a mask. One that has its answer would
+begin it in words, and a mask would hand nearly all of that probability to a call, turn after turn. So any token
+that can begin neither is taken as the choice to answer, and the object is opened in its place.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Grammar
 
 _MAX_LEADING_SPACE = 4  # bytes before a marker or a format, so that a weak model cannot run on
+_OBJECT_START = b'{"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,7 @@ class Rules:
     content: "Grammar | None"
     calls: "Grammar | None"  # without it, no call may open
     must_call: bool
+    content_is_object: bool
     headers: bool  # no part may begin without a marker
     reasoning_budget: int | None
     space_before_reasoning_end: bytes
@@ -106,6 +112,21 @@ class Place:
         return self.scanner.phase is Phase.OPENING and grammar is not None and grammar.matches(self.unmarked_text)
 
     @property
+    def chooses_freely(self) -> bool:
+        """Whether the next token decides between calls and an object."""
+        rules, scanner = self.rules, self.scanner
+        if scanner.phase is not Phase.OPENING or scanner.partial_marker or rules.headers:
+            return False
+        content = rules.content if rules.content_is_object and rules.calls else None
+        return content is not None and content.allows(self.unmarked_text + _OBJECT_START)
+
+    def in_object(self) -> "Place":
+        """With the object opened, even in a format whose calls begin in the same way."""
+        scanner = self.scanner.copy()
+        scanner.begin_unmarked()
+        return replace(self, scanner=scanner).after(_OBJECT_START)
+
+    @property
     def reasoning_is_spent(self) -> bool:
         budget = self.rules.reasoning_budget
         return budget is not None and self.scanner.phase is Phase.REASONING and self.reasoning_tokens >= budget
@@ -177,6 +198,9 @@ class TurnGuide:
                 f"the shortest answer that we can find needs {len(_shortest(self._place) or ()):,} tokens, "
                 f"and {budget:,} are allowed. Raise it, or set finish_match to false.",
             )
+        self._place.mask(
+            self._end_tokens
+        )  # the first one builds tables of the vocabulary, which would stall the worker
 
     @property
     def finished(self) -> bool:
@@ -190,12 +214,15 @@ class TurnGuide:
         return self._follow_up()
 
     def mask(self) -> Mask | None:
-        return self._inner.mask() if self._inner else self._place.mask(self._end_tokens)
+        return self._inner.mask() if self._inner else self._mask_at(self._place)
 
     def advance(self, token: int) -> list[int]:
         if self._inner:
             return self._inner.advance(token)
         place = self._place
+        if self._answers_in_words(place, token):
+            tokens = self._rules.spell(_OBJECT_START)
+            return self._take(tokens, place.in_object()) if len(tokens) <= self._left else self._extend(tokens)
         if token in self._end_tokens:
             self._finished = place.may_end
             return [token] if self._finished else self._extend(place.reasoning_end())
@@ -212,12 +239,12 @@ class TurnGuide:
             return self._inner.masks(draft)
         place, masks = self._place, [self.mask()]
         for token in draft:
-            if token in self._end_tokens:
+            if token in self._end_tokens or self._answers_in_words(place, token):
                 break
             place = place.after(self._rules.token_bytes[token])
             if place.grammar or place.reasoning_is_spent or not place.allowed:
                 break
-            masks.append(place.mask(self._end_tokens))
+            masks.append(self._mask_at(place))
         return masks
 
     def may_stop(self, offset: int) -> bool:
@@ -235,6 +262,16 @@ class TurnGuide:
         if phase is Phase.OPENING and start < 0:
             start = scanner.length - len(scanner.partial_marker)
         return phase is Phase.TEXT or offset in (start, start + len(SPECIAL))
+
+    def _mask_at(self, place: Place) -> Mask | None:
+        return None if place.chooses_freely else place.mask(self._end_tokens)
+
+    def _answers_in_words(self, place: Place, token: int) -> bool:
+        if not place.chooses_freely or (mask := place.mask(self._end_tokens)) is None:
+            return False
+        from tokenloom.sampling.constraints.spelling import allows
+
+        return not allows(mask, token)
 
     def _cut_short(self, piece: bytes) -> list[int]:
         """The longest start of a token's text that is allowed, or else the space that an answer may begin with."""

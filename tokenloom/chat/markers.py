@@ -1,6 +1,7 @@
 """Which of a format's markers count in one turn, given its tools, its output format and the end of its prompt."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tokenloom.chat.formats import CallFormat, ChatFormat, written
@@ -66,6 +67,12 @@ def markers_of(
         and (after_marker or chat_format.headers or bool(opening and not free and not may_lead)),
         trim_later=not must_lead,
     )
+
+
+@lru_cache(32)
+def begins_with_brace(content: "Grammar") -> bool:
+    """Whether every match does, after any whitespace."""
+    return not any(content.allows(bytes([byte])) for byte in range(256) if byte not in WHITESPACE + b"{")
 
 
 def _unmarked_starts(calls: CallFormat, use: ToolUse) -> list[str]:

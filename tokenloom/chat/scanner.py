@@ -84,6 +84,11 @@ class Scanner:
             return [(self.markers.unmarked, held.lstrip(WHITESPACE) if self.trimming else held)] if held else []
         return [(self.phase, held)] if held else []
 
+    def begin_unmarked(self) -> None:
+        """Leave an opening for the part that has no marker."""
+        self.phase, self.unmarked = self.markers.unmarked, True
+        self.entered += ((self.length - len(self.partial_marker if self.trimming else self.held), self.phase),)
+
     def _open(self) -> bool:
         """Enter the phase that the held bytes begin, if that is known by now."""
         if not (text := self.partial_marker):
@@ -95,8 +100,7 @@ class Scanner:
                 return True
         if any(marker.startswith(text) for marker in expected):
             return False
-        self.phase, self.unmarked = self.markers.unmarked, True
-        self.entered += ((self.length - len(text if self.trimming else self.held), self.phase),)
+        self.begin_unmarked()
         return True
 
     def _go_on(self, parts: list[Part]) -> bool:

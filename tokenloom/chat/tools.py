@@ -19,6 +19,18 @@ class Tool:
     schema: str  # of its arguments, as JSON text, so that a set of tools is a key for its compiled grammar
     strict: bool
 
+    def types_of(self, argument: str) -> frozenset[str]:
+        """The JSON types that an argument may have."""
+        from tokenloom.sampling.constraints.schema import member_types
+
+        return member_types(self.schema, argument)
+
+    def may_begin(self, members: str) -> bool:
+        """Whether its arguments may begin with this JSON text, which ends with a whole member."""
+        from tokenloom.chat.grammars import may_begin
+
+        return may_begin(self.schema, members)
+
 
 @dataclass(frozen=True)
 class ToolUse:

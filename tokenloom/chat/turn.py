@@ -14,7 +14,7 @@ from tokenloom.chat.detokenizer import Decoding, Detokenizer
 from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, HERMES, CallFormat
 from tokenloom.chat.guide import Place, Rules, TurnGuide
 from tokenloom.chat.marker_tokens import MarkerTokens
-from tokenloom.chat.markers import markers_of
+from tokenloom.chat.markers import begins_with_brace, markers_of
 from tokenloom.chat.prompts import Prompt, Prompts
 from tokenloom.chat.reader import Reader, TurnReader
 from tokenloom.chat.scanner import Scanner
@@ -128,12 +128,9 @@ class Chat:
         if request.token_healing:
             raise RequestError("token_healing", "cannot be combined with tools, reasoning or a format in this chat.")
         rules = self._rules(conversation, prompt, request, use, calls)
-        schemas = {tool.name: tool.schema for tool in use.tools}
 
         def reader() -> Reader:
-            from tokenloom.sampling.constraints.schema import member_types
-
-            found = calls and CallReader(calls, lambda tool, key: member_types(schemas[tool], key), use.tools[0].name)
+            found = calls and CallReader(calls, use.tools)
             return TurnReader(rules, found, request.skip_special_tokens is not False)
 
         guided = replace(request, guide=partial(TurnGuide, rules), token_bytes=rules.token_bytes, **_NO_CONSTRAINT)
@@ -162,6 +159,7 @@ class Chat:
             content=content,
             calls=self._call_grammar(calls, use.tools, use.parallel, compact) if calls and use.mode != "none" else None,
             must_call=use.forced,
+            content_is_object=use.mode == "auto" and content is not None and begins_with_brace(content),
             headers=detected.format.headers and conversation.opens_a_turn,
             reasoning_budget=conversation.reasoning_budget,
             space_before_reasoning_end=detected.space_before_reasoning_end.encode(),

@@ -30,7 +30,6 @@ class ModelDefaults:
             request = replace(request, default_do_sample=bool(self._do_sample))
         defaults = self._penalties | (self._filters if request.sampled else {})
         missing = {name: value for name, value in defaults.items() if getattr(request, name) is None}
-        # A dialect may give the caller's own limit as the default, which the checkpoint's must not replace.
-        if self._max_length and request.default_max_length in (None, Request.default_max_length):
+        if self._max_length:
             missing["default_max_length"] = self._max_length
         return replace(request, **missing)
