@@ -120,7 +120,7 @@ class Trial:
 
     def steady(self, tokens_a_second: float) -> str:
         """Requests come by the clock, whether or not earlier ones have been answered."""
-        bodies, arrivals = self.short_chats(self.work.rounds * self.work.users), []
+        bodies, arrivals = self.short_chats(2 * self.work.users), []
         start, interval = time.perf_counter(), self.work.answer / tokens_a_second
         with ThreadPoolExecutor(len(bodies)) as pool:
             for number, body in enumerate(bodies):
@@ -132,7 +132,7 @@ class Trial:
         median, *_, worst = statistics.quantiles(gaps, n=100, method="inclusive")[49:]
         return (
             f"Steady arrivals, {1 / interval:,.1f} a second: first token after {1000 * first:,.0f} ms at the median, "
-            f"and between tokens {1000 * median:,.1f} ms, or {1000 * worst:,.1f} at the 99th percentile."
+            f"and between pieces {1000 * median:,.1f} ms, or {1000 * worst:,.1f} at the 99th percentile."
         )
 
     def bit_equal(self, count: int = 8) -> tuple[int, int]:

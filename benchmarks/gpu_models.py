@@ -1,5 +1,6 @@
 """Random checkpoints in the shapes of published models, made with no network, and the work that they need."""
 
+import gc
 import itertools
 import string
 import tempfile
@@ -58,6 +59,7 @@ def checkpoint(config: PreTrainedConfig, device: torch.device) -> Iterator[str]:
         network.save_pretrained(folder)
         _tokenizer(config.vocab_size).save_pretrained(folder)
         del network
+        gc.collect()
         torch.cuda.empty_cache()
         yield folder
 

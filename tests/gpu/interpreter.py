@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,28 @@ def _dot(a, b, total, *_):
     return TensorHandle(result, tl.float32)
 
 
+def _quicker_types():
+    """Each operation builds its result's type and shape anew, though only a few ever occur."""
+    build_type, build_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in types:
+            build_type(self, element_ty, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key]
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            build_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+    look_up, cached = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (cached if type(kind) is tl.dtype else look_up)(kind)
+
+
 def adjust():
     builder = interpreter.interpreter_builder
     cast, patch = builder.cast_impl, interpreter._patch_lang
@@ -49,3 +72,4 @@ def adjust():
     # Most of its time went on overflow checks that it never reports, and on patching the language for each call.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = patch_once
+    _quicker_types()
