@@ -34,8 +34,8 @@ def main() -> None:
         servers.append((Path(arguments.beside[0]), arguments.beside[1]))
     _, runtime, _ = start(HERE, shlex.quote(str(NEXT_TO_NO_WEIGHTS)))
     rounds = [[start(*server) for server in servers] for _ in range(arguments.rounds)]
-    print(f"The runtime alone holds {runtime / 1e9:.2f} GB, and the rest counts as the model.")
-    heading("start", "seconds to ready", "GB when ready", "GB at the peak", "the model's peak over its size")
+    print(f"The runtime alone holds {runtime / 1e9:.2f} GB.")
+    heading("start", "seconds to ready", "GB when ready", "GB at the peak", "peak over ready, each less the runtime")
     for (checkout, model), starts in zip(servers, zip(*rounds, strict=True), strict=True):
         seconds, resident, peak = map(statistics.median, zip(*starts, strict=True))
         name = Path(model).name + ("" if checkout == HERE else f" in {checkout}")

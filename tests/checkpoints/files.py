@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors import safe_open
@@ -56,7 +58,10 @@ def assert_close(actual, expected):
 
 @contextlib.contextmanager
 def hub(folder, monkeypatch, failing=()):
-    """Serve `folder` as every repository on a Hub on loopback. A file named in `failing` gives an error."""
+    """Serve `folder` as every repository on a Hub on loopback. A file named in `failing` gives an error.
+
+    With "*" among them, every request gets a 503, and the client's waits between its retries are skipped.
+    """
     commit, fetched = "1" * 40, []
 
     class Handler(BaseHTTPRequestHandler):
@@ -70,7 +75,9 @@ def hub(folder, monkeypatch, failing=()):
             route = self.path.partition("?")[0]
             name = route.partition("/resolve/")[2].partition("/")[2]
             status, body, headers = 200, b"", {"X-Repo-Commit": commit}
-            if name in failing:
+            if "*" in failing:
+                status, headers = 503, {}
+            elif name in failing:
                 status, headers = 501, {}  # one that the client does not spend half a minute retrying
             elif "/tree/" in route and "additional_chat_templates" not in route:
                 files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
@@ -100,6 +107,7 @@ def hub(folder, monkeypatch, failing=()):
         )
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "cache"))
         patch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        patch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: 0}))
         patch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, hub, logits_of, recorded
 from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
-from tests.tiny import byte_tokenizer, generate, save, tiny_network
+from tests.server.serving import serving
+from tests.tiny import END, byte_tokenizer, generate, save, tiny_network
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 
@@ -178,6 +179,19 @@ def test_each_request_of_a_mixed_batch_gets_pefts_answer_for_its_own_adapter(thr
         assert_close(torch.tensor([score.logprob for score in output.scores]), expected)
     with pytest.raises(RequestError, match=r"no adapter named 'd'\. The adapters are a, b, c"):
         generate(runtime, [fields | {"adapter": "d"}])
+
+
+def test_a_client_finds_an_adapter_among_the_models_and_picks_it_by_name(three_adapters):
+    network, base, adapters = three_adapters
+    with serving(base, lora=adapters, threads=1) as server:
+        assert [model["id"] for model in server.client.get("/v1/models").json()["data"]] == [base, "a", "b", "c"]
+        for name in adapters:
+            best = pytest.approx(by_peft(network, adapters[name])[-1].log_softmax(-1)[: END + 1].max().item(), abs=3e-4)
+            body = {"prompt": TOKENS, "adapter": name, "max_length": 1, "logprobs": True}
+            assert server.client.post("/generate", json=body).json()["logprobs"] == [best]
+            body = {"prompt": TOKENS, "model": name, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+            (choice,) = server.client.post("/v1/completions", json=body).json()["choices"]
+            assert choice["logprobs"]["token_logprobs"] == [best]
 
 
 @pytest.mark.parametrize("precision", [{"dtype": "bfloat16"}, {"quantize": "int4"}, {"quantize": "int8"}], ids=str)

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,6 +176,18 @@ def test_a_file_that_a_model_would_load_without_is_not_lost_to_an_outage(name, t
     (folder / name).touch()
     with hub(folder, monkeypatch, failing=[name]):
         assert_refused("owner/model", f"the Hub did not give {name}")
+
+
+@pytest.mark.parametrize("name", ["owner/model", "owner/model:F32"])
+def test_when_the_whole_hub_is_down_only_a_cached_model_starts(name, tiny_llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    shutil.copy(Path(__file__).parents[1] / "data/gguf/llama.gguf", folder / "m-F32.gguf")
+    with hub(folder, monkeypatch, failing=["*"]):
+        assert_refused(name, "the Hub did not give it")
+    with hub(folder, monkeypatch):
+        expected = end_tokens(name)
+    with hub(folder, monkeypatch, failing=["*"]):
+        assert end_tokens(name) == expected
 
 
 def test_a_repository_may_really_lack_a_generation_config(folder, monkeypatch):
