@@ -1,5 +1,8 @@
 """Random patterns and schemas, each made together with something that it matches."""
 
+import json
+import re
+
 _ATOMS = {"a": "a", "b": "b", " ": " ", "k": "k", "é": "é", "🦩": "🦩", "鬱": "鬱", '"': '"', "/": "/", r"\\": "\\"}
 _ATOMS |= {r"\.": ".", r"\n": "\n", r"\101": "A", r"\x7f": "\x7f", ".": "a é\t🦩", "[^a]": 'b\n"', "[а-я]": "дя"}
 _ATOMS |= {r"\d": "07٣", r"\w": "a_9é²", r"\s": " \n\x1c\u2003", r"\D": "a ", r"\W": " -\u0301", r"\S": "x."}
@@ -37,6 +40,8 @@ def _string(rng):
     source, draw = pattern(rng, 1)
     value, (before, after) = draw(), rng.choice([("^", "$"), ("^", ""), ("", "$"), ("", "")])
     value = ("" if before else "x") + value + ("" if after else "\\y")
+    if not re.search(before + source + after, value, re.ASCII):  # to ECMA-262, a schema's dialect, it is no match
+        return _string(rng)
     least, most = rng.randint(0, len(value)), len(value) + rng.randint(0, 9)
     return {"type": "string", **_some(rng, pattern=before + source + after, minLength=least, maxLength=most)}, value
 
@@ -86,3 +91,68 @@ def document(rng):
     definitions = {}
     root, value = schema(rng, definitions)
     return {**root, "$defs": definitions} if definitions else root, value
+
+
+def laid_out(value, rng):
+    """The value as JSON, in one of the layouts that models write."""
+    indent = rng.choice([None, None, 0, 2, 4, "\t"])
+    separators = rng.choice([(", ", ": "), (",", ":")]) if indent is None else None
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
+    return rng.choice(["", "", " ", "\n"]) + text.replace("\n", rng.choice(["\n", "\n", "\r\n"]))
+
+
+_SMALL = [None, True, 0, 1, 2, 1.5, "", "a", "ab", [], [1], [1, 1], {}, {"a": 1}, {"a": "a", "b": 2}]
+_TYPES = ["null", "boolean", "integer", "number", "string", "array", "object", "object"]
+DRAFTS = {
+    4: "http://json-schema.org/draft-04/schema#",
+    6: "http://json-schema.org/draft-06/schema#",
+    7: "http://json-schema.org/draft-07/schema#",
+    2019: "https://json-schema.org/draft/2019-09/schema",
+    2020: "https://json-schema.org/draft/2020-12/schema",
+}
+
+
+def tangle(rng, draft, depth=2):
+    """A schema of any keywords, over so few names and values that they often conflict. It may match nothing."""
+
+    def part():
+        return tangle(rng, draft, depth - 1)
+
+    def parts():
+        return [part() for _ in range(rng.randint(2, 3))]
+
+    def names():
+        return rng.sample("abc", rng.randint(1, 2))
+
+    noun, end = rng.choice(["Length", "Items", "Properties"]), rng.choice(["min", "max"])
+    plain = [
+        lambda: {"type": rng.choice(_TYPES)},
+        lambda: {"type": sorted(set(rng.sample(_TYPES, 2)))},
+        lambda: {"enum": rng.sample(_SMALL, 4)},
+        lambda: {"const": rng.choice(_SMALL)},
+        lambda: {"required": names()},
+        lambda: {f"{end}{noun}": rng.randint(0, 1 if (end, noun) == ("min", "Properties") else 2)},
+        lambda: {f"{end}imum": rng.choice([0, 1, 1.5])},
+        lambda: {"exclusiveMinimum": True, "minimum": 1} if draft == 4 else {"exclusiveMinimum": 1},
+        lambda: {"multipleOf": 2},
+        lambda: {"pattern": rng.choice(["^a", "b$", r"^\d*$"])},
+        lambda: {"uniqueItems": True},
+        lambda: {"additionalProperties": False},
+        lambda: {"dependencies" if draft < 2019 else "dependentRequired": {"a": names()}},
+    ]
+    nested = [
+        lambda: {"properties": {name: part() for name in names()}},
+        lambda: {"type": "object", "properties": {name: part() for name in "ab"}, "required": names()},
+        lambda: {"patternProperties": {"^[ab]": part()}},
+        lambda: {rng.choice(["items", "contains", "additionalProperties", "propertyNames"]): part()},
+        lambda: {"type": "array", "items": part(), "uniqueItems": True, "minItems": rng.randint(1, 3)},
+        lambda: {"prefixItems" if draft == 2020 else "items": parts()},
+        lambda: {rng.choice(["allOf", "anyOf"]): parts()},
+        lambda: {"oneOf": parts()},
+        lambda: {"not": part()},
+        lambda: {"if": part(), **_some(rng, then=part(), **{"else": part()})},
+        lambda: {"dependencies" if draft < 2019 else "dependentSchemas": {"a": part()}},
+        lambda: {rng.choice(["unevaluatedProperties", "unevaluatedItems"]): rng.choice([False, part()])},
+    ]
+    makers = [rng.choice(nested if depth and rng.random() < 0.7 else plain) for _ in range(rng.randint(1, 3))]
+    return {keyword: value for make in makers for keyword, value in make().items()}

@@ -113,13 +113,16 @@ def driver(name="smollm2"):
     return Driver(sentencepiece_tokenizer(), len(sentencepiece_tokenizer()))
 
 
-def tight_budget(model, kind, value, rng, **options):
-    """A budget at or just above what the refusal of a budget of one token says is needed."""
+def needed_budget(model, kind, value, **options):
+    """What the refusal of a budget of one token says is needed."""
     try:
         model.guide(kind, value, 1, **options)
-        needed = 1
     except ValueError as error:
         if error.param != "max_length":
             raise
-        needed = int(error.problem.split(" needs ")[1].split()[0].replace(",", ""))
-    return needed + rng.choice([0, 0, 1, 2, 5, 20])
+        return int(error.problem.split(" needs ")[1].split()[0].replace(",", ""))
+    return 1
+
+
+def tight_budget(model, kind, value, rng, **options):
+    return needed_budget(model, kind, value, **options) + rng.choice([0, 0, 1, 2, 5, 20])

@@ -7,9 +7,11 @@ import re
 
 import pytest
 from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
 
 from tests.sampling import generators
-from tests.sampling.guided import NAMES, driver, tight_budget
+from tests.sampling.guided import NAMES, driver, needed_budget, tight_budget
+from tokenloom.errors import RequestError
 
 SWEEP = int(os.environ.get("SWEEP", "1"))
 pytestmark = pytest.mark.parametrize("name", NAMES)
@@ -80,3 +82,53 @@ def test_steering_leaves_the_choices_alone_until_the_budget_is_near(name):
             assert matches(kind, value, free.text), value
             # An ending never takes more tokens than bytes, so this budget is never near.
             assert driver(name).sample(kind, value, len(free.data) + 2, seed).tokens == free.tokens, value
+
+
+def free_answer(rng):
+    """A constraint, and a match of it that a model might write."""
+    if rng.random() < 0.3:
+        pattern, draw = generators.pattern(rng)
+        return "regex", pattern, draw()
+    schema, value = generators.document(rng)
+    return "json_schema", schema, generators.laid_out(value, rng)
+
+
+def test_a_free_answer_that_matches_keeps_its_tokens_however_the_model_splits_it(name):
+    model = driver(name)
+    for rng in rounds(name, 40):
+        kind, value, text = free_answer(rng)
+        tokens = model.split(text, rng)
+        assert model.follow(kind, value, tokens, finish_match=rng.random() < 0.5) == tokens, (value, text)
+
+
+def test_a_free_answer_that_matches_keeps_its_tokens_on_a_budget_of_just_those(name):
+    model = driver(name)
+    for rng in rounds(name, 40):
+        kind, value, text = free_answer(rng)
+        tokens = list(model.compiler.spelling.tokenize(text.encode()))
+        assert model.follow(kind, value, tokens, len(tokens)) == tokens, (value, text)
+
+
+def test_the_models_layout_needs_no_more_budget_than_compact_json(name):
+    for rng in rounds(name, 15):
+        schema, _ = generators.document(rng)
+        budget = needed_budget(driver(name), "json_schema", schema, whitespace="compact")
+        answer = driver(name).sample("json_schema", schema, budget, rng.random())
+        assert answer.finished and matches("json_schema", schema, answer.text), (schema, answer.text)
+
+
+def test_keywords_that_are_enforced_in_part_give_only_valid_answers_in_every_draft(name):
+    answered = 0
+    for rng in rounds(name, 50):
+        draft = rng.choice(list(generators.DRAFTS))
+        schema = {"$schema": generators.DRAFTS[draft], **generators.tangle(rng, draft)}
+        try:
+            budget = tight_budget(driver(name), "json_schema", schema, rng) + 10
+        except RequestError as error:
+            assert "matches no text" in error.problem, schema
+            continue
+        answered += 1
+        for _ in range(3):
+            answer = driver(name).sample("json_schema", schema, budget, rng.random())
+            assert answer.finished and validator_for(schema)(schema).is_valid(json.loads(answer.text)), (schema, answer)
+    assert answered >= 30 * SWEEP

@@ -17,8 +17,9 @@ from tokenloom.sampling.constraints.limits import MAX_NODES, MAX_SHORTEST_MATCH,
 from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Node, Overlap, Repeat, Text, Unseen, bottom_up
 
 _MAX_CACHED = 20_000
+_LEAVES = (Text, Chars, Overlap)  # which read characters themselves
 _ASCII = "".join(map(chr, [*range(32, 127), *range(32), 127]))
-_LAYOUT = re.compile(r'("(?:\\.|[^"\\])*"?)|[ \t\r\n]+')
+_LAYOUT = re.compile(r"""("(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|[ \t\r\n]+""")
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +63,7 @@ class Automaton:
     ) -> None:
         self._fillers, self._missing = fillers, frozenset(missing)
         self._cache: dict[Any, Any] = {}
+        self._texts: dict[Node, str] = {}
         self.shortest: dict[Node, float] = {}  # in bytes; infinite where nothing matches
         order = []
         for node in bottom_up(root, limit):
@@ -227,6 +229,8 @@ class Automaton:
             at = len(_without_layout(item.text))
             sets = frozenset([*self._expected([item.state]), *(ord(r[at]) for r in item.rivals if len(r) > at)])
             for char in self._letters(sets):
+                if len(_without_layout(item.text + char)) == at:
+                    continue  # whitespace sets no item apart, and its many forms would swamp the search
                 moved = self._read_item(item, char, clock)
                 total = self._size(text + char) + moved.state.distance
                 heapq.heappush(frontier, (total, len(moved.rivals), next(serial), text + char, moved))
@@ -308,11 +312,11 @@ class Automaton:
                 continue
             guarded |= isinstance(stack.node, Unseen) and bool(stack.at.rivals or stack.at.state.guarded)
             alike = seen.setdefault(stack.shape, [])
-            if stack.length == math.inf or any(_covers(other, stack) for other in alike):
+            if stack.length == math.inf or (alike and any(_covers(other, stack) for other in alike)):
                 continue
             alike.append(stack)
             node, at, below = stack.node, stack.at, stack.below
-            if isinstance(node, Text | Chars | Overlap):
+            if isinstance(node, _LEAVES):
                 ready.append(stack)
                 todo += [below] if isinstance(node, Overlap) and _accepts(node, at) else []
             elif isinstance(node, Unseen):
@@ -354,25 +358,39 @@ class Automaton:
             if isinstance(stack.node, Unseen):
                 pieces.append(self._finish_item(stack.at, clock) or "")
                 stack = self._after_item(stack, pieces[-1], clock)
-            todo = [(stack.node, stack.at)]
-            while todo:
-                node, at = todo.pop()
-                if isinstance(node, Text | Chars | Overlap):
-                    pieces.append(self._leaf(node, at, clock) or "")
-                elif not self.shortest[node]:
-                    continue
-                elif isinstance(node, Distinct):
-                    separator = next(self.endings(self._start(node.parts[2], clock), clock))
-                    items = self._new_items(node, at or (), clock)
-                    pieces.append(separator.join([""] + items if at else items))
-                elif isinstance(node, Repeat):
-                    todo += [(node.parts[0], 0)] * (node.least - at)
-                elif isinstance(node, Chain):
-                    todo += [(part, 0) for part in reversed(node.parts[at:])]
-                else:
-                    todo.append((min(node.parts, key=self.shortest.__getitem__), 0))
+            pieces.append(self._rest(stack.node, stack.at, clock))
             stack = stack.below
         return "".join(pieces)
+
+    def _rest(self, node: Node, at: Any, clock: Clock) -> str:
+        """The shortest text that finishes a node from its place `at`."""
+        if isinstance(node, _LEAVES):
+            return self._leaf(node, at, clock) or ""
+        if isinstance(node, Distinct):
+            separator = next(self.endings(self._start(node.parts[2], clock), clock))
+            items = self._new_items(node, at or (), clock)
+            return separator.join(["", *items] if at else items)
+        text = "".join([self._text(part, clock) for part in self._needed_parts(node, at)])
+        return text * (node.least - at) if isinstance(node, Repeat) else text
+
+    def _needed_parts(self, node: Node, at: int) -> Sequence[Node]:
+        """The parts that a node's shortest text is made of, from its place `at`."""
+        if isinstance(node, (*_LEAVES, Distinct)) or not self.shortest[node]:
+            return ()
+        if isinstance(node, Repeat):
+            return node.parts if at < node.least else ()
+        return node.parts[at:] if isinstance(node, Chain) else [min(node.parts, key=self.shortest.__getitem__)]
+
+    def _text(self, root: Node, clock: Clock) -> str:
+        """A node's shortest match. It is kept, since the endings of one step after another differ only at the front."""
+        todo = [root]
+        while root not in self._texts:
+            clock.check()
+            if missing := [part for part in self._needed_parts(todo[-1], 0) if part not in self._texts]:
+                todo += missing
+            elif (node := todo.pop()) not in self._texts:
+                self._texts[node] = self._rest(node, 0, clock)
+        return self._texts[root]
 
 
 def _accepts(node: Overlap, states: Sequence[State]) -> bool:

@@ -1,7 +1,8 @@
 """Bytes to tokens, for text that no model chose: forced runs, endings and healed prompts."""
 
+import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from tokenloom.sampling.vocabulary import Vocabulary
 
 _MAX_CACHED_TEXT = 1024
 _MAX_SEARCHED_TEXT = 2048
+_MAX_UNCUT_TEXT = 256
+_BEFORE_A_CLOSING_QUOTE = re.compile(rb'(?<=[a-zA-Z])(?=")')  # where tokenizers end a word
 
 
 class Spelling:
@@ -35,8 +38,7 @@ class Spelling:
         self._longest = max(map(len, self.pieces))
         self.byte_tokens = [self._ids[bytes([byte])] for byte in range(256)]
         self._byte_ids = np.array(self.byte_tokens)
-        self._cached = lru_cache(4096)(self._tokenize)
-        self.fewest = lru_cache(256)(self._fewest)
+        self.tokenize, self.fewest = _cached(self._tokenize), _cached(self._fewest)
         # Padding takes fewest tokens in the character with the longest run.
         runs = {chr(piece[0]): len(piece) for piece in sorted(self._ids, key=len) if not piece.strip(piece[:1])}
         self.fillers = "".join(sorted(map(chr, range(128)), key=lambda c: (not c.isprintable(), -runs[c])))
@@ -46,11 +48,8 @@ class Spelling:
         wrapper = TokenizerWrapper(_Callable(self, tokens=table, eos_token_id=self.width, bos_token_id=None))
         self.tokenizer = LLTokenizer(wrapper)
 
-    def tokenize(self, data: bytes) -> tuple[int, ...]:
-        """Tokens that spell exactly these bytes in mid-text: the tokenizer's own where those do."""
-        return self._cached(data) if len(data) <= _MAX_CACHED_TEXT else self._tokenize(data)
-
     def _tokenize(self, data: bytes) -> tuple[int, ...]:
+        """Tokens that spell exactly these bytes in mid-text: the tokenizer's own where those do."""
         text = data.decode(errors="replace")
         # A tokenizer may put a space before a text. After a newline it will not.
         for lead in ("", "\n"):
@@ -117,6 +116,19 @@ class Spelling:
         bits = np.zeros(-(-self.width // 32) * 32, dtype=bool)
         bits[list(tokens)] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def _cached(spell: Callable[[bytes], tuple[int, ...]]) -> Callable[[bytes], tuple[int, ...]]:
+    """Long JSON is spelled a key at a time, since an answer's ending is spelled again at every step."""
+    remembered = lru_cache(4096)(spell)
+
+    def in_parts(data: bytes) -> tuple[int, ...]:
+        if len(data) <= _MAX_UNCUT_TEXT:
+            return remembered(data)
+        parts = _BEFORE_A_CLOSING_QUOTE.split(data)
+        return tuple(t for part in parts for t in (remembered if len(part) <= _MAX_CACHED_TEXT else spell)(part))
+
+    return in_parts
 
 
 def allows(mask: Mask, token: int) -> bool:

@@ -48,6 +48,8 @@ class Place:
             near = {token for head in heads for token in self.spelling.within(head) + self.spelling.starting_with(head)}
             suspects = [token for token in near if token < self.spelling.width and allows(mask, token)]
         pieces = self.spelling.pieces
+        # Runs of whitespace are most of the tokens between values, and there they repeat nothing.
+        suspects = [token for token in suspects if len(pieces[token]) == 1 or not pieces[token].isspace()]
         return mask & ~self.spelling.mask(token for token in suspects if not self.after(pieces[token], clock).alive)
 
     def fits(self, budget: int, clock: Clock) -> bool:
