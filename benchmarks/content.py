@@ -126,9 +126,9 @@ def question(text, fields):
 
 
 def first_object(answer):
-    """A free answer may stand in a code fence or among words, which is not held against it."""
+    """A free answer may stand in a code fence or among words, or lack its last brace. That is not held against it."""
     try:
-        return json.JSONDecoder().raw_decode(answer, answer.index("{"))[0]
+        return json.JSONDecoder().raw_decode(answer + "}", answer.index("{"))[0]
     except ValueError:
         return {}
 

@@ -12,6 +12,7 @@ from benchmarks.features import features
 from benchmarks.host import host
 from benchmarks.laptop import FOUR_BITS, laptop
 from benchmarks.limit_share import large, limit
+from benchmarks.neighbours import neighbours
 from benchmarks.peers import peers
 from tokenloom.config import DEFAULT_MODEL
 
@@ -30,6 +31,7 @@ PARTS = (
     draft_model,
     fairness,
     host,
+    neighbours,
 )
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import re
 
+import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
@@ -132,3 +133,14 @@ def test_keywords_that_are_enforced_in_part_give_only_valid_answers_in_every_dra
             answer = driver(name).sample("json_schema", schema, budget, rng.random())
             assert answer.finished and validator_for(schema)(schema).is_valid(json.loads(answer.text)), (schema, answer)
     assert answered >= 30 * SWEEP
+
+
+def test_a_draft_gets_the_masks_that_its_tokens_would_meet_and_changes_nothing(name):
+    model = driver(name)
+    for rng in rounds(name, 15):
+        kind, value, text = free_answer(rng)
+        tokens, guide = model.split(text, rng), model.guide(kind, value)
+        guide.draft(8)
+        for token, mask in zip(tokens, guide.masks(tokens), strict=False):
+            assert np.array_equal(mask, guide.mask()), (value, text)
+            assert guide.advance(token) == [token]
