@@ -7,16 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from tests.checkpoints.files import assert_close, edit_config, edit_weights, hub, logits_of
 from tests.families import rope
 from tests.models.steps import expected_logits, model_of, random_tokens
-from tests.tiny import END, SMOLLM2, save, tiny_network
+from tests.tiny import END, save, tiny_network
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
-from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.loading import load_model
 
 TOKENS = random_tokens(20)
@@ -97,12 +94,6 @@ def test_without_a_vocabulary_the_tokenizer_is_named(family, settings, tmp_path)
     if settings:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert_refused(tmp_path, "tokenizer of")
-
-
-def test_text_is_cut_into_words_as_tokenizer_json_says_whatever_class_reads_it():
-    text = "Steps:\n\n1. Count  12 sheep.\n\n2. Sleep."
-    expected = Tokenizer.from_file(hf_hub_download(SMOLLM2, "tokenizer.json")).encode(text).ids
-    assert Checkpoint(SMOLLM2).tokenizer().encode(text) == expected
 
 
 @pytest.mark.parametrize(

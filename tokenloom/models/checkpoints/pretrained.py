@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from tokenizers import Tokenizer, pre_tokenizers
 from torch import Tensor
 
 from tokenloom.errors import StartupError
@@ -87,22 +86,15 @@ def read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     # transformers would take an outage for a missing file.
-    whole = source.file("tokenizer.json")
+    source.file("tokenizer.json")
     source.file("chat_template.jinja")
     source.json("tokenizer_config.json")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
     except Exception as error:
         for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
             source.json(name)  # a parser's error does not say which file it was reading
         raise StartupError(f"Cannot read the tokenizer of {source.name}: {one_line(error)}") from error
-    # transformers gives this class GPT-2's way of cutting text into words, and drops the file's further steps, such as
-    # SmolLM2's splitting at digits. The model would get tokens that it never saw in training.
-    if type(tokenizer).__name__ == "GPT2Tokenizer" and whole:
-        stated = Tokenizer.from_file(str(whole)).pre_tokenizer
-        if isinstance(stated, pre_tokenizers.Sequence):
-            tokenizer.backend_tokenizer.pre_tokenizer = stated
-    return tokenizer
 
 
 class TensorFiles:
