@@ -43,12 +43,12 @@ def batch_progress(model: str, bodies: list[Body]) -> Iterator[tuple[int, float,
         with log.open("wb") as errors, psutil.Popen(command, stderr=errors) as process, output.open("rb") as results:
             while b"request/s" not in log.read_bytes() and process.poll() is None:  # its bar follows the loading
                 time.sleep(0.005)
-            begun, done = time.perf_counter(), 0
+            begun, done = time.time(), 0
             while done < len(bodies) and process.poll() is None:
                 resident = process.memory_info().rss
-                time.sleep(0.02)
+                time.sleep(0.25)  # seldom, since this process shares the cores
                 done += results.read().count(b"\n")
-                yield done, time.perf_counter() - begun, resident
+                yield done, output.stat().st_mtime - begun, resident
         if f"{len(bodies):,} answered, 0 failed" not in log.read_text():
             raise subprocess.SubprocessError(log.read_text()[-2000:])
 
