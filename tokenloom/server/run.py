@@ -149,5 +149,9 @@ def _announce(service: Service, listener: socket.socket) -> None:
     )
     logger.info("Ready at %s", address)
     key = ' -H "Authorization: Bearer $KEY"' if service.keys else ""
-    body = '{"prompt": "The capital of France is", "max_length": 8}'
-    logger.info("Try: curl %s/generate%s -d '%s'", address, key, body)
+    route, body = {
+        "generate": ("/generate", '{"prompt": "The capital of France is", "max_length": 8}'),
+        "embed": ("/v1/embeddings", '{"input": "A cat sleeps."}'),
+        "rerank": ("/v1/rerank", '{"query": "Where is Rome?", "documents": ["Cats purr.", "Rome is in Italy."]}'),
+    }[service.runtime.task]
+    logger.info("Try: curl %s%s%s -d '%s'", address, route, key, body)
