@@ -5,11 +5,14 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 
 from tests.sampling.guided import NAMES, allowed, driver
 from tokenloom.errors import GenerationError, RequestError
+from tokenloom.sampling.constraints import limits
 
 SUMS = 'start: sum\nsum: term ("+" term)*  // a comment with <marks>\nterm: /\\d{1,3}/ | "(" sum ")" | /x/i'
 
@@ -130,6 +133,18 @@ def test_threads_that_share_a_translation_get_the_answers_of_one_thread():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(24))) == list(map(answer, range(24)))
+
+
+def test_only_a_long_compile_rests_and_mostly_while_a_model_is_generating(monkeypatch):
+    def rests(generating, pattern):
+        monkeypatch.setattr(limits.CompileClock, "is_generating", lambda: generating)
+        with mock.patch.object(limits.time, "sleep", wraps=time.sleep) as sleep, suppress(RequestError):
+            driver().guide("regex", pattern)
+        return sum(call.args[0] for call in sleep.call_args_list)
+
+    slow = HOSTILE["many lookaheads"][1]
+    assert rests(True, "quick") == 0
+    assert rests(True, slow) > 2 * rests(False, slow)
 
 
 def chained(count, line):

@@ -116,7 +116,8 @@ def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
 def warm_up(runtime: "Runtime") -> None:
     """Tune a process whose one job is to serve this runtime."""
     if runtime.task == "generate":
-        runtime.intake.compiler()  # so that the first constraint does not pay for its tables
+        compiler = runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
+        compiler.give_way(lambda: runtime.worker.busy_since is not None)
     # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
     sys.setswitchinterval(0.0005)
     gc.collect()

@@ -31,7 +31,8 @@ class Grammar:
         self, *, budget: int, finish_match: bool, end_tokens: frozenset[int], written: bytes = b"", prefix: bytes = b""
     ) -> Guide:
         with blaming(self.name):
-            clock = CompileClock(BURST_SECONDS)
+            # An answer that is under way is on the worker, which must not sleep.
+            clock = Clock(BURST_SECONDS) if written else CompileClock(BURST_SECONDS)
             position = self._position(written, clock, steered=finish_match)
             position.owe(prefix)
             return ConstraintGuide(

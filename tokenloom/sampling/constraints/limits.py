@@ -3,9 +3,9 @@
 import gc
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import ClassVar, Self
 
 from tokenloom.errors import RequestError
 
@@ -83,12 +83,14 @@ class Clock:
 class CompileClock(Clock):
     """The clock of work off the worker. Long work goes on in short turns, one thread at a time.
 
-    Python hands the GIL over only every 5 ms, and the worker needs it several times a step. Between two turns all
-    long compiles sleep, so the worker and small requests wait for one turn at most.
+    The worker needs the GIL several times a step, and its kernels need every core. So all long compiles sleep between
+    two turns: for a moment, or for several times the turn's length while a model is generating.
     """
 
-    _GRACE, _TURN, _PAUSE = 0.01, 0.0003, 0.00005
+    _GRACE = 0.05  # in which most schemas are done
+    _TURN, _LONGEST_TURN, _PAUSE, _REST = 0.0005, 0.01, 0.00005, 4
     _next_turn = 0.0  # shared by all threads; a lost update only lets two turns overlap
+    is_generating: ClassVar[Callable[[], bool]] = staticmethod(lambda: False)
 
     def __init__(self, seconds: float) -> None:
         super().__init__(seconds)
@@ -99,11 +101,12 @@ class CompileClock(Clock):
         return cls(min(COMPILE_SECONDS + COMPILE_SECONDS_PER_CHARACTER * len(text), MAX_COMPILE_SECONDS))
 
     def check(self) -> None:
-        if self.left < self._pause_at:
+        if (overrun := self._pause_at - self.left) > 0:
             super().check()
-            now = time.monotonic()
-            turn = max(now, CompileClock._next_turn) + self._PAUSE
-            CompileClock._next_turn = turn + self._TURN
+            length, now = min(self._TURN + overrun, self._LONGEST_TURN), time.monotonic()
+            pause = self._REST * length if CompileClock.is_generating() else self._PAUSE
+            turn = max(now, CompileClock._next_turn) + pause
+            CompileClock._next_turn = turn + length
             time.sleep(turn - now)
             self._pause_at = self.left - self._TURN
 
