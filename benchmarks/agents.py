@@ -39,10 +39,14 @@ def second_turn(rng: random.Random) -> Body:
     return {"messages": messages, "tools": TOOLS}
 
 
+def tokenize(url: str, body: Body) -> list[int]:
+    with urlopen(Request(f"{url}/tokenize", json.dumps(body).encode())) as response:
+        return json.load(response)["tokens"]
+
+
 def as_completion(url: str, chat: Body) -> Body:
     """The same prompt as token ids, which leaves the server nothing to render, tokenize or constrain."""
-    with urlopen(Request(f"{url}/tokenize", json.dumps(chat).encode())) as response:
-        return {"prompt": json.load(response)["tokens"]}
+    return {"prompt": tokenize(url, chat)}
 
 
 def first_token(url: str, rng: random.Random, repeated: bool) -> list[float]:
@@ -56,8 +60,9 @@ def first_token(url: str, rng: random.Random, repeated: bool) -> list[float]:
 def free_text(url: str, rng: random.Random) -> list[float]:
     """Milliseconds for each token after the first, for the same text under auto and without a constraint."""
     topic = rng.choice(["why the sky is blue", "how bread rises", "what a compiler does", "why tides turn"])
-    chat = {"messages": [{"role": "user", "content": f"Explain {topic}, without any tool."}], "tools": TOOLS}
-    fields = {"max_tokens": 32, "temperature": 0}
+    chat = {"messages": [{"role": "user", "content": f"Explain {topic}."}], "tools": TOOLS}
+    [opens_a_call] = tokenize(url, {"prompt": "<tool_call>"})
+    fields = {"max_tokens": 32, "ignore_eos": True, "temperature": 0, "logit_bias": {opens_a_call: -100}}
     replies = send(url, [body | fields for body in (chat, as_completion(url, chat))])[1]
     if replies[0].text != replies[1].text:
         raise SystemExit(f"The two answers differ: {replies[0].text!r} and {replies[1].text!r}")

@@ -67,6 +67,22 @@ def test_clean_conversations_tokenize_as_transformers_does(chat_with):
             assert chat.encode(messages) == expected["input_ids"]
 
 
+def test_a_long_start_is_tokenized_once_for_each_salt_and_as_transformers_does(monkeypatch):
+    tokenizer, _ = smollm2()
+    vocabulary, rng, lengths = Vocabulary(tokenizer, len(tokenizer)), random.Random(0), []
+    chat, encode = Chat(vocabulary, None), vocabulary.encode
+    monkeypatch.setattr(
+        vocabulary, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+    )
+    for ending in ("", " ", " \n", "é", "<|"):
+        system = {"role": "system", "content": "".join(rng.choices(["Be", " ", "brief", "\n", "🦩"], k=2000)) + ending}
+        for salt, question, is_new in [("a", "One", True), ("a", "Two", False), ("b", "Two", True)]:
+            messages, lengths[:] = [system, *user(question)], []
+            prompt = chat.prepare(Conversation(messages=messages), cache_salt=salt).request.prompt
+            assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            assert (max(lengths) > 2000) == is_new
+
+
 def test_every_special_token_in_content_is_plain_text():
     tokenizer, chat = smollm2()
     splitting = AutoTokenizer.from_pretrained(SMOLLM2, split_special_tokens=True)

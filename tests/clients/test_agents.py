@@ -1,11 +1,15 @@
 """Agent libraries finish a task that needs a tool, with nothing changed but the base URL."""
 
 import asyncio
+import json
+from pathlib import Path
 
 import agents
 import anthropic
+import openai
 import pydantic_ai
 import pytest
+from huggingface_hub import snapshot_download
 from langchain.agents import create_agent
 from pydantic import BaseModel
 
@@ -18,15 +22,26 @@ typed_or_not = pytest.mark.parametrize("typed", [False, True], ids=["text", "typ
 
 
 class Weather(BaseModel):
-    """A report of the weather in a city."""
-
     city: str
     celsius: int
 
 
+@pytest.fixture(scope="module")
+def greedy_checkpoint(tmp_path_factory):
+    """The libraries send no temperature or seed. A greedy default on the server makes a run repeatable."""
+    folder = tmp_path_factory.mktemp("granite")
+    for file in Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.jinja", "*.safetensors"])).iterdir():
+        if file.name == "generation_config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": False}))
+        else:
+            (folder / file.name).symlink_to(file)
+    return str(folder)
+
+
 @pytest.fixture(scope="module", autouse=True)
-def base_urls():
-    with served(MODEL) as url, pytest.MonkeyPatch.context() as patch:
+def base_urls(greedy_checkpoint):
+    flags = ["--model-defaults", "--served-model-name", MODEL]
+    with served(greedy_checkpoint, *flags) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_BASE_URL", f"{url}/v1")
         patch.setenv("ANTHROPIC_BASE_URL", url)
         patch.setenv("OPENAI_API_KEY", "none")
@@ -106,3 +121,19 @@ def test_anthropic(tool, typed, streamed):
     )
     message = runner.until_done()
     check(message.parsed_output if typed else message.content[0].text, typed)
+
+
+def test_eight_sampled_calls_that_are_forced_all_ask_about_the_right_city():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": parameters}
+    answer = openai.OpenAI().chat.completions.create(
+        model=MODEL,
+        messages=[{"role": "user", "content": "What is the weather in Paris?"}],
+        tools=[{"type": "function", "function": function}],
+        tool_choice="required",
+        temperature=1,
+        seed=0,
+        n=8,
+    )
+    calls = [[json.loads(call.function.arguments) for call in choice.message.tool_calls] for choice in answer.choices]
+    assert calls == [[{"city": "Paris"}]] * 8

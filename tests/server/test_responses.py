@@ -69,10 +69,12 @@ def test_a_stream_is_the_plain_response_in_the_sdks_own_types(served, text, limi
 
 
 def test_events_come_in_the_protocols_order_and_the_sdk_gathers_them(served):
-    with writing(served, f"<think>Hm.</think>So.{CALL}"):
-        with served.sdk.responses.stream(model=MODEL, input="Hi", tools=TOOLS) as stream:
-            names = [name.removeprefix("response.") for name, _ in itertools.groupby(event.type for event in stream)]
-            response = stream.get_final_response()
+    with (
+        writing(served, f"<think>Hm.</think>So.{CALL}"),
+        served.sdk.responses.stream(model=MODEL, input="Hi", tools=TOOLS) as stream,
+    ):
+        names = [name.removeprefix("response.") for name, _ in itertools.groupby(event.type for event in stream)]
+        response = stream.get_final_response()
 
     def item(*inner):
         return ["output_item.added", *inner, "output_item.done"]
@@ -92,7 +94,11 @@ def test_a_response_has_the_text_usage_and_log_probabilities_of_the_same_chat(se
     chat = served.sdk.chat.completions.create(
         model=MODEL,
         messages=[{"role": "system", "content": "Be brief."}, *HI],
-        **{"seed": 3, "max_tokens": 20, "temperature": 0.7, "logprobs": True, "top_logprobs": 2},
+        seed=3,
+        max_tokens=20,
+        temperature=0.7,
+        logprobs=True,
+        top_logprobs=2,
     )
     fields = {"max_output_tokens": 20, "temperature": 0.7, "top_logprobs": 2, "extra_body": {"seed": 3}}
     response = create(served, instructions="Be brief.", **fields)

@@ -168,6 +168,13 @@ def test_model_defaults_fill_in_only_what_a_request_leaves_out(served, tmp_path)
             assert filling.client.post("/v1/messages", json=body).json()["usage"]["output_tokens"] == limit
 
 
+def test_a_checkpoint_that_is_greedy_makes_a_chat_so_unless_it_asks_to_sample(served, tmp_path):
+    body = {"messages": HI, "max_tokens": 12}
+    with serving_sdk(with_generation_config(tmp_path, do_sample=False), model_defaults=True) as greedy:
+        assert choice_of(greedy, body) == choice_of(served, body | {"temperature": 0})
+        assert choice_of(greedy, body | {"temperature": 1}) == choice_of(served, body)
+
+
 def test_model_defaults_that_no_request_could_give_stop_the_start(load, tmp_path):
     with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
         load(with_generation_config(tmp_path, do_sample=True, top_p=7), model_defaults=True)

@@ -29,10 +29,10 @@ class Prompts:
     def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
         self._vocabulary, self._template, self._tokenizer = vocabulary, template, PromptTokenizer(vocabulary)
 
-    def write(self, conversation: Conversation, calls: CallFormat, limit: float) -> Prompt:
+    def write(self, conversation: Conversation, calls: CallFormat, limit: float, salt: str | None) -> Prompt:
         """A conversation that is far over `limit` tokens is refused without being read to its end."""
         try:
-            return self._write(conversation, calls, limit)
+            return self._write(conversation, calls, limit, salt)
         except TooManyTokens as error:
             raise ContextLengthError(
                 "messages",
@@ -43,7 +43,7 @@ class Prompts:
         except UnicodeEncodeError:
             raise RequestError("messages", "holds a lone surrogate, which is not text.") from None
 
-    def _write(self, conversation: Conversation, calls: CallFormat, limit: float) -> Prompt:
+    def _write(self, conversation: Conversation, calls: CallFormat, limit: float, salt: str | None) -> Prompt:
         template, vocabulary = self._template, self._vocabulary
         messages, tools = check_messages(conversation.messages), check_tools(conversation.tools)
         # The assistant's own text is left out of this count, since templates drop old reasoning from it.
@@ -67,7 +67,7 @@ class Prompts:
             )
             text = template.render(messages, tools, **options)
         text.encode()
-        tokens = self._tokenizer.encode(text, mark, limit)
+        tokens = self._tokenizer.encode(text, mark, limit, salt)
         start = vocabulary.start_tokens
         if conversation.add_special_tokens and tokens[: len(start)] != start:
             tokens = start + tokens

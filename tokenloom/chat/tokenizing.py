@@ -2,8 +2,9 @@
 
 import re
 import secrets
+from array import array
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
@@ -16,6 +17,8 @@ from tokenloom.sampling.vocabulary import Vocabulary
 MAX_NESTING = 100
 MAX_VALUES = 200_000
 _ID_DIGITS = 9
+_CACHED_HEADS = 32
+_HEAD_LENGTHS = (2048, 2**18)  # the fewest and the most characters of a prompt's cached start
 
 
 class PromptTokenizer:
@@ -27,6 +30,13 @@ class PromptTokenizer:
         self._special = {token.content: index for index, token in added.items() if index in vocabulary.special}
         self._names = {index: name for name, index in self._special.items()}
         self._any_special = re.compile(any_of(self._special))
+        # Byte-level BPE tokenizes the text before such a token without a look at the rest.
+        flags = ("lstrip", "single_word", "normalized")
+        borders = (name for name, index in self._special.items() if not any(getattr(added[index], f) for f in flags))
+        self._border = re.compile(any_of(borders if vocabulary.byte_level else ()))
+        self._head_tokens = lru_cache(_CACHED_HEADS)(
+            lambda head, _salt: array("i", vocabulary.encode(head, start=False))
+        )
 
     @staticmethod
     def new_mark() -> str:
@@ -35,10 +45,10 @@ class PromptTokenizer:
     def disguise(self, text: str, mark: str) -> str:
         return self._any_special.sub(lambda found: f"{mark}{self._special[found[0]]:0{_ID_DIGITS}}", text)
 
-    def encode(self, text: str, mark: str, limit: float) -> list[int]:
+    def encode(self, text: str, mark: str, limit: float, salt: str | None) -> list[int]:
         """Raises TooManyTokens for a text that is far over the limit."""
         if mark not in text:
-            return self._vocabulary.encode(text, start=False, limit=limit)
+            return self._encode_clean(text, limit, salt)
         # The whole text is tokenized at once, so that spaces and merges fall as they would in a clean conversation.
         plain, alias, ids = self._aliased
 
@@ -57,6 +67,17 @@ class PromptTokenizer:
             if len(name := self._names[token]) > 1:
                 raise RequestError("messages", f"this model's tokenizer cannot write {name} as plain text.")
         return [ids.get(token, token) for token in tokens]
+
+    def _encode_clean(self, text: str, limit: float, salt: str | None) -> list[int]:
+        """An agent sends the same instructions and tools in every turn, so the tokens of a long start are kept.
+
+        They are kept apart for each salt, as prefixes are, since a quick answer would give away another's prompt.
+        """
+        self._vocabulary.refuse_far_over(limit, text)
+        if not (border := self._border.search(text, *_HEAD_LENGTHS)):
+            return self._vocabulary.encode(text, start=False)
+        head, rest = text[: border.start()], text[border.start() :]
+        return [*self._head_tokens(head, salt), *self._vocabulary.encode(rest, start=False)]
 
     @cached_property
     def _aliased(self) -> tuple[Any, str, dict[Any, int]]:

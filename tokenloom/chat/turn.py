@@ -72,11 +72,11 @@ class Chat:
 
     def encode(self, conversation: Conversation) -> list[int]:
         """The prompt for the assistant's next turn. A special token's text in the conversation is plain text."""
-        return self._prompt(conversation).tokens
+        return self._prompt(conversation, None).tokens
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
-        use, prompt = ToolUse.of(conversation), self._prompt(conversation)
+        use, prompt = ToolUse.of(conversation), self._prompt(conversation, str(fields.get("cache_salt") or ""))
         request = Request(prompt=prompt.tokens, **fields)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
@@ -104,12 +104,12 @@ class Chat:
             f"Use required or name a tool, or start the server with {flag}.",
         )
 
-    def _prompt(self, conversation: Conversation) -> Prompt:
+    def _prompt(self, conversation: Conversation, salt: str | None) -> Prompt:
         if self.template is None:
             raise RequestError(
                 "messages", "this model has no chat template. Give one with --chat-template FILE, or send a prompt."
             )
-        return self._prompts.write(conversation, self._detected.format.calls or HERMES, self._context)
+        return self._prompts.write(conversation, self._detected.format.calls or HERMES, self._context, salt)
 
     def _fits(
         self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat
