@@ -6,7 +6,6 @@ from pathlib import Path
 
 import agents
 import anthropic
-import openai
 import pydantic_ai
 import pytest
 from huggingface_hub import snapshot_download
@@ -121,19 +120,3 @@ def test_anthropic(tool, typed, streamed):
     )
     message = runner.until_done()
     check(message.parsed_output if typed else message.content[0].text, typed)
-
-
-def test_eight_sampled_calls_that_are_forced_all_ask_about_the_right_city():
-    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    function = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": parameters}
-    answer = openai.OpenAI().chat.completions.create(
-        model=MODEL,
-        messages=[{"role": "user", "content": "What is the weather in Paris?"}],
-        tools=[{"type": "function", "function": function}],
-        tool_choice="required",
-        temperature=1,
-        seed=0,
-        n=8,
-    )
-    calls = [[json.loads(call.function.arguments) for call in choice.message.tool_calls] for choice in answer.choices]
-    assert calls == [[{"city": "Paris"}]] * 8

@@ -12,7 +12,7 @@ from tokenloom.chat.tools import ANY_OBJECT, Tool
 from tokenloom.errors import RequestError
 from tokenloom.sampling.constraints import Compiler, Grammar, nodes, schema
 from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, ConstraintError
+from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, CompileClock, ConstraintError
 from tokenloom.sampling.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
 from tokenloom.sampling.constraints.syntax import Syntax, bare, quoted
 
@@ -40,7 +40,7 @@ def call_grammar(
     compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool
 ) -> Grammar:
     """From the marker that opens the calls to the end of the turn."""
-    syntax, clock = _syntax(calls, compact), Clock(_TRANSLATE_SECONDS)
+    syntax, clock = _syntax(calls, compact), CompileClock(_TRANSLATE_SECONDS)
     after_name = _any_piece(*calls.after_name)
     each = (chain(text(tool.name * calls.named), after_name, _arguments(tool, syntax, clock)) for tool in tools)
     call = chain(_any_piece(*calls.before_name), either(each), _any_piece(*calls.after_arguments))

@@ -130,7 +130,7 @@ class Chat:
         rules = self._rules(conversation, prompt, request, use, calls)
 
         def reader() -> Reader:
-            found = calls and CallReader(calls, use.tools)
+            found = CallReader(calls, use.tools) if calls else None
             return TurnReader(rules, found, request.skip_special_tokens is not False)
 
         guided = replace(request, guide=partial(TurnGuide, rules), token_bytes=rules.token_bytes, **_NO_CONSTRAINT)

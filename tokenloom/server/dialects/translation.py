@@ -55,7 +55,7 @@ class Translation:
         body.check_extras()
         self.body, self.service, self.n = body, service, n
         self.model = adapter or service.model_name
-        self.fields = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
+        self.fields: dict[str, Any] = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
         self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None}
         self.names = dict(names or {})
         self._may_shrink = False

@@ -96,7 +96,7 @@ class CountBody(DialectBody):
         prefilled = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefilled and not any(part["text"] for part in messages[-1]["content"]):
             messages, prefilled = messages[:-1], False
-        effort = self.output_config.effort if self.output_config else None
+        effort: str | None = self.output_config.effort if self.output_config else None
         if thinking and thinking.type != "between_tools":
             effort = "none" if thinking.type == "disabled" else effort or "medium"
         return Conversation(

@@ -75,7 +75,7 @@ class ChatChoice:
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _write(self, events: list[Event], output: Output) -> Json:
-        choice = self.plain("") | {"logprobs": self._scores and self._scores.write(output)}
+        choice: Json = self.plain("") | {"logprobs": self._scores and self._scores.write(output)}
         delta: Json = choice["delta"]
         for each in events:
             match each:
