@@ -81,7 +81,7 @@ class Fallback:
         return bool((together - singly).norm() <= tolerance * singly.norm())
 
     def cache_room(self, rows: int, outputs: int) -> int:
-        return self.kernels.cache_room(lambda: None)
+        return self.kernels.cache_room(lambda: torch.zeros(1, self.width, device=self.kernels.device))
 
     def allocate(self, size: CacheSize) -> None:
         """Caches grow with their sequences; the blocks only keep count."""

@@ -206,7 +206,8 @@ def _phi3(file: Metadata, model_type: str = "phi3") -> Options:
 
 
 def _phimoe(file: Metadata) -> Options:
-    options = _phi3(file, "phimoe") | experts(file) | biases(file) | {"lm_head_bias": "output.bias" in file.tensors}
+    options = _phi3(file, "phimoe") | experts(file) | biases(file)
+    options["lm_head_bias"] = "output.bias" in file.tensors
     if gain := options["rope_parameters"].get("attention_factor"):
         options["rope_parameters"] |= {"short_mscale": gain, "long_mscale": gain}
     return options

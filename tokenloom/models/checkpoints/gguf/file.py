@@ -45,7 +45,7 @@ class _Reader(GGUFReader):
             raise ValueError("it is big-endian")
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data = memoryview(self.data)
+        data = self.data.data
         kind, count = struct.unpack_from("<IQ", data, orig_offs)
         end = orig_offs + 12
         if count > len(data) - end:
