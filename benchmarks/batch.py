@@ -24,22 +24,22 @@ from benchmarks.workloads import Body, completion, filler
 from tokenloom.config import DEFAULT_MODEL
 
 CLIENTS = 128  # as many requests as `tokenloom batch` keeps under way on a CPU
-PROMPT_WORDS = 16
 FLAGS = ["--device", "cpu", "--cache-tokens", "16384"]  # a cache that is soon full, so that its growth hides no other
 
 
-def requests(count: int, new_tokens: int, rng: random.Random) -> list[Body]:
-    return [completion(filler(rng, PROMPT_WORDS), new_tokens) for _ in range(count)]
+def requests(count: int, words: int, new_tokens: int, rng: random.Random) -> list[Body]:
+    return [completion(filler(rng, words), new_tokens) for _ in range(count)]
 
 
-def batch_progress(model: str, bodies: list[Body]) -> Iterator[tuple[int, float, int]]:
+def batch_progress(model: str, bodies: list[Body], *flags: str) -> Iterator[tuple[int, float, int]]:
     """Run the command, and yield its results so far, the seconds since it began to answer, and its resident bytes."""
     with tempfile.TemporaryDirectory() as folder:
         source, output, log = (Path(folder, name) for name in ("in.jsonl", "out.jsonl", "log"))
         lines = ({"custom_id": str(i), "url": "/v1/completions", "body": body} for i, body in enumerate(bodies))
         source.write_text("".join(json.dumps(line) + "\n" for line in lines))
         output.touch()
-        command = [sys.executable, "-m", "tokenloom", "batch", model, "--input", source, "--output", output, *FLAGS]
+        command = [sys.executable, "-m", "tokenloom", "batch", model, "--input", source, "--output", output]
+        command += [*FLAGS, *flags]
         with log.open("wb") as errors, psutil.Popen(command, stderr=errors) as process, output.open("rb") as results:
             while b"request/s" not in log.read_bytes() and process.poll() is None:  # its bar follows the loading
                 time.sleep(0.005)
@@ -67,7 +67,7 @@ def speed(arguments: argparse.Namespace) -> None:
     """Each starts afresh in each round, and loading is not counted."""
     rates = []
     for number in range(arguments.rounds):
-        bodies = requests(arguments.lines or CLIENTS, arguments.new_tokens, random.Random(number))
+        bodies = requests(arguments.lines or CLIENTS, 16, arguments.new_tokens, random.Random(number))
         *_, (_, seconds, _) = batch_progress(arguments.model, bodies)
         rates.append((len(bodies) / seconds, len(bodies) / server_seconds(arguments.model, bodies)))
     ratios = [batch / server for batch, server in rates]
@@ -80,11 +80,12 @@ def memory(arguments: argparse.Namespace) -> None:
     """On a tiny random model, since only the count of answers matters."""
     from tests.tiny import save, tiny_network
 
-    bodies = requests(arguments.lines or 100_000, 2, random.Random(0))
+    bodies = requests(arguments.lines or 100_000, 4, 2, random.Random(0))
     marks = [len(bodies) * tenths // 10 for tenths in (1, 2, 5, 10)]
     heading("lines answered", "seconds", "resident MB")
     with tempfile.TemporaryDirectory() as folder:
-        for done, seconds, resident in batch_progress(save(tiny_network(num_hidden_layers=1), folder), bodies):
+        model = save(tiny_network(num_hidden_layers=1), folder)
+        for done, seconds, resident in batch_progress(model, bodies, "--threads", "1"):
             while marks and done >= marks[0]:
                 row(f"{marks.pop(0):,}", seconds, resident / 1e6)
 
