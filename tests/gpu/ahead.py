@@ -139,9 +139,11 @@ TESTED = {
     "Llama 3 8B: int4": partial(mlp, "int4"),
     "Llama 3 8B: int4, split": split_product,
     "Llama 3 8B: FP8": partial(mlp, "FP8 in blocks", [1]),
+    "Llama 3 8B: IQ4_NL": partial(mlp, "IQ4_NL", [4096]),
     "Llama 3 8B: adapters": partial(mlp, "plain", [1], rank=32),
     "Llama 3 8B: sampler": partial(sample, 128256),
     "Gemma 2 9B: attention": partial(attend, 16, 8, 256, soft_cap=50.0),
+    "Gemma 3: sampler": partial(sample, 262144),
     "Gemma 4 31B: attention": partial(attend, 32, 4, 512, query_norm=rms(512), key_norm=rms(512), value_norm=rms(512)),
     "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
     "Qwen3-Next: recurrent layers": recurrent,
@@ -161,7 +163,6 @@ CASES = TESTED | {
     ),
     "Granite 3B-A800M: experts": partial(experts, "plain", Routing(40, 8), 1536, 512, [1, 256]),
     "other options": other_options,
-    "Gemma 3: sampler": partial(sample, 262144),
     **{
         f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)
         for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "AWQ", "FP8 in blocks", "FP8 by rows")

@@ -89,8 +89,8 @@ def multiply(
     if isinstance(weight, Codes):
         form = weight.format
         shift, factor = _float_form(form.levels)
-        table = None if shift else weight.levels
-        codes = (weight.codes, weight.scales, weight.offsets, table, form.nibbles, form.group, form.zero, shift, factor)
+        table, zero = (_table(form.levels), 128) if form.levels and not shift else (None, form.zero)
+        codes = (weight.codes, weight.scales, weight.offsets, table, form.nibbles, form.group, zero, shift, factor)
         x = _reordered(x, weight.order, groups)
     row_tiles = min(rows, triton.cdiv(rows, tile.rows) + count)  # each group's last tile may be nearly empty
     column_tiles, target, splits = triton.cdiv(outputs, tile.outputs), out, 1
@@ -136,6 +136,14 @@ def _float_form(levels: tuple[float, ...] | None) -> tuple[int, float]:
     return 0, 1.0
 
 
+@cache
+def _table(levels: tuple[float, ...]) -> tuple[int, ...]:
+    """Sixteen levels plus 128, as the bytes of four words. Triton would stage loads from a table in shared memory."""
+    if len(levels) != 16 or not set(levels) <= set(range(-128, 128)):
+        raise NotImplementedError("A table of levels must hold sixteen 8-bit integers.")
+    return tuple((np.array(levels) + 128).astype(np.uint8).view("<i4").tolist())
+
+
 @triton.jit
 def _by_group(values, start, inside, GROUP: tl.constexpr, K: tl.constexpr):
     """The scales or offsets of K inputs, from pointers to each output's first."""
@@ -149,13 +157,15 @@ def _by_group(values, start, inside, GROUP: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def _levels(codes, levels, BITS: tl.constexpr, ZERO: tl.constexpr, SHIFT: tl.constexpr):
+def _levels(codes, TABLE: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr, SHIFT: tl.constexpr):
     if SHIFT > 0:
         bits = (codes & (1 << BITS - 1) - 1) << SHIFT | codes >> BITS - 1 << 15
         values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif levels is not None:
-        values = tl.load(levels + codes)
     else:
+        if TABLE is not None:
+            odd = (codes & 4) != 0
+            word = tl.where(codes < 8, tl.where(odd, TABLE[1], TABLE[0]), tl.where(odd, TABLE[3], TABLE[2]))
+            codes = word >> (codes & 3) * 8 & 255
         # These are the bits of 2 ** 23 + code. A conversion from an integer would be several times as slow.
         values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO)
     return values
@@ -163,7 +173,7 @@ def _levels(codes, levels, BITS: tl.constexpr, ZERO: tl.constexpr, SHIFT: tl.con
 
 @triton.jit(do_not_specialize=["rows", "most_members"])
 def _multiply(
-    x, weight, scales, offsets, levels, NIBBLES: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
+    x, weight, scales, offsets, TABLE: tl.constexpr, NIBBLES: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     SHIFT: tl.constexpr, FACTOR: tl.constexpr, bias, out, members, counts, rows, most_members,
     GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr, SHARE: tl.constexpr, ADD: tl.constexpr, X_STRIDE: tl.constexpr,
     BIAS_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
@@ -199,10 +209,10 @@ def _multiply(
             if NIBBLES:
                 at = line * (PADDED // 2) + start // 2 + tl.arange(0, K // 2)[None, :]
                 pairs = tl.load(weight + at, inside, 0).to(tl.int32)
-                left = _levels(tl.interleave(pairs & 15, pairs >> 4), levels, 4, ZERO, SHIFT)
+                left = _levels(tl.interleave(pairs & 15, pairs >> 4), TABLE, 4, ZERO, SHIFT)
             else:
                 codes = tl.load(weight + line * PADDED + k[None, :], inside, 0).to(tl.int32)
-                left = _levels(codes, levels, 8, ZERO, SHIFT)
+                left = _levels(codes, TABLE, 8, ZERO, SHIFT)
             first_group = line * ((PADDED + GROUP - 1) // GROUP)
             left *= _by_group(scales + first_group, start, inside, GROUP, K) * FACTOR
             if offsets is not None:
