@@ -55,8 +55,8 @@ class SamplingParams:
 
 @cache
 def _bounds(params: type[SamplingParams]) -> list[tuple[str, float, float, bool]]:
-    bounded = (each for each in fields(params) if each.metadata.get("within"))
-    return [(each.name, *each.metadata["within"], float not in get_args(each.type)) for each in bounded]
+    bounded = ((each, within) for each in fields(params) if (within := each.metadata.get("within")))
+    return [(each.name, low, high, float not in get_args(each.type)) for each, (low, high) in bounded]
 
 
 def as_list(value: Any) -> list[Any] | None:

@@ -93,7 +93,7 @@ class DrawBuilder:
         return len(self._table) // len(COLUMNS)
 
     def sample(
-        self, sampler: Sampler, tokens: list[int], prompt_length: int, draft: Sequence[int] = (), mask: Any = None
+        self, sampler: Sampler, tokens: Sequence[int], prompt_length: int, draft: Sequence[int] = (), mask: Any = None
     ) -> None:
         """Choose the token that follows the known `tokens` and then `draft`."""
         table, length = self._table, len(tokens) + len(draft)
@@ -101,7 +101,7 @@ class DrawBuilder:
         if sampler.random:
             table[_UNIFORM] = sampler.uniform(length - prompt_length)
         if sampler.penalized:
-            sampler.history.fromlist(tokens[len(sampler.history) :])
+            sampler.history.extend(tokens[len(sampler.history) :])
             table[_HISTORY], table[_LENGTH], table[_PROMPT_LENGTH] = len(self._history), length, prompt_length
             self._history += sampler.history
             if draft:
