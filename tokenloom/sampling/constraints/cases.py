@@ -5,6 +5,7 @@ that we cannot write, and those past a limit, are left out: every case is sound,
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -64,8 +65,8 @@ class Cases:
             cases = _split(cases, lambda case: self._without(case, schema["not"], path))
         if "if" in schema:
             cases = _split(cases, lambda case: self._conditional(case, schema, path))
-        for dependency in schema.get("dependencies", ()):
-            cases = _split(cases, lambda case, pair=dependency: self._dependent(case, *pair, path))  # type: ignore[misc]
+        for name, dependency in schema.get("dependencies", ()):
+            cases = _split(cases, partial(self._dependent, name=name, dependency=dependency, path=path))
         return cases
 
     def _one_of(self, case: Case, schema: Keywords, path: _Path) -> Iterator[Case]:

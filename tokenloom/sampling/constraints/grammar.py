@@ -70,7 +70,7 @@ class Grammar:
 
     def _position(self, written: bytes, clock: Clock, *, steered: bool = False) -> Position:
         automaton = self._automaton
-        place = automaton and Place(automaton, self._spelling, automaton.start)
+        place = Place(automaton, self._spelling, automaton.start) if automaton else None
         position = Position(self._spelling, self._parser.matcher(), place, self._shared, steered)
         position.take_bytes(written, clock)
         return position

@@ -191,7 +191,8 @@ class ConstraintGuide:
 
     def _extend(self, tokens: list[int], clock: Clock) -> list[int]:
         """Take the tokens and then any forced ones, as far as they leave room for an ending."""
-        position, taken = self._position, []
+        position = self._position
+        taken: list[int] = []
         while tokens:
             place = position.place_after(tokens, clock)
             if not self._fits(place, len(tokens), clock):

@@ -196,7 +196,7 @@ class _Translator:
         count = max((len(schema.get("prefixItems", ())) for schema in case), default=0)
         schemas = [[_item_schema(schema, index) for schema in case] for index in range(count + 1)]
         if most == 0:
-            items = NOTHING
+            items: Node = NOTHING
         elif any(schema.get("uniqueItems") for schema in case) and most != 1:
             items = self._unique_items(schemas, least, most, style)
         else:
