@@ -116,6 +116,7 @@ class Soak:
     def receive(response, kind, streamed):
         if response.status != 200:
             code = json.load(response)["error"]["code"]
+            code = "invalid_request" if code == "context_length_exceeded" else code  # the log counts them as one
             return code if code == REFUSALS.get(response.status) else "malformed", None
         start = b""
         if kind == "stall":
