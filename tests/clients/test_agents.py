@@ -15,12 +15,14 @@ from pydantic import BaseModel
 from tests.clients.conftest import served
 
 MODEL = "ibm-granite/granite-4.0-350m"
-TASK = "Look up the temperature in Paris, then report the weather."
+TASK = "What is the temperature in Paris right now?"
 
 typed_or_not = pytest.mark.parametrize("typed", [False, True], ids=["text", "typed"])
 
 
 class Weather(BaseModel):
+    """A report of the weather in a city."""
+
     city: str
     celsius: int
 
