@@ -93,7 +93,8 @@ def test_at_8000_positions_a_windowed_layer_has_memory_for_little_but_its_window
     assert output.scores[0].logprob == pytest.approx(logits.log_softmax(-1)[output.token_ids[0]].item(), abs=1e-3)
 
 
-def test_a_real_model_is_bit_equal_alone_and_in_a_full_batch(load):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_real_model_is_bit_equal_alone_and_in_a_full_batch(load, quantize):
     requests = traffic(16, 40)
-    alone = bits(one_by_one(load(SMOLLM2, **PLAIN), requests[:6]))
-    assert bits(generate(load(SMOLLM2, threads=2), requests))[:6] == alone
+    alone = bits(one_by_one(load(SMOLLM2, quantize=quantize, **PLAIN), requests[:6]))
+    assert bits(generate(load(SMOLLM2, quantize=quantize, threads=2), requests))[:6] == alone
