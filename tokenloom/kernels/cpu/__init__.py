@@ -100,10 +100,9 @@ class CpuKernels:
         residual: Slot | None = None,
     ) -> Slot:
         target = residual or Slot(x.program, matrix.outputs, x.outputs_only)
-        fields = {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
-        return x.program.record(
-            native.PROJECT, x, target, matrix, norm, matrix=matrix.matrix, norm=_norm(norm), scale=scale, **fields
-        )
+        fields = {"matrix": matrix.matrix, "norm": _norm(norm), "scale": scale}
+        fields |= {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
+        return x.program.record(native.PROJECT, x, target, matrix, norm, **fields)
 
     def experts(
         self,
