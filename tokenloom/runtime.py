@@ -72,7 +72,7 @@ class Runtime:
             "kernels": kernels.name,
             "repeatable": kernels.repeatable,
             "prefix_cache": self.policy.prefix_cache,
-            "speculation": self.policy.speculation,
+            "speculation": self.policy.draft_rows > 0,
             "draft_model": self.config.draft_model,
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,

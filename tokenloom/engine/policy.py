@@ -24,8 +24,8 @@ class Policy:
     cache: CacheSize
     max_running: int
     step_tokens: int
-    speculation: bool = False
-    draft_rows: int = 0  # drafts may fill a step up to this many rows, so they fade as load grows
+    speculation: bool = False  # the model can check drafts, which a constraint's fixed text relies on
+    draft_rows: int = 0  # other drafts may fill a step up to this many rows, so they fade as load grows
     prefix_cache: bool = True
     chunkable: bool = True
     overlap: bool = False  # launch each step before the one before it is collected
@@ -59,13 +59,13 @@ def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" 
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
         generates = each.task == "generate"
-        speculation = config.speculation and each.paged and generates
+        speculation = each.paged and generates
         policy = Policy(
             cache=size,
             max_running=min(places, size.states // _STATES_PER_SEQUENCE) if size.states else places,
             step_tokens=step_tokens,
             speculation=speculation,
-            draft_rows=min(draft_rows, step_tokens) if speculation else 0,
+            draft_rows=min(draft_rows, step_tokens) if speculation and config.speculation else 0,
             prefix_cache=config.prefix_cache and each.paged and (generates or each.chunkable),
             chunkable=each.chunkable,
             overlap=each.kernels.asynchronous and each.paged and generates,
