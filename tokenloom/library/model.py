@@ -195,6 +195,6 @@ def _chat_answer(turn: Turn, output: Output) -> Json:
 
 def _chat_json(events: list[Event], output: Output) -> Json:
     message = gather(events)
-    answer = output.as_json() | {"text": message.content, "finish_reason": message.end.reason}
+    answer: Json = output.as_json() | {"text": message.content, "finish_reason": message.end.reason}
     answer["usage"]["reasoning_tokens"] = message.end.reasoning_tokens
     return {"message": message.as_json(), **answer}
