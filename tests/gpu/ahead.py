@@ -36,6 +36,9 @@ TILE_ROWS = (1, 64, 4096)  # one for each tile of a product
 
 
 class Absent(Card):
+    def is_hopper(self):
+        return triton.runtime.driver.active.get_current_target().arch == 90
+
     def download(self, words):
         return None
 

@@ -13,6 +13,9 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 class StandIn(Card):
+    def is_hopper(self):
+        return True
+
     def memory(self):
         return Memory(free=2**33, total=2**34, held=0, peak=0)
 

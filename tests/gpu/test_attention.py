@@ -57,7 +57,9 @@ def attend(attention, step, qkv, cache, capacity=None, one_tile=False):
     capacity = capacity or Capacity.of(step)
     padding = qkv.new_full((capacity.rows - len(qkv), qkv.shape[1]), math.nan)
     batch = upload(step, make_card(), capacity)
-    return kernels.attend(batch, torch.cat([qkv, padding]), attention, cache, one_tile)[: len(qkv)]
+    return kernels.attend(batch, torch.cat([qkv, padding]), attention, cache, make_card().is_hopper(), one_tile)[
+        : len(qkv)
+    ]
 
 
 def compare(attention, step, qkv, cache, capacity=None):

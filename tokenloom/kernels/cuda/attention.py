@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tiles(head_size: int, dtype: torch.dtype) -> tuple[int, Tile, Tile]:
+def tiles(head_size: int, dtype: torch.dtype, hopper: bool) -> tuple[int, Tile, Tile]:
     """The positions read at a time, and the tiles for decoding and for prefill.
 
     They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere.
@@ -41,17 +41,20 @@ def tiles(head_size: int, dtype: torch.dtype) -> tuple[int, Tile, Tile]:
     if dtype == torch.float32:
         return 16, Tile(16, 4, 1), Tile(32 if padded <= 128 else 16, 4, 1)
     if padded <= 128:
-        return 64, Tile(16, 4, 3), Tile(128, 8, 3)
+        # Hopper's matrix unit reads keys from shared memory. Others hold them in registers, which leaves fewer.
+        return 64, Tile(16, 4, 3), Tile(128 if hopper or padded <= 64 else 64, 8, 3)
     if padded <= 256:
         return 32, Tile(16, 4, 3), Tile(32, 8, 3)
     return 16, Tile(16, 8, 2), Tile(32, 8, 2)
 
 
-def attend(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, one_tile: bool = False) -> Tensor:
+def attend(
+    batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, hopper: bool, one_tile: bool = False
+) -> Tensor:
     """With `one_tile`, prefill uses decoding's tile, for a card on which the two would round differently."""
     heads, size, capacity = attention.heads, attention.head_size, batch.capacity
     group, padded = heads // attention.kv_heads, _padded(size)
-    stride, short, tall = tiles(size, cache.dtype)
+    stride, short, tall = tiles(size, cache.dtype, hopper)
     queries = _rotate_and_store(batch, qkv, attention, cache)
     out = torch.empty_like(queries)
 

@@ -28,6 +28,9 @@ class Card:
         self.device = device
         self.fraction = fraction
 
+    def is_hopper(self) -> bool:
+        return torch.cuda.get_device_capability(self.device)[0] == 9
+
     def memory(self) -> Memory:
         """Wait for the card, and hand back what torch keeps unused. Raises if the card is lost."""
         torch.cuda.synchronize(self.device)

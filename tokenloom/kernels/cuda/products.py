@@ -68,7 +68,9 @@ def choose_tile(weight: Stored, dtype: torch.dtype, rows: float) -> Tile:
     quantized = isinstance(weight, Codes)
     if dtype == torch.float32:
         return FLOAT32_TILE._replace(inputs=packed.RUN) if quantized else FLOAT32_TILE
-    tile = (QUANTIZED_TILES if quantized else PLAIN_TILES)[(rows > 16) + (rows > 128)]
+    # Looking up levels takes registers that the tallest tile does not have on Ampere.
+    looks_up = isinstance(weight, Codes) and weight.format.levels and not _float_form(weight.format.levels)[0]
+    tile = (QUANTIZED_TILES if quantized else PLAIN_TILES)[(rows > 16) + (rows > 128 and not looks_up)]
     return (
         tile if quantized else tile._replace(inputs=min(tile.inputs, max(16, triton.next_power_of_2(weight.shape[-1]))))
     )

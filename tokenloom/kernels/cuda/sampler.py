@@ -64,7 +64,10 @@ def sample(card: Card, logits: Tensor, size: int, draws: Draws) -> tuple[Tensor,
     most = max(0, draws.alternatives(size))
     out = logits.new_empty((rows, 2 + 2 * most), dtype=torch.int32)
     warps = 16 if groups <= 4096 else 8  # with 16, a thread has 128 registers, too few for a larger vocabulary
-    _draw[(rows,)](logits, settings, edit_places, edits, notes, out, size, most, width, groups, span, num_warps=warps)
+    _draw[(rows,)](
+        logits, settings, edit_places, edits, notes, out, size, most, width, groups, span,
+        num_warps=warps, maxnreg=min(255, 2048 // warps),  # or Triton 3.6's assembler spills to stay at 64
+    )  # fmt: skip
     download = card.download(out)
 
     def collect() -> Picks:

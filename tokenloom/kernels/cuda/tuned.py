@@ -196,9 +196,8 @@ class Tuned:
         return rows.combine(x, dtype, activation=activation, gate=gate, scale=scale)
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
-        return qkv.like(
-            attention_kernels.attend(batch, qkv.settled(), attention, cache, self.tiling.one_attention_tile)
-        )
+        hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
+        return qkv.like(attention_kernels.attend(batch, qkv.settled(), attention, cache, hopper, one_tile))
 
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
         return x.like(recurrent.convolve(batch, x.settled(), convolution, cache, self.dtype))
