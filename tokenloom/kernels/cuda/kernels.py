@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.step import BLOCK, Step
 from tokenloom.kernels.weights import Linear
+
+if TYPE_CHECKING:
+    from tokenloom.kernels.cuda.graphs import Graphs
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class CudaKernels:
         self._context = context
         self._sequences = max(DRAFT_ROWS, config.max_running or SEQUENCES)
         self._rows = max(self._sequences, min(config.step_tokens or STEP_ROWS, self._sequences * context))
-        self._graphs: Any = None
+        self._graphs: Graphs | None = None
         self._latest_picks: PendingPicks
         self._table_rows = context  # lowered to the shortest table's, so that any number below it is a token
         self._adapters = self._slots = self._cache_bytes = 0
@@ -116,8 +119,9 @@ class CudaKernels:
         return partial(self._run_reference, self._reference.compile(forward))
 
     def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
-        self._latest_picks = self._ops.sample(logits, size, draws)
-        return self._latest_picks
+        picks: PendingPicks = self._ops.sample(logits, size, draws)
+        self._latest_picks = picks
+        return picks
 
     def _run_reference(self, run: Callable[[Step], Tensor], step: Step) -> Tensor:
         """The reference's picks are on the host at once, so placeholders are filled in there."""
@@ -127,12 +131,10 @@ class CudaKernels:
         return run(step)
 
     def _run(self, forward: Forward, step: Step) -> Tensor:
-        logits: Tensor
         if self._graphs and (capacity := self._graphs.capacity(step)):
-            logits = self._graphs.replay(step, capacity)
-        else:
-            logits = forward(self._ops.upload(step)).settled()[: len(step.outputs)].float()
-        return logits
+            return self._graphs.replay(step, capacity)
+        logits: Tensor = forward(self._ops.upload(step)).settled()
+        return logits[: len(step.outputs)].float()
 
     def _capture_and_check(self, forward: Forward) -> None:
         from tokenloom.kernels.cuda import check, graphs
