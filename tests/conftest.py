@@ -1,8 +1,15 @@
+import gc
+
 import pytest
 
 from tests.tiny import save, tiny_network
 from tokenloom.config import EngineConfig
 from tokenloom.runtime import Runtime
+
+
+def pytest_collection_finish():
+    """Spare the collector from walking torch and transformers again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

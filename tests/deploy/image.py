@@ -50,8 +50,8 @@ class Stage:
         line += ["--perms", "1777", "--tmpfs", "/tmp", "--unshare-pid", "--as-pid-1", "--die-with-parent", "--clearenv"]
         for folder in map(Path, SYSTEM + folders):
             if folder.exists():
-                (self.root / folder.relative_to("/")).mkdir(parents=True, exist_ok=True)
-                line += ["--ro-bind", folder, folder]
+                # Left to --ro-bind, a missing parent would be closed to the image's user.
+                line += ["--dir", folder, "--ro-bind", folder, folder]
         inherited = {name: value for name, value in os.environ.items() if name.upper().startswith(NETWORK_SETTINGS)}
         for name, value in (inherited | variables).items():
             line += ["--setenv", name, value]

@@ -12,7 +12,7 @@ import pytest
 
 from tests.sampling.guided import NAMES, allowed, driver
 from tokenloom.errors import GenerationError, RequestError
-from tokenloom.sampling.constraints import limits
+from tokenloom.sampling.constraints import guides, limits
 
 SUMS = 'start: sum\nsum: term ("+" term)*  // a comment with <marks>\nterm: /\\d{1,3}/ | "(" sum ")" | /x/i'
 
@@ -25,7 +25,10 @@ def test_once_the_model_is_overruled_fixed_text_costs_no_sampled_steps(name):
     assert written in (sentence, sentence[:-1])
 
 
-def test_forced_text_is_tokenized_as_the_tokenizer_would():
+def test_forced_text_is_tokenized_as_the_tokenizer_would(monkeypatch):
+    # A draft is cut short when its time is up, and this test is not about speed.
+    monkeypatch.setattr(guides, "STEP_SECONDS", 10)
+    monkeypatch.setattr(guides, "BURST_SECONDS", 20)
     text = "Unquestionably, tokenization's idiosyncrasies matter. " * 9 + "Truly."
     guide = driver().guide("choice", [text])
     assert guide.draft(500)[:9] == driver().vocabulary.encode(text)[:9]
@@ -185,8 +188,6 @@ HOSTILE = {
 def settled_heap():
     """Keeps the collector from walking whatever other tests have loaded."""
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.usefixtures("settled_heap")

@@ -47,7 +47,7 @@ class Cases:
         present = set(map(id, case))
         added = tuple(schema for schema in added if id(schema) not in present)
         cases = [case + added]
-        if path and not self._is_possible(cases[0]):
+        if path and any(added) and not self._is_possible(cases[0]):
             return []
         for schema in added:
             if not _COMBINING.isdisjoint(schema):

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import groupby
 
 from tokenloom.sampling.constraints import nodes
-from tokenloom.sampling.constraints.limits import MAX_REGEX_LENGTH, at_most
+from tokenloom.sampling.constraints.limits import MAX_REGEX_LENGTH, at_most, off_the_clock
 from tokenloom.sampling.constraints.nodes import Span
 
 LINE_ENDS: list[Span] = [(0x0A, 0x0B), (0x0D, 0x0E), (0x2028, 0x202A)]  # which a dot does not match
@@ -68,6 +68,7 @@ def _property(name: str) -> list[Span]:
 
 
 @cache
+@off_the_clock()
 def _general_categories() -> list[tuple[str, Span]]:
     runs, first = [], 0
     for category, run in groupby(unicodedata.category(chr(code)) for code in range(0x110000)):

@@ -52,17 +52,26 @@ def blaming(field: str) -> Iterator[None]:
 class _ThreadTime(threading.local):
     """A thread's processor time less garbage collection, which with torch loaded can outlast a whole allowance."""
 
-    collecting = 0.0
+    excluded = 0.0
 
     def now(self) -> float:
-        return time.thread_time() - self.collecting
+        return time.thread_time() - self.excluded
 
     def on_collection(self, phase: str, _: object) -> None:
-        self.collecting += time.thread_time() if phase == "stop" else -time.thread_time()
+        self.excluded += time.thread_time() if phase == "stop" else -time.thread_time()
 
 
 _TIME = _ThreadTime()
 gc.callbacks.append(_TIME.on_collection)
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For a table that the process builds once, so that the first request to need it is not refused for that."""
+    start = _TIME.now()
+    yield
+    spent = _TIME.now() - start
+    _TIME.excluded += spent
 
 
 class Clock:

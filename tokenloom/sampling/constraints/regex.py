@@ -18,6 +18,7 @@ from tokenloom.sampling.constraints.limits import (
     Clock,
     ConstraintError,
     at_most,
+    off_the_clock,
 )
 from tokenloom.sampling.constraints.nodes import ANY, ANYTHING, EMPTY, NOTHING, Node, Span, chain, either, repeat
 
@@ -214,6 +215,7 @@ def _every_character() -> str:
 
 
 @cache
+@off_the_clock()
 def _category(category: Any, ascii_flag: int) -> list[Span]:
     one = _parser.SubPattern(_parser.State(), [(_parser.IN, [(_parser.CATEGORY, category)])])
     runs = _compile((_parser.MAX_REPEAT, (1, _parser.MAXREPEAT, one)), ascii_flag or re.UNICODE.value)
@@ -221,6 +223,7 @@ def _category(category: Any, ascii_flag: int) -> list[Span]:
 
 
 @cache
+@off_the_clock()
 def _cased() -> str:
     letters = _every_character()[:0x20000]  # the planes above hold ideographs and private use
     return "".join(c for c in letters if c.lower() != c or c.upper() != c)
