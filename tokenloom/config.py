@@ -85,6 +85,7 @@ class EngineConfig(Settings):
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's chat template")
     chat_format: str | None = setting(None, "how the model writes tool calls and reasoning (default: detected)")
     model_defaults: bool = setting(False, "take settings that a request leaves out from generation_config.json")
+    truncate_inputs: bool = setting(False, "cut texts to embed or rerank to fit, unless a request says otherwise")
     lora: tuple[str, ...] = setting((), "an adapter to serve beside the model, as NAME=PATH; repeatable")
     context_length: int | None = setting(
         None, "most tokens in a prompt and its answer (default: the model's)", within=(2, 2**30)
@@ -133,6 +134,11 @@ class ServerConfig(Settings):
     key_tokens_per_minute: int | None = setting(
         None, "prompt and new tokens that one key may use in a minute", within=(1, 2**40)
     )
+    share_prefix_cache: bool = setting(False, "let keys share cached prefixes, and so learn of each other's prompts")
+    allowed_host: tuple[str, ...] = setting(
+        (), "a Host that a server on loopback without keys answers to, beside loopback's own names; repeatable"
+    )
+    ignore_field: tuple[str, ...] = setting((), "an unknown request field to pass over; repeatable")
     cors_origin: tuple[str, ...] = setting((), "an origin whose web pages may call the server, or *; repeatable")
     max_body_bytes: int = setting(4 * 2**20, "the largest request body", within=(1024, 2**30))
     request_timeout: float = setting(3600.0, "seconds from a request's arrival to its last token", within=_SECONDS)

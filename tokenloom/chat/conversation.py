@@ -23,6 +23,7 @@ class Conversation:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    schema_in_prompt: bool = True  # whether the model is shown the JSON Schema that its answer must fit
     add_special_tokens: bool = False  # the tokenizer's start token, which templates that need it write themselves
 
     def __post_init__(self) -> None:

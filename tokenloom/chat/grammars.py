@@ -37,7 +37,7 @@ _TAGGED_KEY = repeat(_other_than("<>\n"), 1)
 
 
 def call_grammar(
-    compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool
+    compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool, cache_scope: str
 ) -> Grammar:
     """From the marker that opens the calls to the end of the turn."""
     syntax, clock = _syntax(calls, compact), CompileClock(_TRANSLATE_SECONDS)

@@ -76,8 +76,9 @@ class Chat:
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
-        use, prompt = ToolUse.of(conversation), self._prompt(conversation, str(fields.get("cache_salt") or ""))
-        request = Request(prompt=prompt.tokens, **fields)
+        use, request = ToolUse.of(conversation), Request(prompt="", **fields)
+        prompt = self._prompt(conversation, request.cache_scope)
+        request = replace(request, prompt=prompt.tokens)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
                 raise RequestError(
@@ -151,13 +152,16 @@ class Chat:
             opens_a_turn=conversation.opens_a_turn,
             drop_first_space=self._drops_first_space(conversation),
         )
+        grammar = None
+        if calls and use.mode != "none":
+            grammar = self._call_grammar(calls, use.tools, use.parallel, compact, request.cache_scope)
         return Rules(
             markers=markers,
             tokens=tokens,
             token_bytes=tokens.token_bytes(request.skip_special_tokens is not False),
             tokenize=compiler.spelling.tokenize,
             content=content,
-            calls=self._call_grammar(calls, use.tools, use.parallel, compact) if calls and use.mode != "none" else None,
+            calls=grammar,
             must_call=use.forced,
             content_is_object=use.mode == "auto" and content is not None and begins_with_brace(content),
             headers=detected.format.headers and conversation.opens_a_turn,
@@ -178,12 +182,14 @@ class Chat:
     def _drops_first_space(self, conversation: Conversation) -> bool:
         return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
 
-    def _compile_calls(self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool) -> "Grammar":
+    def _compile_calls(
+        self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool, cache_scope: str
+    ) -> "Grammar":
         from tokenloom.chat.grammars import call_grammar
 
         with self._lock:
             compiler = self._call_compiler if calls.starts else self._compiler()
-        return call_grammar(compiler, calls, tools, parallel, compact)
+        return call_grammar(compiler, calls, tools, parallel, compact, cache_scope)
 
     @cached_property
     def _call_compiler(self) -> "Compiler":

@@ -106,7 +106,7 @@ class Intake:
             score_prompt=request.prompt_logprobs,
             priority=request.priority or 0,
             bidirectional=self.bidirectional,
-            salt=request.cache_salt or "",
+            salt=request.cache_scope,
             adapter=adapter,
         )
 
@@ -120,7 +120,7 @@ class Intake:
             pooled_rows=request.pooled_rows,
             priority=request.priority or 0,
             bidirectional=self.bidirectional,
-            salt=request.cache_salt or "",
+            salt=request.cache_scope,
             adapter=self._adapter(request.adapter),
         )
 

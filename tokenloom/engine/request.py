@@ -48,6 +48,7 @@ class Request(SamplingParams):
     default_do_sample: bool = False  # stands in for do_sample
     guide: Callable[[int, frozenset[int]], Guide] | None = None  # for a chat's turn, from max_length and end tokens
     token_bytes: Sequence[bytes] | None = None  # each token's text, in place of the vocabulary's
+    tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
     pooled_rows: int = 0  # if not 0, the answer is the vector that the model pools from this many last positions
 
     def __post_init__(self) -> None:
@@ -99,8 +100,13 @@ class Request(SamplingParams):
     def constraint(self) -> Constraint | None:
         for kind in _CONSTRAINTS:
             if (value := getattr(self, kind)) is not None:
-                return Constraint(kind, value, self.json_whitespace or "model")
+                return Constraint(kind, value, self.json_whitespace or "model", self.cache_scope)
         return None
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests share a cache entry of any kind only within one scope, since a hit shows in the time taken."""
+        return f"{self.tenant}\0{self.cache_salt or ''}"
 
 
 INTERNAL_FIELDS = frozenset(
@@ -111,6 +117,7 @@ INTERNAL_FIELDS = frozenset(
         "default_do_sample",
         "guide",
         "token_bytes",
+        "tenant",
         "pooled_rows",
     }
 )

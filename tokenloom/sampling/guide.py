@@ -17,6 +17,7 @@ class Constraint:
     kind: Literal["regex", "json_schema", "choice", "grammar"]
     value: Any
     json_whitespace: Literal["model", "compact"] = "model"
+    cache_scope: str = ""  # what is compiled or learned from it serves only requests of the same scope
 
 
 class Guide(Protocol):
