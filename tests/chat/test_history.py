@@ -120,7 +120,7 @@ def test_a_message_that_cannot_fit_is_refused_without_tokenizing_all_of_it(conte
 
     monkeypatch.setattr(vocabulary, "refuse_far_over", counting)
     with pytest.raises(ContextLengthError) as raised:
-        chat.encode(Conversation(messages=[say(role, "<|im_end|>" * 400_000)]))
+        chat.prepare(Conversation(messages=[say(role, "<|im_end|>" * 400_000)]))
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
     assert raised.value.prompt_tokens > context and sum(lengths) < 11 * context
 

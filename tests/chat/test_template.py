@@ -20,6 +20,8 @@ LLAMA_TEMPLATE = (
 )
 HI = [{"role": "user", "content": "Hi"}]
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+CALLED = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+RESULT = {"role": "tool", "content": "2", "tool_call_id": "1"}
 
 
 class Prompter(Chat):
@@ -29,7 +31,8 @@ class Prompter(Chat):
         super().__init__(Vocabulary(tokenizer, len(tokenizer)), None, context, template_file)
 
     def encode(self, messages, tools=None, variables=None, **options):
-        return super().encode(Conversation(messages=messages, tools=tools, chat_template_kwargs=variables, **options))
+        conversation = Conversation(messages=messages, tools=tools, chat_template_kwargs=variables, **options)
+        return super().encode(conversation, limit=self._context)
 
 
 @pytest.fixture
@@ -138,15 +141,16 @@ def test_parts_nulls_and_the_developer_role_read_as_their_plain_forms(chat_with)
 
 @pytest.mark.parametrize("template", [TOOLS_TEMPLATE, PLAIN_TEMPLATE])
 def test_an_earlier_call_reaches_the_model_once_whether_or_not_the_template_writes_calls(chat_with, template):
-    tokens = chat_with(template).encode([*HI, {"role": "assistant", "content": None, "tool_calls": [CALL]}])
+    tokens = chat_with(template).encode([*HI, CALLED, RESULT])
     assert text_of(tokens).count('{"name": "add", "arguments": {"a": 1}}') == 1
 
 
 def test_a_tool_s_result_reaches_a_template_that_has_no_such_role_as_the_user_s(chat_with):
-    turns = [{"role": "tool", "content": "2", "tool_call_id": "1"}]
-    assert text_of(chat_with(PLAIN_TEMPLATE).encode(turns)) == "tool: 2;"
+    turns = [CALLED, RESULT]
+    called = 'assistant: <tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>;'
+    assert text_of(chat_with(PLAIN_TEMPLATE).encode(turns)) == called + "tool: 2;"
     skipping = chat_with(PLAIN_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"))
-    assert text_of(skipping.encode(turns)) == "user: <tool_response>\n2\n</tool_response>;"
+    assert text_of(skipping.encode(turns)) == called + "user: <tool_response>\n2\n</tool_response>;"
 
 
 def test_a_tool_needs_no_description_and_gets_one_only_where_the_template_would_fail(chat_with):

@@ -184,7 +184,8 @@ def test_reasoning_has_its_own_field_a_budget_and_a_way_back(tiny_llama):
         assert (called.reasoning_content, called.tool_calls[0].function.name) == ("Or <tool_call>?", "now")
         assert "".join(delta.get("reasoning_content", "") for delta in deltas) == called.reasoning_content
         with writing(served, "<think>12345Done") as prompts:
-            spent, count = message(messages=[*HI, called, *HI], extra_body={"thinking_token_budget": 5})
+            result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "noon"}
+            spent, count = message(messages=[*HI, called, result], extra_body={"thinking_token_budget": 5})
         assert (spent.reasoning_content, spent.content, count) == ("12345", "Done", 5)
         assert "<think>Or <tool_call>?</think>" in prompts[0]
         with writing(served, "Done") as prompts:

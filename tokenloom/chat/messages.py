@@ -1,7 +1,6 @@
-"""Messages and tools as clients write them, checked and put in the one form that chat templates read."""
+"""Messages as clients write them, checked and put in the one form that chat templates read."""
 
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,6 +18,7 @@ LIMITS = {
 }
 
 NAME_CHARACTER = r"[\w.:/-]"  # of a tool's name
+PICTURE_LEFT_OUT = "[The tool returned a picture. It was left out, because this model cannot see pictures.]"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients and templates each use one of them
@@ -27,7 +27,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients an
 def check_messages(messages: object) -> list[dict[str, Any]]:
     """Copies in which content is text or text parts, and a call's arguments are an object, or text if cut off."""
     checked = []
-    for index, message in enumerate(_listed("messages", messages)):
+    for index, message in enumerate(listed("messages", messages)):
         try:
             checked.append(_message(message))
         except RequestError as error:
@@ -35,28 +35,7 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
     return checked
 
 
-def check_tools(tools: object) -> list[dict[str, Any]] | None:
-    if not tools:
-        return None
-    checked, names = _listed("tools", tools), set()
-    for index, tool in enumerate(checked):
-        function = _function(tool)
-        if function is None or not re.fullmatch(NAME_CHARACTER + "{1,128}", function["name"]):
-            raise RequestError(
-                "tools",
-                f'tool {index} must be {{"type": "function", "function": {{"name": ...}}}}, '
-                "with a name of 1 to 128 letters, digits and _-.:/.",
-            )
-        if function["name"] in names:
-            raise RequestError("tools", f"two tools are named {function['name']}.")
-        if not isinstance(function.get("parameters", {}), Mapping):
-            raise RequestError("tools", f"the parameters of {function['name']} must be a JSON Schema object.")
-        names.add(function["name"])
-        checked[index] = {**tool, "function": function}
-    return checked
-
-
-def _listed(name: str, items: object) -> list[Any]:
+def listed(name: str, items: object) -> list[Any]:
     if not isinstance(items, list | tuple) or not items:
         raise RequestError(name, "must be a list with at least one entry.")
     if len(items) > LIMITS[name]:
@@ -68,7 +47,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _function(holder: object) -> dict[str, Any] | None:
+def function_of(holder: object) -> dict[str, Any] | None:
     """The named function of a tool or of a call, if it has one."""
     if isinstance(holder, Mapping) and holder.get("type") in ("function", None):
         function = holder.get("function")
@@ -87,7 +66,9 @@ def _message(given: object) -> dict[str, Any]:
     role = message["role"] = "tool" if message["role"] == "function" else message["role"]
     older = message.pop("function_call", None)
     content = message.get("content", message.get("refusal", "") if role in ("assistant", "tool") else None)
-    message["content"] = (list(map(_part, content)) or "") if isinstance(content, list | tuple) else content
+    if isinstance(content, list | tuple):
+        content = [_part(part, role) for part in content] or ""
+    message["content"] = content
     if not isinstance(message["content"], str | list):
         raise RequestError(None, "content must be text, or a list of text parts.")
     if calls := message.pop("tool_calls", None) or (older and [{"function": older}]):
@@ -111,8 +92,11 @@ def texts_of(message: Mapping[str, Any]) -> list[str]:
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 
-def _part(part: object) -> dict[str, str]:
+def _part(part: object, role: str) -> dict[str, str]:
     kind = part.get("type") if isinstance(part, Mapping) else None
+    if role == "tool" and kind == "image_url":
+        # An agent sends a result again in every turn, so a refusal would end its whole conversation.
+        return {"type": "text", "text": PICTURE_LEFT_OUT}
     if isinstance(kind, str) and kind not in ("text", "refusal"):
         raise RequestError(None, f"a content part of type {kind!r:.40} is not supported; this server reads only text.")
     if not isinstance(part, Mapping) or not isinstance(kind, str) or not isinstance(text := part.get(kind), str):
@@ -124,7 +108,7 @@ def _call(call: Any) -> dict[str, Any]:
     match call:
         case {"type": "custom", "custom": {"name": name, "input": text}}:
             call = {"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}}
-    if (function := _function(call)) is None:
+    if (function := function_of(call)) is None:
         raise RequestError(
             None, 'a tool call must be {"type": "function", "function": {"name": ..., "arguments": ...}}.'
         )

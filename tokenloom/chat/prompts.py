@@ -7,9 +7,11 @@ from functools import partial
 from tokenloom.chat import history
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.formats import CallFormat
-from tokenloom.chat.messages import check_messages, check_tools, texts_of
+from tokenloom.chat.messages import check_messages, texts_of
+from tokenloom.chat.results import pair_results
 from tokenloom.chat.template import Template, time_limit
 from tokenloom.chat.tokenizing import PromptTokenizer, map_text
+from tokenloom.chat.tools import check_tools
 from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
 
@@ -46,6 +48,7 @@ class Prompts:
     def _write(self, conversation: Conversation, calls: CallFormat, limit: float, salt: str | None) -> Prompt:
         template, vocabulary = self._template, self._vocabulary
         messages, tools = check_messages(conversation.messages), check_tools(conversation.tools)
+        messages = pair_results(messages, last_may_wait=not conversation.opens_a_turn)
         # The assistant's own text is left out of this count, since templates drop old reasoning from it.
         given = "".join(text for message in messages if message["role"] != "assistant" for text in texts_of(message))
         given.encode()

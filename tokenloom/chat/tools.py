@@ -1,11 +1,13 @@
 """What `tools` and `tool_choice` ask for."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.chat.conversation import Conversation
-from tokenloom.chat.messages import check_tools
+from tokenloom.chat.messages import NAME_CHARACTER, function_of, listed
 from tokenloom.errors import RequestError
 
 _MAY_ADD_PROPERTIES = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
@@ -67,6 +69,27 @@ class ToolUse:
         return cls(mode, tools, conversation.parallel_tool_calls is not False and mode != "named")
 
 
+def check_tools(tools: object) -> list[dict[str, Any]] | None:
+    if not tools:
+        return None
+    checked, names = listed("tools", tools), set()
+    for index, tool in enumerate(checked):
+        function = function_of(tool)
+        if function is None or not re.fullmatch(NAME_CHARACTER + "{1,128}", function["name"]):
+            raise RequestError(
+                "tools",
+                f'tool {index} must be {{"type": "function", "function": {{"name": ...}}}}, '
+                "with a name of 1 to 128 letters, digits and _-.:/.",
+            )
+        if function["name"] in names:
+            raise RequestError("tools", f"two tools are named {function['name']}.")
+        if not isinstance(function.get("parameters", {}), Mapping):
+            raise RequestError("tools", f"the parameters of {function['name']} must be a JSON Schema object.")
+        names.add(function["name"])
+        checked[index] = {**tool, "function": function}
+    return checked
+
+
 def _chosen(functions: dict[str, Any], references: list[Any]) -> dict[str, Any]:
     chosen = {}
     for reference in references:
@@ -85,8 +108,8 @@ def _schema(function: dict[str, Any], forced: bool) -> str:
     if "object" not in (kinds if isinstance(kinds, list) else [kinds]) and (forced or function.get("strict")):
         raise RequestError("tools", f"the parameters of {function['name']} must have the type object.")
     match {"required": []} | schema:
-        case {"properties": dict(listed), "required": [*needed]} if not schema.keys() & _MAY_ADD_PROPERTIES:
-            schema["additionalProperties"] = not all(isinstance(name, str) and name in listed for name in needed)
+        case {"properties": dict(declared), "required": [*needed]} if not schema.keys() & _MAY_ADD_PROPERTIES:
+            schema["additionalProperties"] = not all(isinstance(name, str) and name in declared for name in needed)
     try:
         return json.dumps(schema | {"type": "object"}, ensure_ascii=False, allow_nan=False).encode().decode()
     except (TypeError, ValueError) as error:

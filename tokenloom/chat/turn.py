@@ -70,14 +70,16 @@ class Chat:
         name = self._detected.format.name
         return None if name == "plain" and not self._override else name
 
-    def encode(self, conversation: Conversation) -> list[int]:
-        """The prompt for the assistant's next turn. A special token's text in the conversation is plain text."""
-        return self._prompt(conversation, None).tokens
+    def encode(
+        self, conversation: Conversation, json_schema: Any = None, cache_scope: str = "", limit: float = math.inf
+    ) -> list[int]:
+        """The prompt that `prepare` would write. One that is far over `limit` tokens is refused."""
+        return self._prompt(conversation, cache_scope, limit).tokens
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
         use, request = ToolUse.of(conversation), Request(prompt="", **fields)
-        prompt = self._prompt(conversation, request.cache_scope)
+        prompt = self._prompt(conversation, request.cache_scope, self._context)
         request = replace(request, prompt=prompt.tokens)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
@@ -105,12 +107,12 @@ class Chat:
             f"Use required or name a tool, or start the server with {flag}.",
         )
 
-    def _prompt(self, conversation: Conversation, salt: str | None) -> Prompt:
+    def _prompt(self, conversation: Conversation, cache_scope: str, limit: float) -> Prompt:
         if self.template is None:
             raise RequestError(
                 "messages", "this model has no chat template. Give one with --chat-template FILE, or send a prompt."
             )
-        return self._prompts.write(conversation, self._detected.format.calls or HERMES, self._context, salt)
+        return self._prompts.write(conversation, self._detected.format.calls or HERMES, limit, cache_scope)
 
     def _fits(
         self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat

@@ -116,6 +116,8 @@ def _add_item(history: History, item: Json, path: Path) -> None:
         # A conversation that began elsewhere may hold the work of hosted tools, which reads as that of any other tool.
         case str(kind), _ if kind.endswith("_call"):
             history.call(item.get("call_id", item.get("id")), kind.removesuffix("_call"), _payload(item))
+            if "call_id" not in item:  # the host ran it, so no item follows with its result
+                history.result(item.get("id"), [str(item.get("status") or "completed")])
         case str(kind), _ if kind.endswith("_call_output"):
             history.result(item.get("call_id", item.get("id")), [json.dumps(_payload(item), ensure_ascii=False)])
         case kind, _:
