@@ -24,10 +24,12 @@ class Key:
     """One key's account. Only the event loop touches it.
 
     `label` says where the key was given, as in "file:3". /metrics is open, and a digest gives a weak key away.
+    `tenant` scopes what its requests leave in caches. A label has no NUL, so no `cache_salt` can spell another's scope.
     """
 
     def __init__(self, label: str, config: ServerConfig) -> None:
         self.label = label
+        self.tenant = "" if config.share_prefix_cache else label
         self.open = self.requests = self.rate_limited = self.prompt_tokens = self.generation_tokens = 0
         self._max_requests, self._tokens_per_minute = config.key_max_requests, config.key_tokens_per_minute
         self._used: Counter[int] = Counter()  # tokens, by the second in which they were used

@@ -80,6 +80,12 @@ class Service:
     def model_name(self) -> str:
         return self.config.served_model_name or self.runtime.config.model
 
+    @property
+    def tenant(self) -> str:
+        """The current request's `Request.tenant`."""
+        key = current_ticket.get().key
+        return key.tenant if key else ""
+
     def adapter_for(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the model itself."""
         if model in self.runtime.intake.adapters:
