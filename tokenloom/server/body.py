@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -36,12 +37,13 @@ async def read_body(request: Request, config: ServerConfig) -> bytes:
     return bytes(body)
 
 
-def parse_body(body: bytes, model: type[Model]) -> Model:
+def parse_body(body: bytes, model: type[Model], ignored: Collection[str] = ()) -> Model:
+    """`ignored` names unknown fields to pass over."""
     value = check_json(body) if body else None
     if not isinstance(value, dict):
         raise error_at((), "must be an object.")
     try:
-        return model.model_validate(value)
+        return model.model_validate(value, context=ignored)
     except ValidationError as error:
         raise explain(error.errors(include_url=False), value) from None
 

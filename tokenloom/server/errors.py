@@ -12,7 +12,10 @@ from tokenloom.server.events import DONE, Json, event
 
 Path = tuple[str | int, ...]
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+PASS_OVER = "An operator can have it passed over, with --ignore-field."
+UNKNOWN_FIELD = f"is not a field of this route. {PASS_OVER}"
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # Left to themselves, OpenAI's and Anthropic's SDKs ask twice more after a 408, and wait out the deadline each time.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"X-Should-Retry": "false"}, 503: {"Retry-After": "1"}}
 _EXPECTED = {
@@ -116,7 +119,7 @@ def _problem(failure: Any) -> str:
         case "missing":
             return "is required."
         case "extra_forbidden":
-            return "is not a field of this route."
+            return UNKNOWN_FIELD
         case "union_tag_invalid":
             return f"{context['discriminator']} must be one of {context['expected_tags']}, not {context['tag']!r:.40}."
         case "union_tag_not_found":

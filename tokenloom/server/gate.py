@@ -114,7 +114,7 @@ class _Exchange:
             async with asyncio.timeout(None) as presence:
                 watcher = asyncio.create_task(self._watch(presence))
                 try:
-                    parse = partial(parse_body, data, endpoint.body)
+                    parse = partial(parse_body, data, endpoint.body, service.config.ignore_field)
                     body = await service.offload(parse) if len(data) > _SMALL_BODY else parse()
                     answer = await endpoint.answer(body, service)
                     response = answer if isinstance(answer, Response) else json_response(answer)
