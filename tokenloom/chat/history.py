@@ -48,6 +48,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     # In the order in which they are applied, which is also from the mildest to the harshest.
     changes: list[Change] = [
         _parts_as_text,
+        _names_in_text,
         _short_ids,
         _cut_off_arguments_as_object,
         _one_call_a_message,
@@ -85,11 +86,13 @@ def _outline(messages: Messages) -> tuple[Messages, set[str]]:
         return call | {"function": {"name": stand_in("name"), "arguments": arguments}}
 
     outline = []
-    for message in messages:
+    for message, name in zip(messages, _speakers(messages), strict=True):
         # Some templates leave out, on purpose, what the assistant said beside a call.
         texts = [stand_in(text, needed="tool_calls" not in message) for text in texts_of(message)]
         parts = [{"type": "text", "text": text, "leak": _LEAK} for text in texts]
         outline.append(message | {"content": parts if isinstance(message["content"], list) else texts[0]})
+        if name:
+            outline[-1]["name"] = stand_in(name)
         if "tool_calls" in message:
             outline[-1]["tool_calls"] = list(map(outlined_call, message["tool_calls"]))
     return outline, wanted
@@ -101,6 +104,25 @@ def _text(message: dict[str, Any]) -> str:
 
 def _parts_as_text(messages: Messages) -> Messages:
     return [message | {"content": _text(message)} for message in messages]
+
+
+def _speakers(messages: Messages) -> list[str]:
+    """The name that the model must see with each message, if any.
+
+    A result's name is its call's. A lone assistant is the model itself, which would copy the name into its answer.
+    """
+    assistants = {message.get("name") for message in messages if message["role"] == "assistant"} - {None}
+    unnamed = ("tool",) if len(assistants) > 1 else ("tool", "assistant")
+    return [m.get("name", "") if m["role"] not in (*unnamed, m.get("name")) and m["content"] else "" for m in messages]
+
+
+def _names_in_text(messages: Messages) -> Messages:
+    def changed(message: dict[str, Any], name: str) -> dict[str, Any]:
+        return {key: value for key, value in message.items() if key != "name"} | {
+            "content": f"{name}: {_text(message)}"
+        }
+
+    return [changed(m, name) if name else m for m, name in zip(messages, _speakers(messages), strict=True)]
 
 
 def _text_as_parts(messages: Messages) -> Messages:

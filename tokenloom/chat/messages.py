@@ -26,12 +26,14 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients an
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
     """Copies in which content is text or text parts, and a call's arguments are an object, or text if cut off."""
-    checked = []
-    for index, message in enumerate(listed("messages", messages)):
+    checked, given = [], listed("messages", messages)
+    for index, message in enumerate(given):
         try:
             checked.append(_message(message))
         except RequestError as error:
             raise RequestError("messages", f"in message {index}, {error}") from None
+    if checked[-1]["role"] == "user" and given[-1]["content"] in ([], ()):
+        raise RequestError("messages", f"in message {len(checked) - 1}, content is an empty list, so nothing is asked.")
     return checked
 
 
@@ -65,7 +67,12 @@ def _message(given: object) -> dict[str, Any]:
     # The role function and function_call are OpenAI's older forms of a tool's result and of a call.
     role = message["role"] = "tool" if message["role"] == "function" else message["role"]
     older = message.pop("function_call", None)
-    content = message.get("content", message.get("refusal", "") if role in ("assistant", "tool") else None)
+    if not isinstance(message.get("name", ""), str):
+        raise RequestError(None, "name must be text.")
+    content = message.get("content", "" if role in ("assistant", "tool") else None)
+    if role == "assistant" and (refusal := message.pop("refusal", None)):
+        said = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+        content = [*said, {"type": "text", "text": refusal}] if content else refusal
     if isinstance(content, list | tuple):
         content = [_part(part, role) for part in content] or ""
     message["content"] = content
