@@ -4,8 +4,10 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Self
+
+from tokenloom.long_text import WINDOW, Encoder, token_runs
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SLICE = 16_384  # characters that are tokenized at a time, to find out whether a long text can fit
@@ -46,16 +48,33 @@ class Vocabulary:
         plain, marked = self.encode("a", start=False), tokenizer.encode("a")
         self.start_tokens: list[int] = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
-    def encode(self, text: str, *, start: bool = True, limit: float = math.inf) -> list[int]:
+    def encode(
+        self, text: str, *, start: bool = True, limit: float = math.inf, encoder: Encoder | None = None
+    ) -> list[int]:
         """Tokenize a raw prompt, with the tokenizer's start token once if it has one.
 
-        A text that is far over `limit` tokens raises TooManyTokens. One that is just over is returned.
+        A text that is far over `limit` tokens raises TooManyTokens, at a cost that depends on the limit and not on the
+        length of the text. One that is just over is returned.
         """
-        self.refuse_far_over(limit, text)
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if not encoder and len(text) > limit * self.longest:
+            raise TooManyTokens(-(-len(text) // self.longest))
+        tokens: list[int] = []
+        for run in self.runs(text, encoder):
+            if len(tokens) > limit:
+                raise TooManyTokens(len(tokens) + len(run))
+            tokens += run
         if start and tokens[: len(self.start_tokens)] != self.start_tokens:
             return self.start_tokens + tokens
         return tokens
+
+    def runs(self, text: str, encoder: Encoder | None = None) -> Iterator[list[int]]:
+        """The text's ids with no start token, a run at a time. `encoder` stands in for the model's own tokenizer."""
+        if encoder or (len(text) > WINDOW and hasattr(self.tokenizer, "backend_tokenizer")):
+            return token_runs(encoder or self._encoding, text)
+        return iter([self.tokenizer.encode(text, add_special_tokens=False, verbose=False)])
+
+    def _encoding(self, text: str) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
 
     def refuse_far_over(self, limit: float, text: str, encode: Callable[[str], Sized] | None = None) -> None:
         """Raise TooManyTokens, at a cost that depends on the limit and not on the length of the text."""
