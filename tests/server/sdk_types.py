@@ -37,11 +37,13 @@ def fields_of(declared, path="", parents=()):
 class _Verdict:
     """`given` is laid over the test's own body, and the two together must hold the field.
 
-    That body is compared with one in which the field is `other`, or is left out.
+    That body is compared with one in which the field is `other`, or is left out. With `inside`, the verdict stands
+    for all that is inside the field too.
     """
 
     given: dict = field(default_factory=dict)
     other: Any = LEFT_OUT
+    inside: bool = False
 
 
 class Honoured(_Verdict):
@@ -58,15 +60,20 @@ class Refused:
 
     given: dict
     naming: str | None = None
+    inside = True
 
 
-def check_all_judged(declared, verdicts):
-    """Each field has a verdict, is inside a refused one, or only holds others. Each verdict is for a field."""
+def check_all_judged(declared, verdicts, same=None):
+    """Each field has a verdict, is inside one that stands for it, or only holds others. Each verdict is for a field.
+
+    `same` maps patterns to replacements, which turn a path into another that the same code reads.
+    """
     fields = fields_of(declared)
-    refused = [path for path, verdict in verdicts.items() if isinstance(verdict, Refused)]
+    for pattern, replacement in (same or {}).items():
+        fields = {re.sub(pattern, replacement, path) for path in fields}
+    covered = tuple(path + step for path, verdict in verdicts.items() if verdict.inside for step in ".[")
     holders = {path[: step.start()] for path in fields for step in re.finditer(r"[.\[]", path)}
-    unjudged = fields - verdicts.keys() - holders
-    unjudged = {path for path in unjudged if not any(path.startswith((f"{r}.", f"{r}[")) for r in refused)}
+    unjudged = {path for path in fields - verdicts.keys() - holders if not path.startswith(covered)}
     assert not unjudged, f"The SDK has fields that nobody has judged: {sorted(unjudged)}"
     assert not verdicts.keys() - fields, f"The SDK has no such fields: {sorted(verdicts.keys() - fields)}"
 

@@ -10,7 +10,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from tests.commands import wait_for
-from tests.server.sdk import HI, MODEL, events, post, refusal, serving_sdk
+from tests.server.sdk import HI, MODEL, events, post, refusal, serving_sdk, writing
 from tests.tiny import END, byte_tokenizer
 from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody
 
@@ -109,11 +109,45 @@ def test_empty_text_starts_from_the_start_token(served):
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
-def test_a_budget_past_the_context_is_refused_with_both_numbers(served, name):
-    body = {"messages": [{"role": "user", "content": "a" * 1002}], "ignore_eos": True}
-    param, message = refusal(served, body | {name: 50})
-    assert param == name and "1,020" in message and "1,024" in message
-    assert post(served, body | {name: 4}).json()["usage"]["total_tokens"] == 1024
+def test_the_context_ends_a_chat_whose_budget_is_past_it(served, name):
+    body = {"messages": [{"role": "user", "content": "a" * 1002}], "ignore_eos": True, name: 32000}
+    answer = post(served, body).json()
+    assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (1024, "length")
+    full = post(served, body | {"messages": [{"role": "user", "content": "a" * 1006}]}).json()["error"]
+    assert (full["param"], full["code"]) == ("messages", "context_length_exceeded")
+
+
+def test_a_completion_s_budget_past_the_context_is_refused_with_both_numbers(served):
+    param, message = refusal(served, {"prompt": "a" * 1020, "max_tokens": 50})
+    assert param == "max_tokens" and "1,020" in message and "1,024" in message
+
+
+def test_a_conversation_past_the_context_is_counted(served):
+    def count(text):
+        return served.client.post("/tokenize", json={"messages": [{"role": "user", "content": text}]}).json()["count"]
+
+    assert count("a" * 100_000) == count("a") + 99_999
+
+
+def weather(*results):
+    calls = [{"id": city[0], "function": {"name": "weather", "arguments": {"in": city}}} for city in ("paris", "cairo")]
+    answers = [{"role": "tool", "tool_call_id": call_id, "content": content} for call_id, content in results]
+    return {"messages": [*HI, {"role": "assistant", "tool_calls": calls}, *answers]}
+
+
+def test_results_are_paired_by_id_or_refused_in_openai_s_words(served):
+    with writing(served, "") as prompts:
+        text(served, weather(("c", "hot"), ("p", "cold")))
+    assert re.search("paris.*cairo.*cold.*hot", prompts[0], re.DOTALL)
+    assert refusal(served, weather(("c", "hot")))[1].endswith("tool_call_ids did not have response messages: p")
+    assert "'tool_call_id' of 'x' not found in 'tool_calls'" in refusal(served, weather(("c", "hot"), ("x", "?")))[1]
+
+
+def test_the_model_is_told_of_a_picture_in_a_result(served):
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    with writing(served, "") as prompts:
+        text(served, weather(("p", picture), ("c", "hot")))
+    assert "picture" in prompts[0] and "AAAA" not in prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +197,7 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"structured_outputs": {"json": "null"}}, "JSON object"),
         ({"stop_token_ids": [5], "response_format": {"type": "json_object"}}, "combined with response_format"),
         ({"stop_token_ids": [999]}, "999"),
-        ({"max_tokens": -1}, "from 0"),
+        ({"max_tokens": -3}, "from 0"),
         ({"n": 0}, "1"),
         ({"n": 129}, "128"),
         ({"best_of": 2}, "equals n"),
@@ -190,6 +224,7 @@ def test_what_cannot_be_honoured_is_refused_by_the_caller_s_name_for_it(served, 
         ({"logprobs": 21, "prompt": "a"}, "20"),
         ({"messages": [{"role": "user", "content": "a" * 1100}]}, "1,024"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"messages": [*HI, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": []}]}, "empty"),
         ({"top_logprobs": 2, "messages": HI}, "logprobs: true"),
         ({"top_logprobs": 21, "logprobs": True, "messages": HI}, "20"),
         ({"max_tokens": 2, "max_completion_tokens": 3, "messages": HI}, "differs"),

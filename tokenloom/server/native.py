@@ -17,7 +17,7 @@ router = APIRouter()
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
     service.runtime.require("generate")
-    request = body.to_request()
+    request = body.to_request(service.tenant)
     job = await service.start(1, lambda: [request], body.timeout, plain=True)
     if body.stream:
         return EventResponse(job, lambda _, output: event(output.as_json()), lambda: DONE)

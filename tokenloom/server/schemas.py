@@ -1,9 +1,10 @@
 """The bodies of the native routes. Types are checked here, and ranges by the engine's Request."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationInfo, create_model, model_validator
 from pydantic_core import CoreSchema
 
 from tokenloom.engine.output import Timing, Usage
@@ -14,6 +15,15 @@ from tokenloom.sampling.params import SamplingParams
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pass_over(cls, given: Any, info: ValidationInfo) -> Any:
+        """The context holds the names given to --ignore-field. A field that we declare is never passed over."""
+        if not isinstance(given, dict) or given.keys().isdisjoint(info.context or ()):
+            return given
+        ignored = set(info.context or ()) - {field.alias or name for name, field in cls.model_fields.items()}
+        return {name: value for name, value in given.items() if name not in ignored}
 
     @model_validator(mode="before")
     @classmethod
@@ -37,6 +47,19 @@ class Body(BaseModel):
             elif isinstance(node, list | tuple):
                 pending += node
         return schema
+
+    def either(self, *synonyms: str) -> tuple[Any, str]:
+        """The value that was given under any of these names, and that name."""
+        return agreed({name: getattr(self, name) for name in synonyms})
+
+
+def agreed(synonyms: Mapping[str, Any]) -> tuple[Any, str]:
+    """The one value among these that is not None, and its name. With no such value, None and the first name."""
+    given = [(value, name) for name, value in synonyms.items() if value is not None] or [(None, next(iter(synonyms)))]
+    for value, name in given:
+        if value != given[0][0]:
+            raise RequestError(given[0][1], f"differs from {name}; give one of the two.")
+    return given[0]
 
 
 if TYPE_CHECKING:  # a type checker cannot see the fields that create_model adds
@@ -106,8 +129,8 @@ class GenerateBody(SamplingBody):
     logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
     adapter: str | None = Field(None, description="The name of an adapter that was given to --lora.")
 
-    def to_request(self) -> Request:
-        return Request(**self._given(_REQUEST_FIELDS) | self.request_fields())
+    def to_request(self, tenant: str) -> Request:
+        return Request(**self._given(_REQUEST_FIELDS) | self.request_fields(), tenant=tenant)
 
 
 class GenerateAnswer(BaseModel):

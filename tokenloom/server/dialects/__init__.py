@@ -7,6 +7,7 @@ from tokenloom.server.dialects.anthropic import routes as anthropic
 from tokenloom.server.dialects.anthropic.answers import AnthropicErrors
 from tokenloom.server.dialects.openai import routes as openai
 from tokenloom.server.dialects.openai import tokenizer
+from tokenloom.server.dialects.openai.answers import ChatErrors
 from tokenloom.server.dialects.responses import routes as responses
 from tokenloom.server.dialects.responses.answers import ResponsesErrors
 from tokenloom.server.errors import ErrorFormat
@@ -18,4 +19,6 @@ def error_format(path: str, headers: Mapping[str, str], request_id: str | None =
     """The errors that this request's client expects. Anthropic's SDKs also call /v1/models, and say who they are."""
     if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in headers):
         return AnthropicErrors(request_id)
+    if path == "/v1/chat/completions":
+        return ChatErrors(request_id)
     return ResponsesErrors(request_id) if path.startswith("/v1/responses") else ErrorFormat(request_id)

@@ -14,6 +14,8 @@ from tokenloom.engine.output import Finish
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.dialects import peers
+from tokenloom.server.errors import PASS_OVER, UNKNOWN_FIELD
 from tokenloom.server.events import Json
 from tokenloom.server.job import Job
 from tokenloom.server.schemas import SamplingBody
@@ -31,14 +33,22 @@ class DialectBody(SamplingBody):
     UNSUPPORTED: ClassVar[dict[str, Any]] = {}  # each with the value at which it asks for nothing
 
     model: str | None = Field(None, description="The served model's name, or an adapter's.")
+    repeat_penalty: float | None = Field(None, description="llama.cpp's and Ollama's name for repetition_penalty.")
+    samplers: str | list[str] | None = Field(None, description="llama.cpp's. A filter that is not listed is off.")
 
     def check_extras(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if name in self.UNSUPPORTED:
-                if value is not None and value != self.UNSUPPORTED[name]:
-                    raise RequestError(name, "is not supported by this server; leave it out.")
-            elif name not in self.IGNORED:
-                raise RequestError(name[:80], "is not a field of this route.")
+            if name in self.UNSUPPORTED or name in peers.UNSUPPORTED:
+                if value is not None and not self.asks_for_nothing(name, value):
+                    raise RequestError(name, f"is not supported by this server; leave it out. {PASS_OVER}")
+            elif name not in self.IGNORED and name not in peers.HINTS:
+                raise RequestError(name[:80], UNKNOWN_FIELD)
+
+    def asks_for_nothing(self, name: str, value: Any) -> bool:
+        """Whether a feature that we lack would leave this request's answer as it is."""
+        if name == "repeat_last_n" and self.either("repetition_penalty", "repeat_penalty")[0] in (None, 1):
+            return True
+        return value in ([self.UNSUPPORTED[name]] if name in self.UNSUPPORTED else peers.UNSUPPORTED[name])
 
     def constraints(self) -> dict[str, Constraint]:
         """Those that the body asks for, by the field that does."""
@@ -56,10 +66,17 @@ class Translation:
         self.body, self.service, self.n = body, service, n
         self.model = adapter or service.model_name
         self.fields: dict[str, Any] = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
-        self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None}
+        self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None, "tenant": service.tenant}
         self.names = dict(names or {})
         self._may_shrink = False
-        self._constrain(body.constraints())
+        self.set("repetition_penalty", *body.either("repetition_penalty", "repeat_penalty"))
+        if body.samplers is not None:
+            off = peers.sampler_fields(body.samplers)
+            self.fields |= off | ({"temperature": 0} if body.temperature == 0 else {})
+        if self.fields.get("seed") == -1:  # llama.cpp's and vLLM's way to leave it out
+            del self.fields["seed"]
+        for name, constraint in checked(body.constraints()).items():
+            self.set(constraint.kind, constraint.value, name)
 
     def set(self, field: str, value: Any, name: str) -> None:
         """Fill the Request's `field` on behalf of the body's field `name`."""
@@ -69,21 +86,6 @@ class Translation:
         """End the answer after so many tokens or where the context does, whichever is sooner."""
         self.set("max_length", tokens, name)
         self._may_shrink = True
-
-    def _constrain(self, constraints: dict[str, Constraint]) -> None:
-        if len(constraints) > 1:
-            first, second, *_ = constraints
-            raise RequestError(second, "cannot be combined with ", FieldName(first), "; give at most one constraint.")
-        for name, constraint in constraints.items():
-            value = constraint.value
-            if constraint.kind == "json_schema" and isinstance(value, str):
-                try:
-                    value = json.loads(value)
-                except (ValueError, RecursionError):
-                    value = None
-                if value is None:
-                    raise RequestError(name, "the schema is text that does not hold a JSON object.")
-            self.set(constraint.kind, value, name)
 
     async def complete(self, prompts: list[Any]) -> Job:
         """Queue n answers to each prompt."""
@@ -105,20 +107,28 @@ class Translation:
 
         def make() -> list[Request]:
             turns.append(self.runtime.chat.prepare(conversation(), default_max_length=None, **self.fields))
-            request = turns[0].request
-            room = self.runtime.context - len(request.prompt)
-            if self._may_shrink and (request.max_length or 0) > room:
-                request = replace(request, max_length=room if room > 0 else None)
-            return [request]
+            return [self._within_context(turns[0].request)]
 
         return await self._start(1, make), turns[0]
 
     async def count(self, conversation: Callable[[], Conversation]) -> int:
         """The tokens of a conversation's prompt."""
+
+        def count() -> int:
+            request = Request(prompt="", **self.fields)
+            return len(self.runtime.chat.encode(conversation(), request.json_schema, request.cache_scope))
+
         try:
-            return await self.service.offload(lambda: len(self.runtime.chat.encode(conversation())))
+            return await self.service.offload(count)
         except RequestError as error:
             raise error.renamed(self.names) from None
+
+    def _within_context(self, request: Request) -> Request:
+        room = self.runtime.context - len(request.prompt)
+        if self._may_shrink and (request.max_length or 0) > room:
+            # With too little room the prompt is at fault, which the engine says if there is no limit to blame.
+            return replace(request, max_length=room if room >= (request.min_tokens or 1) else None)
+        return request
 
     async def _start(self, count: int, make: Callable[[], list[Request]], plain: bool = False) -> Job:
         """`make` gives a request for each of `count` prompts."""
@@ -141,6 +151,23 @@ class Translation:
             raise error.renamed(self.names) from None
         job.names = self.names
         return job
+
+
+def checked(constraints: dict[str, Constraint]) -> dict[str, Constraint]:
+    """A body's one constraint, if it has one, with a schema that came as text read."""
+    if len(constraints) > 1:
+        first, second, *_ = constraints
+        raise RequestError(second, "cannot be combined with ", FieldName(first), "; give at most one constraint.")
+    for name, constraint in constraints.items():
+        if constraint.kind == "json_schema" and isinstance(constraint.value, str):
+            try:
+                schema = json.loads(constraint.value)
+            except (ValueError, RecursionError):
+                schema = None
+            if schema is None:
+                raise RequestError(name, "the schema is text that does not hold a JSON object.")
+            return {name: Constraint("json_schema", schema)}
+    return constraints
 
 
 def finish_extras(finish: Finish) -> Json:

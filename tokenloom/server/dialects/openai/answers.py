@@ -7,15 +7,36 @@ from collections.abc import Sequence
 from fastapi import Response
 
 from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
+from tokenloom.chat.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Output
+from tokenloom.errors import TokenloomError
 from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.dialects.translation import finish_extras
+from tokenloom.server.errors import ErrorFormat
 from tokenloom.server.events import DONE, Json, encode, event
 from tokenloom.server.job import Job
 from tokenloom.server.responses import EventResponse, WholeResponse
 
 _GAP = secrets.token_hex(16)  # stands for the text, in a chunk that is written once and used for every token
+
+
+class ChatErrors(ErrorFormat):
+    def message(self, error: TokenloomError) -> str:
+        """Agents look for OpenAI's words, to know that they must mend their history."""
+        if isinstance(error, MissingResultError):
+            return (
+                f"{error} An assistant message with 'tool_calls' must be followed by tool messages responding to each "
+                "'tool_call_id'. The following tool_call_ids did not have response messages: "
+                f"{', '.join(error.call_ids):.400}"
+            )
+        if isinstance(error, UnknownCallError):
+            return (
+                f"{error} Invalid parameter: messages with role 'tool' must be a response to a preceding message with "
+                f"'tool_calls'. 'tool_call_id' of {error.call_ids[0]!r:.80} not found in 'tool_calls' of previous "
+                "message."
+            )
+        return super().message(error)
 
 
 class TextChoice:

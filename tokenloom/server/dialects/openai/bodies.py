@@ -9,13 +9,14 @@ from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.dialects.openai.formats import FormatFields
+from tokenloom.server.dialects.openai.formats import NamedSchema as NamedSchema
 from tokenloom.server.dialects.translation import DialectBody
-from tokenloom.server.schemas import Body
+from tokenloom.server.schemas import Body, agreed
 
-# Fields of OpenAI's and vLLM's that never change an answer.
-HINTS = frozenset({"user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "request_id"})
+# Fields of OpenAI's that never change an answer.
+HINTS = frozenset({"user", "metadata", "store", "safety_identifier", "service_tier", "prediction"})
 HINTS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-_OLDER = "vLLM's older spelling of a field of structured_outputs."
 
 
 class StreamOptions(Body):
@@ -24,86 +25,37 @@ class StreamOptions(Body):
     include_obfuscation: bool | None = Field(None, description="Has no effect.")
 
 
-class NamedSchema(Body):
-    name: str | None = None
-    description: str | None = None
-    definition: dict[str, Any] | bool | None = Field(None, alias="schema")
-    strict: bool | None = Field(None, description="The schema is always enforced.")
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema", "json", "regex"]
-    json_schema: NamedSchema | None = None
-    value: dict[str, Any] | str | None = Field(None, description="A schema or a regex, as huggingface_hub sends it.")
-
-    def constraint(self) -> Constraint | None:
-        if self.type == "json_schema":
-            if not self.json_schema or self.json_schema.definition is None or self.value is not None:
-                raise RequestError("response_format", "the type json_schema takes its schema in json_schema.schema.")
-            return Constraint("json_schema", self.json_schema.definition)
-        if self.json_schema or (self.type == "text" and self.value is not None):
-            raise RequestError("response_format", f"the type {self.type} takes no such schema; use json_schema.")
-        if self.type == "regex":
-            if self.value is None:
-                raise RequestError("response_format", "the type regex takes its pattern in value.")
-            return Constraint("regex", self.value)
-        return None if self.type == "text" else Constraint("json_schema", self.value or {"type": "object"})
-
-
-class StructuredOutputs(Body):
-    regex: str | None = None
-    json_schema: dict[str, Any] | str | bool | None = Field(None, alias="json")
-    json_object: bool | None = None
-    choice: list[str] | None = None
-    grammar: str | None = Field(None, description="In Lark.")
-    disable_any_whitespace: bool | None = None
-
-    def constraint(self) -> Constraint:
-        options = [
-            Constraint("regex", self.regex),
-            Constraint("json_schema", self.json_schema),
-            Constraint("json_schema", {"type": "object"} if self.json_object else None),
-            Constraint("choice", self.choice),
-            Constraint("grammar", self.grammar),
-        ]
-        given = [each for each in options if each.value is not None]
-        if len(given) != 1:
-            raise RequestError("structured_outputs", "takes exactly one of regex, json, json_object, choice, grammar.")
-        return given[0]
-
-
-class OpenAIBody(DialectBody):
+class OpenAIBody(FormatFields, DialectBody):
     """What completions and chat completions share."""
 
-    IGNORED = HINTS
+    model_config = ConfigDict(extra="allow")
+
+    IGNORED = HINTS | {"verbosity"}  # only OpenAI's own models are trained to read it
     UNSUPPORTED: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(["audio", "function_call", "moderation", "web_search_options"]),
-        **dict.fromkeys(["allowed_token_ids", "chat_template", "documents", "prompt_logprobs"]),
-        "truncate_prompt_tokens": None,
         "reasoning_effort": "none",
         "echo": False,
-        "use_beam_search": False,
         "suffix": "",
         "functions": [],
         "modalities": ["text"],
-        "verbosity": "medium",
-        "bad_words": [],
-        "length_penalty": 1,
     }
+    LIMIT_NAMES: ClassVar[tuple[str, ...]] = ("max_tokens", "n_predict", "num_predict")
 
-    max_tokens: int | None = Field(None, description="Most new tokens.")
+    max_tokens: int | None = Field(None, description="Most new tokens. -1 is what the context holds.")
+    n_predict: int | None = Field(None, description="llama.cpp's name for max_tokens.")
+    num_predict: int | None = Field(None, description="Ollama's name for max_tokens.")
     n: int | None = Field(None, ge=1, le=LIMITS["n"], description="Answers to each prompt. Answer i uses seed + i.")
     best_of: int | None = Field(None, description="Must equal n.")
     ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
     stop_token_ids: list[int] | None = Field(None, description="More end tokens.")
     return_token_ids: bool | None = Field(None, description="Add the ids of the prompt and of the new tokens.")
     stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: dict[str, Any] | str | None = Field(None, description=_OLDER)
-    guided_regex: str | None = Field(None, description=_OLDER)
-    guided_choice: list[str] | None = Field(None, description=_OLDER)
-    guided_grammar: str | None = Field(None, description=_OLDER)
+
+    @property
+    def limit(self) -> tuple[int | None, str]:
+        """The most new tokens, and the caller's name for that. llama.cpp and Ollama write no limit as -1 or -2."""
+        tokens, name = self.either(*self.LIMIT_NAMES)
+        return None if tokens in (-1, -2) else tokens, name
 
     @property
     def wants_compact_json(self) -> bool:
@@ -116,17 +68,11 @@ class OpenAIBody(DialectBody):
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of", "is not supported unless it equals n; leave it out.")
 
+    def asks_for_nothing(self, name: str, value: Any) -> bool:
+        return (name == "t_max_predict_ms" and self.limit[0] == 0) or super().asks_for_nothing(name, value)
+
     def constraints(self) -> dict[str, Constraint]:
-        given = {
-            "regex": Constraint("regex", self.regex),
-            "guided_json": Constraint("json_schema", self.guided_json),
-            "guided_regex": Constraint("regex", self.guided_regex),
-            "guided_choice": Constraint("choice", self.guided_choice),
-            "guided_grammar": Constraint("grammar", self.guided_grammar),
-            "response_format": self.response_format and self.response_format.constraint(),
-            "structured_outputs": self.structured_outputs and self.structured_outputs.constraint(),
-        }
-        return {name: each for name, each in given.items() if each and each.value is not None}
+        return super().constraints() | self.formats()
 
 
 class CompletionBody(OpenAIBody):
@@ -142,8 +88,19 @@ class CompletionBody(OpenAIBody):
         return list(self.prompt) if several else [self.prompt]
 
 
-class TurnFields(Body):
-    """What goes into a chat's prompt, beside its messages. `chat` checks the values, for Python's callers too."""
+class ReasoningOptions(Body):
+    effort: str | None = Field(None, description="As reasoning_effort.")
+    enabled: bool | None = Field(None, description="As enable_thinking.")
+    max_tokens: int | None = Field(None, description="As thinking_token_budget.")
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled"]
+    budget_tokens: int | None = Field(None, description="As thinking_token_budget.")
+
+
+class _ConversationFields(Body):
+    """Those of a Conversation. `chat` checks the values, for Python's callers too."""
 
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = Field(None, description="none, auto, required, or a tool by name.")
@@ -154,16 +111,55 @@ class TurnFields(Body):
     continue_final_message: bool | None = Field(None, description="Go on with the last message.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the template.")
     add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: to a prompt, not a chat.")
+    schema_in_prompt: bool | None = Field(None, description="Show the model the answer's schema. True if left out.")
+
+
+class TurnFields(_ConversationFields):
+    """What goes into a chat's prompt beside its messages, with other servers' names for the settings of reasoning."""
+
+    think: bool | str | None = Field(None, description="Ollama's: as enable_thinking, or as reasoning_effort.")
+    enable_thinking: bool | None = Field(None, description="false is a reasoning_effort of none.")
+    reasoning: ReasoningOptions | None = Field(None, description="Ollama's and OpenRouter's.")
+    thinking: Thinking | None = Field(None, description="DeepSeek's and GLM's.")
+    reasoning_budget_tokens: int | None = Field(None, description="llama.cpp's name for thinking_token_budget.")
+    thinking_budget_tokens: int | None = Field(None, description="llama.cpp's older name for it.")
 
     def conversation(self, messages: list[dict[str, Any]]) -> Conversation:
-        given = {name: value for name in TurnFields.model_fields if (value := getattr(self, name)) is not None}
-        return Conversation(messages=messages, **given)
+        given = {name: getattr(self, name) for name in _ConversationFields.model_fields}
+        (given["reasoning_effort"], effort), (given["thinking_token_budget"], budget) = self._effort(), self._budget()
+        try:
+            return Conversation(messages=messages, **{name: each for name, each in given.items() if each is not None})
+        except RequestError as error:
+            raise error.renamed({"reasoning_effort": effort, "thinking_token_budget": budget}) from None
+
+    def _effort(self) -> tuple[str | None, str]:
+        reasoning, think = self.reasoning or ReasoningOptions(), self.think
+        levels = {"reasoning_effort": self.reasoning_effort, "reasoning.effort": reasoning.effort}
+        effort, name = agreed(levels | {"think": think if isinstance(think, str) else None})
+        switches = {"enable_thinking": self.enable_thinking, "reasoning.enabled": reasoning.enabled}
+        switches["thinking"] = self.thinking.type == "enabled" if self.thinking else None
+        switches["think"] = think if isinstance(think, bool) else None
+        on, switch = agreed(switches)
+        if effort is None:
+            return None if on is None else "medium" if on else "none", switch
+        agreed({name: effort != "none", switch: on})
+        return effort, name
+
+    def _budget(self) -> tuple[int | None, str]:
+        budgets = {"reasoning_budget_tokens": self.reasoning_budget_tokens}
+        budgets["thinking_budget_tokens"] = self.thinking_budget_tokens
+        budgets["reasoning.max_tokens"] = self.reasoning.max_tokens if self.reasoning else None
+        budgets["thinking.budget_tokens"] = self.thinking.budget_tokens if self.thinking else None
+        limited = {name: tokens for name, tokens in budgets.items() if tokens != -1}
+        return agreed({"thinking_token_budget": self.thinking_token_budget} | limited)
 
 
 class ChatBody(TurnFields, OpenAIBody):
     model_config = ConfigDict(
         extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
     )
+
+    LIMIT_NAMES = (*OpenAIBody.LIMIT_NAMES, "max_completion_tokens")
 
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = Field(None, description="Most new tokens. Left out: what the context holds.")

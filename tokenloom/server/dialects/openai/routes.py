@@ -21,8 +21,10 @@ _STARTED = datetime.now(UTC)
 async def completions(body: CompletionBody, service: TheService) -> Response:
     """Continue one prompt or several."""
     translation, vocabulary = _translation(body, service), service.runtime.vocabulary
+    translation.set("max_length", *body.limit)
+    translation.fields["default_max_length"] = None if body.either(*body.LIMIT_NAMES)[0] else 16
     scored = body.logprobs is not None
-    translation.fields |= {"default_max_length": 16, "logprobs": scored, "top_logprobs": body.logprobs or 0}
+    translation.fields |= {"logprobs": scored, "top_logprobs": body.logprobs or 0}
     translation.fields["prompt_logprobs"] = scored and bool(body.echo)
     prompts, n = body.prompts, translation.n
     job = await translation.complete(prompts)
@@ -40,10 +42,7 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
 async def chat_completions(body: ChatBody, service: TheService) -> Response:
     """Write the assistant's next turn."""
     translation, runtime = _translation(body, service), service.runtime
-    if body.max_completion_tokens is not None:
-        if body.max_tokens not in (None, body.max_completion_tokens):
-            raise RequestError("max_tokens", "differs from max_completion_tokens; give one of the two.")
-        translation.set("max_length", body.max_completion_tokens, "max_completion_tokens")
+    translation.limit(*body.limit)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs: true.")
     translation.fields |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
@@ -75,7 +74,6 @@ async def model(name: str, service: TheService) -> dict[str, Any]:
 
 def _translation(body: OpenAIBody, service: Service) -> Translation:
     translation = Translation(body, service, body.n or 1)
-    translation.set("max_length", body.max_tokens, "max_tokens")
     if body.ignore_eos or body.stop_token_ids:
         own = () if body.ignore_eos else service.runtime.vocabulary.end_tokens
         translation.set("eos", [*own, *(body.stop_token_ids or ())], "stop_token_ids")

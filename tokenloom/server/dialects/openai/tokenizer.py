@@ -6,8 +6,11 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from tokenloom.chat.messages import LIMITS
+from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError
 from tokenloom.server.dialects.openai.bodies import TurnFields
+from tokenloom.server.dialects.openai.formats import FormatFields
+from tokenloom.server.dialects.translation import checked
 from tokenloom.server.responses import json_response
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService
@@ -15,10 +18,11 @@ from tokenloom.server.service import TheService
 router = APIRouter()
 
 
-class TokenizeBody(TurnFields):
+class TokenizeBody(TurnFields, FormatFields):
     model: str | None = None
     prompt: str | None = Field(None, max_length=LIMITS["characters"], description="May be longer than the context.")
     messages: list[dict[str, Any]] | None = Field(None, description="In place of prompt.")
+    cache_salt: str | None = Field(None, description="Requests share cached tokens only if their salts are equal.")
     return_token_strs: bool | None = Field(None, description="Add each token's name in the vocabulary.")
 
 
@@ -31,16 +35,18 @@ class DetokenizeBody(Body):
 async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     """The token ids of a prompt, or of a conversation in its chat template."""
     service.adapter_for(body.model)
-    runtime = service.runtime
+    runtime, tenant = service.runtime, service.tenant
     vocabulary = runtime.vocabulary
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("prompt", "give either prompt or messages.")
 
     def work() -> Response:
         if body.prompt is None:
-            tokens = runtime.chat.encode(body.conversation(body.messages or []))
+            schema = next((each.value for each in checked(body.formats()).values() if each.kind == "json_schema"), None)
+            scope = Request(prompt="", tenant=tenant, cache_salt=body.cache_salt).cache_scope
+            tokens = runtime.chat.encode(body.conversation(body.messages or []), schema, scope)
         else:
-            for name in TurnFields.model_fields:
+            for name in (*TurnFields.model_fields, *FormatFields.model_fields):
                 if getattr(body, name) and name != "add_special_tokens":
                     raise RequestError(name, "applies to messages, not to a prompt.")
             tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
