@@ -89,7 +89,7 @@ def test_a_message_that_cannot_fit_is_refused_before_it_is_tokenized(server):
 
 def raw(body):
     data = json.dumps(body)
-    return f"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+    return f"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])

@@ -79,7 +79,7 @@ def connect(server, data=b"", receive_buffer=None):
 def post(server, body, path="/generate", headers="", **options):
     """Send a request, and return its socket unread."""
     data = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
     return connect(server, (head + data).encode(), **options)
 
 

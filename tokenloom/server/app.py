@@ -13,6 +13,7 @@ from tokenloom.server.errors import translate
 from tokenloom.server.gate import Endpoint, Gate
 from tokenloom.server.schemas import ErrorAnswer
 from tokenloom.server.service import Service
+from tokenloom.server.sites import cors_origins
 
 
 class _App(FastAPI):
@@ -44,10 +45,10 @@ def create_app(service: Service) -> FastAPI:
             if isinstance(route, APIRoute) and route.methods == {"POST"}:
                 endpoints[route.path] = Endpoint(get_type_hints(route.endpoint)["body"], route.endpoint)
     app.add_middleware(Gate, service=service, endpoints=endpoints)
-    if origins := service.config.cors_origin:
+    if origins := cors_origins(service.config):
         app.add_middleware(  # outside the gate: a preflight has no key, and a page must be able to read its errors
             CORSMiddleware,
-            allow_origins=[origin.removesuffix("/").lower() for origin in origins],
+            allow_origins=sorted(origins),
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Request-Id", "Retry-After", "X-Should-Retry"],

@@ -99,12 +99,12 @@ async def translate(request: Request, error: Exception) -> JSONResponse:
 
 
 def explain(failures: Sequence[Any], body: Any) -> RequestError:
-    """A union fails once for each member. The member that got deepest is the one that the caller meant."""
+    """A union fails once for each member. The member that got furthest is the one that the caller meant."""
     # A misspelt field says more than the required one that it leaves missing.
     first = next((each for each in failures if each["type"] == "extra_forbidden"), failures[0])
     related = [each for each in failures if each["loc"][:1] == first["loc"][:1]]
     found = [(_locate(each, body), each) for each in related[:100]]
-    path = max((place for place, _ in found), key=len)
+    path = max((place for place, _ in found), key=lambda place: (len(place), [at for at in place if type(at) is int]))
     here = [each for place, each in found if place == path]
     for each in here:
         if each["type"] not in (*_EXPECTED, "literal_error"):

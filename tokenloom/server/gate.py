@@ -1,4 +1,4 @@
-"""What every request goes through: an id, the key, the body, one ending and one log line."""
+"""What every request goes through: an id, the key, the site, the body, one ending and one log line."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenloom.errors import RequestError, TokenloomError, UnavailableError
+from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.server.access import PROBES
 from tokenloom.server.body import parse_body, read_body
 from tokenloom.server.dialects import error_format
@@ -100,6 +100,7 @@ class _Exchange:
     async def _serve(self) -> None:
         ticket, service = self.ticket, self.service
         ticket.key = service.keys.check(self.path, self.headers)
+        service.sites.check(self.scope, self.headers)
         if self.scope["method"] != "POST" or not (endpoint := self.gate.endpoints.get(self.path)):
             await self.gate.app(self.scope, self._receive, self.send)
             return
@@ -107,9 +108,6 @@ class _Exchange:
             ticket.held.enter_context(ticket.key.request())
         data = await read_body(Request(self.scope, self._receive), service.config)
         ticket.body_bytes = len(data)
-        # A page on any site may post other types to any address, unasked. For JSON, the browser consults CORS first.
-        if "origin" in self.headers and not self.headers.get("content-type", "").lower().startswith("application/json"):
-            raise RequestError(None, "A web page must send 'Content-Type: application/json'.")
         try:
             async with asyncio.timeout(None) as presence:
                 watcher = asyncio.create_task(self._watch(presence))

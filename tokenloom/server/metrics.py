@@ -17,6 +17,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _REASONS = {
     400: "invalid_request",
     401: "unauthorized",
+    403: "unauthorized",
     404: "not_found",
     408: "timeout",
     413: "too_large",

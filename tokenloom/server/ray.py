@@ -36,7 +36,8 @@ from tokenloom.server.service import Service
 __all__ = ["app"]
 
 
-_SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers", "client")
+_SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+_SCOPE += ("client", "server")
 _PROMPT_FIELDS = ("prompt", "system", "instructions", "messages", "input", "content", "text")
 _ROUTED_CHARACTERS = 8192
 _SCRAPE_SECONDS = 4

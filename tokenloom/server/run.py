@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
 import socket
@@ -20,6 +19,7 @@ from tokenloom.errors import StartupError, UnavailableError
 from tokenloom.server.app import create_app
 from tokenloom.server.connection import Connection
 from tokenloom.server.service import Service
+from tokenloom.server.sites import is_loopback
 
 if TYPE_CHECKING:
     from tokenloom.runtime import Runtime
@@ -49,6 +49,11 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        self.service.sites.address = sockets[0].getsockname()[0]
+        await super().startup(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
@@ -126,7 +131,7 @@ def warm_up(runtime: "Runtime") -> None:
 
 
 def warn_if_exposed(address: str, service: Service) -> None:
-    if not service.keys and not ipaddress.ip_address(address).is_loopback:
+    if not service.keys and not is_loopback(address):
         logger.warning("Listening on %s with no --api-key: anyone who can reach the port can use the model.", address)
 
 

@@ -22,6 +22,7 @@ from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
 from tokenloom.server.lanes import Lanes
 from tokenloom.server.metrics import Metrics
+from tokenloom.server.sites import Sites
 from tokenloom.server.store import Store
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Service:
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
         self.keys = Keys(config)
+        self.sites = Sites(config, bool(self.keys))
         self.metrics = Metrics(self.keys)
         self.lanes = Lanes()
         self.store = Store()
