@@ -10,6 +10,7 @@ from unittest import mock
 import openai
 import pytest
 
+from tests.embeddings.tiny import save_embedder
 from tests.server.sdk import HI, MODEL, serving_sdk
 from tests.server.serving import serving
 from tests.server.watching import (
@@ -25,6 +26,7 @@ from tests.server.watching import (
     until,
     until_idle,
 )
+from tokenloom.engine.pooling import Pooler
 
 SHORT = {"prompt": "a", "max_length": 3, "eos": []}
 
@@ -62,6 +64,33 @@ def test_large_texts_are_tokenized_one_at_a_time_and_smaller_requests_pass_them(
         assert server.client.post("/v1/chat/completions", json=agent).status_code == 200
         assert len(begun) == 1
     assert [read(connection)[0] for connection in heavy] == [200] * 4
+
+
+@pytest.mark.parametrize(("size", "count"), [(11_000, 5), (20_000, 2), (140_000, 2)])
+def test_one_keys_bodies_do_not_hold_up_another_keys_of_the_same_size(tiny_llama, size, count):
+    with serving(tiny_llama, {"api_key": "ada,bob"}) as server:
+        with long_texts_held(server) as begun:
+            heavy = [post(server, {"prompt": "a" * size}, "/tokenize", "x-api-key: ada\r\n") for _ in range(count)]
+            until(lambda: begun and metrics(server)["key_requests_open:flag:1"] == count)
+            content = json.dumps({"prompt": "a", "regex": "b"}) + " " * size
+            assert server.client.post("/generate", content=content, headers={"x-api-key": "bob"}).json()["text"] == "b"
+            assert metrics(server)["key_requests_open:flag:1"] == count
+        assert [read(connection)[0] for connection in heavy] == [200] * count
+
+
+def test_a_large_answer_is_written_while_the_server_goes_on_answering(tmp_path):
+    begun, go, vector = threading.Event(), threading.Event(), Pooler.vector
+
+    def held(*arguments):
+        begun.set()
+        assert go.wait(20)
+        return vector(*arguments)
+
+    with serving(save_embedder(tmp_path, "bert")) as server, mock.patch.object(Pooler, "vector", held):
+        many = post(server, {"input": ["a"] * 600}, "/v1/embeddings")
+        assert begun.wait(30) and server.client.get("/health").status_code == 200
+        go.set()
+        assert len(json.loads(read(many)[1])["data"]) == 600
 
 
 def test_a_small_constraint_passes_four_slow_ones(server):

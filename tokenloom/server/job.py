@@ -6,13 +6,20 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tokenloom.engine.output import Finish, Output, join
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Admission
 from tokenloom.errors import RequestError, TokenloomError
 from tokenloom.server.access import Key
+from tokenloom.server.lanes import Lane
 from tokenloom.server.metrics import Metrics
+
+T = TypeVar("T")
+
+# Writing out more than this on the event loop would hold up other streams.
+_FEW_TOKENS, _FEW_SCORES, _FEW_VECTOR_VALUES = 2048, 256, 16_384
 
 
 class Job:
@@ -21,7 +28,7 @@ class Job:
     Each prompt has `n` answers in a row. `on_output`, if set, is called when there are new outputs to `take`.
     """
 
-    def __init__(self, sequences: list[Sequence], n: int, metrics: Metrics, key: Key | None) -> None:
+    def __init__(self, sequences: list[Sequence], n: int, metrics: Metrics, key: Key | None, lane: Lane) -> None:
         self.prompts = [sequence.tokens[: sequence.prompt_length] for sequence in sequences]
         self.prompt_tokens = sum(map(len, self.prompts[::n]))
         self.generated = 0
@@ -30,7 +37,7 @@ class Job:
         self.error: BaseException | None = None
         self.over = False
         self.on_output: Callable[[], None] | None = None
-        self._metrics, self._key = metrics, key
+        self._metrics, self._key, self._lane = metrics, key, lane
         self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._arrived = sequences[0].arrived
         self._latest = [0.0] * len(sequences)  # when each answer last grew
@@ -78,15 +85,26 @@ class Job:
         await self._awake.wait()
         self._awake.clear()
 
-    async def answers(self) -> list[Output]:
+    async def render(self, write: Callable[[list[Output]], T]) -> T:
+        """What `write` makes of the finished answers, off the event loop if they are large."""
         while not self.over:
             await self.wait()
         if self.error:
             raise self.error
-        parts: list[list[Output]] = [[] for _ in self.prompts]
-        for index, output in self.take():
-            parts[index].append(output)
-        return [join(outputs) for outputs in parts]
+        outputs = self.take()
+
+        def work() -> T:
+            parts: list[list[Output]] = [[] for _ in self.prompts]
+            for index, output in outputs:
+                parts[index].append(output)
+            return write([join(each) for each in parts])
+
+        large = (
+            self.generated > _FEW_TOKENS
+            or sum(len(each.scores or ()) + len(each.prompt_scores or ()) for _, each in outputs) > _FEW_SCORES
+            or sum(each.vector.size for _, each in outputs if each.vector is not None) > _FEW_VECTOR_VALUES
+        )
+        return await self._lane.run(self._key, work) if large else work()
 
 
 @dataclass

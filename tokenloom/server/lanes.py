@@ -1,7 +1,7 @@
 """The threads that parse, render, tokenize and compile, away from the event loop and the worker.
 
 That work grows with a request's size, so requests are sorted into lanes by the size of their body, and a small one
-never waits behind a large one. The largest take turns on one thread, which also bounds their memory.
+never waits behind a large one. The largest take turns, which also bounds their memory. Keys share each lane fairly.
 """
 
 import asyncio
@@ -10,11 +10,14 @@ import sys
 import threading
 import time
 from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tokenloom.errors import UnavailableError
+from tokenloom.server.access import Key
 
 T = TypeVar("T")
 
@@ -24,23 +27,76 @@ _BULK_REST = 3  # times the processor time of its last piece of work
 _LONGEST_REST = 0.5
 
 
+@dataclass(eq=False)
+class _Share:
+    """What one key has of a lane."""
+
+    waiting: deque[tuple[Callable[[], Any], Future[Any]]] = field(default_factory=deque)
+    running: int = 0
+    seconds: float = 0.0  # of processor time
+
+
 class Lane:
-    def __init__(self, name: str, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, f"tokenloom-{name}", self._start_thread)
-        self._busy: set[int] = set()  # threads that are inside some work
+    """The key that runs the least, and then the one that has used the least, goes next. Its own work keeps its order.
+
+    Work that has begun cannot be paused, so `spare` more threads are kept for keys that have nothing running.
+    """
+
+    def __init__(self, name: str, threads: int, spare: int = 3) -> None:
+        self._threads, self._most = threads, threads + spare
+        self._pool = ThreadPoolExecutor(self._most, f"tokenloom-{name}", self._start_thread)
+        self._shares: defaultdict[Key | None, _Share] = defaultdict(_Share)
+        self._backlogged: dict[_Share, None] = {}
+        self._running = 0
+        self._level = 0.0  # the most seconds that a key had when its turn came
+        self._lock = threading.Lock()
         self._closed = False
 
     @property
     def idle(self) -> bool:
-        return not self._busy
+        return not self._running
 
-    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+    def run(self, key: Key | None, work: Callable[[], T]) -> asyncio.Future[T]:
         """Cancelling the future drops work that has not begun."""
-        return asyncio.get_running_loop().run_in_executor(self._pool, self._do, work)
+        result: Future[T] = Future()
+        with self._lock:
+            share = self._shares[key]
+            if not (share.waiting or share.running):
+                share.seconds = max(share.seconds, self._level)  # a quiet spell earns no credit
+            share.waiting.append((work, result))
+            self._backlogged[share] = None
+            self._fill()
+        return asyncio.wrap_future(result)
 
     def close(self) -> None:
         """Fail the work that is waiting. What has begun cannot be stopped."""
         self._closed = True
+
+    def _fill(self) -> None:
+        while self._backlogged:
+            share = min(self._backlogged, key=lambda each: (each.running, each.seconds))
+            if self._running >= (self._threads if share.running else self._most):
+                return
+            work, result = share.waiting.popleft()
+            if not share.waiting:
+                del self._backlogged[share]
+            if result.set_running_or_notify_cancel():
+                self._level = max(self._level, share.seconds)
+                self._running += 1
+                share.running += 1
+                self._pool.submit(self._take_turn, share, work, result)
+
+    def _take_turn(self, share: _Share, work: Callable[[], T], result: Future[T]) -> None:
+        began = time.thread_time()
+        try:
+            result.set_result(self._do(work))
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            result.set_exception(error)
+        with self._lock:
+            share.seconds += time.thread_time() - began
+            self._running -= 1
+            share.running -= 1
+            self._fill()
 
     def _start_thread(self) -> None:
         pass
@@ -48,22 +104,18 @@ class Lane:
     def _do(self, work: Callable[[], T]) -> T:
         if self._closed:
             raise UnavailableError("The server is shutting down.")
-        self._busy.add(thread := threading.get_ident())
-        try:
-            return work()
-        finally:
-            self._busy.remove(thread)
+        return work()
 
 
 class BulkLane(Lane):
-    """One thread that gives way to generation.
+    """One thread, and one to spare, that give way to generation.
 
-    Its low priority leaves the cores to the model. Parsing holds the interpreter lock, which no priority can take
-    back, so the thread also rests between pieces of work.
+    Their low priority leaves the cores to the model. Parsing holds the interpreter lock, which no priority can take
+    back, so they also rest between pieces of work.
     """
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, 1)
+        super().__init__(name, 1, spare=1)
         self._rested = 0.0
 
     def _start_thread(self) -> None:
@@ -90,13 +142,14 @@ class Lanes:
             (huge, huge),
         ]
         self._all = {lane for pair in self._by_size for lane in pair}
+        self.answers = Lane("answers", 2)  # never closed: a finished answer is written even at shutdown
 
     def pick(self, body_bytes: int, *, compiles: bool = False) -> Lane:
         return self._by_size[bisect_left(_SIZES, body_bytes)][compiles]
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle for lane in self._all)
+        return all(lane.idle for lane in (*self._all, self.answers))
 
     def close(self) -> None:
         for lane in self._all:

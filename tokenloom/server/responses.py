@@ -15,7 +15,6 @@ from tokenloom.server.job import Job
 KEEP_ALIVE_SECONDS = 5.0
 WRITER = "tokenloom.writer"  # in an ASGI scope: our own server's way to write part of a body without awaiting
 
-_FEW_SCORES = 256  # spelling out more log-probabilities than this on the event loop would hold up other streams
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -36,12 +35,7 @@ class WholeResponse(Response):
         self.render_answers = render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def write() -> Response:
-            return json_response(self.render_answers(answers))
-
-        answers = await self.job.answers()
-        scores = sum(len(answer.scores or ()) + len(answer.prompt_scores or ()) for answer in answers)
-        response = await asyncio.to_thread(write) if scores > _FEW_SCORES else write()
+        response = await self.job.render(lambda answers: json_response(self.render_answers(answers)))
         await response(scope, receive, send)
 
 

@@ -105,7 +105,8 @@ class Service:
 
     async def offload(self, work: Callable[[], T]) -> T:
         """Parse, render or tokenize for the current request, off the event loop."""
-        return await self.lanes.pick(current_ticket.get().body_bytes).run(work)
+        ticket = current_ticket.get()
+        return await self.lanes.pick(ticket.body_bytes).run(ticket.key, work)
 
     async def start(
         self,
@@ -135,7 +136,7 @@ class Service:
                 sequences = await self._prepare(runtime.intake, build, ticket, inline)
         except TimeoutError:
             raise DeadlineError(late) from None
-        job = Job(sequences, n, self.metrics, key)
+        job = Job(sequences, n, self.metrics, key, self.lanes.answers)
         if key:
             key.check_tokens()  # again, since the key's other requests may have been charged meanwhile
             key.charge(time.monotonic(), job.prompt_tokens, 0)
@@ -182,7 +183,9 @@ class Service:
         # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
         compiler = self.lanes.pick(ticket.body_bytes, compiles=True)
         return [
-            await compiler.run(partial(intake.prepare, each, ticket.arrived)) if isinstance(each, Request) else each
+            await compiler.run(ticket.key, partial(intake.prepare, each, ticket.arrived))
+            if isinstance(each, Request)
+            else each
             for each in (prepare_plain() if inline else await self.offload(prepare_plain))
         ]
 
