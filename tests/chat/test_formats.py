@@ -63,10 +63,10 @@ def assistant(calls, **fields):
     return {"role": "assistant", "content": "", "tool_calls": calls} | fields
 
 
-def written_by(template, kind, message):
+def written_by(template, kind, *messages):
     """The text between a template's prompt and the end of the turn."""
     served, (_, end) = model(template, kind), TEMPLATES[template]
-    prompt, whole = served.render(HI, TOOLS, add_generation_prompt=True), served.render([*HI, message], TOOLS)
+    prompt, whole = served.render(HI, TOOLS, add_generation_prompt=True), served.render([*HI, *messages], TOOLS)
     assert whole.startswith(prompt)
     answer = whole[len(prompt) :].removesuffix(served.tokenizer.eos_token)
     return answer[: answer.rindex(end)] if end else answer
@@ -98,11 +98,12 @@ def test_what_a_template_writes_passes_token_for_token_and_is_read_back(template
 def test_an_answer_that_is_sent_back_begins_the_next_prompt(template):
     served = model(template, "special")
     calls = [("book", ARGUMENTS | {"note": "é\n"}), ("book.now", {})][: 1 if template in ONE_CALL else 2]
-    said = "" if template in ("gptoss", "gemma4_v5", "llama3_1") else "Let me see."
+    said = "" if template in ("gptoss", "llama3_1") else "Let me see."
     turn = served.turn(tools=TOOLS)
-    answer = served.wanting(
-        turn, written_by(template, "special", assistant(calls, content=said, reasoning_content="Hm."))
-    )
+    messages = [assistant(calls, content=said, reasoning_content="Hm.")]
+    if template == "gemma4_v5":  # it writes text before a call only as a message of its own
+        messages = [{"role": "assistant", "content": said, "reasoning_content": "Hm."}, assistant(calls)]
+    answer = served.wanting(turn, written_by(template, "special", *messages))
     assert answer.content == said
     results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in answer.message.tool_calls]
     following = served.turn([*HI, answer.message.as_json(), *results], tools=TOOLS).request.prompt

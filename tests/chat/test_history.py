@@ -1,12 +1,15 @@
 """Whatever the real APIs accept as history reaches the model, on real templates."""
 
 import json
+import re
 import time
+from itertools import permutations
 
 import pytest
 
 from tests.chat.scripted import HI, model, tool, vocabulary_of
 from tokenloom.chat import Chat, Conversation, prompts
+from tokenloom.chat.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
 
 TOOLS = [tool("lookup", {"port": {"type": "integer", "description": "d"}})]
@@ -93,6 +96,49 @@ def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_own_result(tem
     split = [*HI, say("assistant", "", tool_calls=[first]), results[0], say("assistant", "", tool_calls=[second])]
     prompt = prompt_of(served, [*HI, say("assistant", None, tool_calls=[first, second]), *results], TOOLS)
     assert prompt == served.render([*split, results[1]], TOOLS, add_generation_prompt=True)
+
+
+REASONERS = ["gemma4", "gemma4_v4", "gemma4_v5", "gemma4_v9", "gptoss", "qwen3", "qwen3_5_think", "glm5_1"]
+
+
+@pytest.mark.parametrize("template", REASONERS)
+def test_reasoning_and_text_beside_a_call_come_before_its_result_and_the_model_may_go_on(template):
+    served, result = model(template, "bytes"), say("tool", "KEEP4", tool_call_id="a")
+    bare = say("assistant", "", tool_calls=[call("a", {"port": 8003})])
+    prompt = prompt_of(served, [*HI, bare | {"reasoning_content": "KEEP1", "content": "KEEP2"}, result], TOOLS)
+    assert re.findall(r"KEEP\d|8003", prompt) == ["KEEP1", "KEEP2", "8003", "KEEP4"]
+    plain = served.render([*HI, bare, result], TOOLS, add_generation_prompt=True)
+    assert prompt.partition("8003")[2] == plain.partition("8003")[2]
+    ends = ("<turn|>", "<|im_end|>", "<|return|>", "<|user|>")
+    assert [prompt.count(end) for end in ends] == [plain.count(end) for end in ends]
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "llama3_1", "mistral", "phi3"])
+def test_results_are_written_in_the_order_of_their_calls_however_they_arrive(template):
+    served = model(template, "bytes")
+    called = say("assistant", "", tool_calls=[call(key, {"port": port}) for port, key in enumerate("abc")])
+    results = [say("tool", f"KEEP{port}", tool_call_id=key) for port, key in enumerate("abc")]
+    written = {prompt_of(served, [*HI, called, *order], TOOLS) for order in permutations(results)}
+    assert len(written) == 1 and re.findall(r"KEEP\d", written.pop()) == ["KEEP0", "KEEP1", "KEEP2"]
+
+
+def test_results_without_ids_go_by_their_names_and_then_by_their_places():
+    served = model("qwen3", "bytes")
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("first", "second", "third")]
+    results = [say("tool", "KEEP1", name="second"), say("tool", "KEEP0"), say("tool", "KEEP2")]
+    prompt = prompt_of(served, [*HI, say("assistant", "", tool_calls=calls), *results])
+    assert re.findall(r"KEEP\d", prompt) == ["KEEP0", "KEEP1", "KEEP2"]
+
+
+@pytest.mark.parametrize(
+    ("answered", "error", "ids"),
+    [("c", MissingResultError, ("p",)), ("pcx", UnknownCallError, ("x",)), ("pcc", UnknownCallError, ("c",))],
+)
+def test_a_result_without_a_call_or_a_call_without_a_result_is_refused_by_its_id(answered, error, ids):
+    called = say("assistant", "", tool_calls=[call("p", {}), call("c", {})])
+    with pytest.raises(error) as raised:
+        prompt_of(model("qwen3", "bytes"), [*HI, called, *(say("tool", "x", tool_call_id=key) for key in answered)])
+    assert raised.value.call_ids == ids
 
 
 def test_a_call_that_was_cut_off_goes_back_as_it_was_written():

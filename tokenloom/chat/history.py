@@ -2,21 +2,22 @@
 
 Templates differ in what they can write: some have no system role, or need the roles to alternate, or take one call a
 turn, or read content only as parts. Rather than know each one, we render an outline of the conversation, with a
-number in place of each text, and see whether every number comes out. If not, we make every change that could
-help, and then take back each one that is not needed. What a template can write is never changed.
+number in place of each text, and see whether every number comes out, and in its place. If not, we make every change
+that could help, and then take back each one that is not needed. What a template can write is never changed.
 """
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import count, groupby
 from typing import Any
 
 from tokenloom.chat.calls import write_calls
-from tokenloom.chat.formats import CallFormat
-from tokenloom.chat.messages import texts_of, without_reasoning
-from tokenloom.chat.template import TemplateRefusal
+from tokenloom.chat.formats import CallFormat, pattern
+from tokenloom.chat.messages import texts_of, with_reasoning, without_reasoning
+from tokenloom.chat.template import PROBE_MESSAGE, TemplateRefusal
 from tokenloom.errors import RequestError
 
 Messages = list[dict[str, Any]]
@@ -30,21 +31,22 @@ _INSTRUCTIONS = ("system", "developer")
 def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat) -> Messages:
     """The messages, changed as little as it takes for `render` to write them all. `calls` is the model's format."""
     refusals = []
+    joins = any(map(_has_text_beside_calls, messages)) and _joins_text_and_call(render, calls)
 
     def changed(changes: list[Change]) -> Messages:
         return reduce(lambda result, change: change(result), changes, messages)
 
     def writes_all(changes: list[Change]) -> bool:
-        outline, wanted = _outline(changed(changes))
+        outline = _Outline(changed(changes), all_in_order=joins)
         try:
-            text = render(outline)
+            return outline.is_written_in(render(outline.messages))
         except TemplateRefusal as error:
             refusals.append(error)
             return False
-        return _LEAK not in text and wanted <= set(re.findall(_STAND_IN + r"\d{6}", text))
 
     if writes_all([]):
         return messages
+    calls_as_text = partial(_calls_as_text, calls)
     # In the order in which they are applied, which is also from the mildest to the harshest.
     changes: list[Change] = [
         _parts_as_text,
@@ -52,14 +54,15 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
         _short_ids,
         _cut_off_arguments_as_object,
         _one_call_a_message,
-        _text_or_reasoning_with_calls,
-        partial(_calls_as_text, calls),
+        _text_before_calls if joins else _text_or_reasoning_beside_calls,
+        calls_as_text,
         _results_from_user,
         _one_system_message,
         _system_from_user,
     ]
     changes = [change for change in changes if change(messages) != messages]
-    tried = [changes[:1], [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
+    native = [change for change in changes if change not in (calls_as_text, _results_from_user)]
+    tried = [changes[:1], native, [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
     if (needed := next(filter(writes_all, filter(None, tried)), None)) is None:
         raise refusals[0] if refusals else RequestError("messages", "the chat template would leave some of these out.")
     before: list[Change] = []
@@ -71,31 +74,44 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     return changed(needed)
 
 
-def _outline(messages: Messages) -> tuple[Messages, set[str]]:
-    """The messages with a number in place of each text, and the numbers that must come out."""
-    serial, wanted = count(), set()
+class _Outline:
+    """The messages with a number in place of each text. The order of the last turn always counts."""
 
-    def stand_in(text: str, needed: bool = True) -> str:
-        number = f"{_STAND_IN}{next(serial):06}" if text else ""
-        wanted.update([number] if number and needed else [])
-        return number
+    def __init__(self, messages: Messages, all_in_order: bool) -> None:
+        self._serial, self._all_in_order = count(), all_in_order
+        self._wanted: set[str] = set()
+        self._ordered: list[str] = []  # what the assistant and its tools said
+        self.messages = list(map(self._message, messages, _speakers(messages)))
 
-    def outlined_call(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        arguments = stand_in(arguments) if isinstance(arguments, str) else {}
-        return call | {"function": {"name": stand_in("name"), "arguments": arguments}}
+    def is_written_in(self, text: str) -> bool:
+        """Gemma 4 writes the text beside a call after the call's result, and then opens no turn."""
+        places = {found[0]: found.start() for found in re.finditer(_STAND_IN + r"\d{6}", text)}
+        order = [places[number] for number in self._ordered if number in places]
+        return _LEAK not in text and self._wanted <= places.keys() and order == sorted(order)
 
-    outline = []
-    for message, name in zip(messages, _speakers(messages), strict=True):
+    def _message(self, message: dict[str, Any], name: str) -> dict[str, Any]:
         # Some templates leave out, on purpose, what the assistant said beside a call.
-        texts = [stand_in(text, needed="tool_calls" not in message) for text in texts_of(message)]
+        texts = [self._stand_in(text, needed="tool_calls" not in message) for text in texts_of(message)]
+        if message["role"] == "user" and not self._all_in_order:
+            self._ordered.clear()
+        self._ordered += texts if message["role"] in ("assistant", "tool") else ()
         parts = [{"type": "text", "text": text, "leak": _LEAK} for text in texts]
-        outline.append(message | {"content": parts if isinstance(message["content"], list) else texts[0]})
+        outlined = message | {"content": parts if isinstance(message["content"], list) else texts[0]}
         if name:
-            outline[-1]["name"] = stand_in(name)
+            outlined["name"] = self._stand_in(name)
         if "tool_calls" in message:
-            outline[-1]["tool_calls"] = list(map(outlined_call, message["tool_calls"]))
-    return outline, wanted
+            outlined["tool_calls"] = list(map(self._call, message["tool_calls"]))
+        return outlined
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        arguments = self._stand_in(arguments) if isinstance(arguments, str) else {}
+        return call | {"function": {"name": self._stand_in("name"), "arguments": arguments}}
+
+    def _stand_in(self, text: str, needed: bool = True) -> str:
+        number = f"{_STAND_IN}{next(self._serial):06}" if text else ""
+        self._wanted.update([number] if number and needed else [])
+        return number
 
 
 def _text(message: dict[str, Any]) -> str:
@@ -153,28 +169,61 @@ def _cut_off_arguments_as_object(messages: Messages) -> Messages:
 
 
 def _one_call_a_message(messages: Messages) -> Messages:
-    """Each call is followed by its own result."""
+    """Each call is followed by its own result. The results are in the order of the calls."""
     split: Messages = []
-    waiting: Messages = []  # calls whose results have not come yet
+    waiting: deque[dict[str, Any]] = deque()
     for message in messages:
         if message["role"] == "tool" and waiting:
-            call = next((c for c in waiting if c["tool_calls"][0].get("id") == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            split += [call, message]
-            continue
-        split += waiting
-        waiting = []
-        if len(calls := message.get("tool_calls", ())) > 1:
-            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-            waiting[0] = message | {"tool_calls": calls[:1]}
+            split += [waiting.popleft(), message]
+        elif len(calls := message.get("tool_calls", ())) > 1:
+            waiting.append(message | {"tool_calls": calls[:1]})
+            waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
         else:
             split.append(message)
-    return split + waiting
+    return [*split, *waiting]
 
 
-def _text_or_reasoning_with_calls(messages: Messages) -> Messages:
-    """gpt-oss has one place for the two."""
-    return [without_reasoning(m) if "tool_calls" in m and m["content"] else m for m in messages]
+def _has_text_beside_calls(message: dict[str, Any]) -> bool:
+    return "tool_calls" in message and bool(message["content"])
+
+
+def _joins_text_and_call(render: Callable[[Messages], str], calls: CallFormat) -> bool:
+    """Whether the template writes a message of text, and one with a call after it, as one turn."""
+    call = {"id": "probe0000", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
+    probe = [
+        PROBE_MESSAGE,
+        {"role": "assistant", "content": _STAND_IN},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "probe_result", "tool_call_id": call["id"]},
+    ]
+    try:
+        return all(calls.starts) and bool(re.search(rf"{_STAND_IN}\s*{pattern(*calls.starts)}", render(probe)))
+    except TemplateRefusal:
+        return False
+
+
+def _text_before_calls(messages: Messages) -> Messages:
+    """As a message of its own, with the reasoning that came before it."""
+    split = []
+    for message in messages:
+        if _has_text_beside_calls(message):
+            split.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = without_reasoning(message) | {"content": ""}
+        split.append(message)
+    return split
+
+
+def _text_or_reasoning_beside_calls(messages: Messages) -> Messages:
+    """For a template with one place before a call. In the last turn the two share it, and earlier reasoning goes."""
+    last_turn = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+    def changed(index: int, message: dict[str, Any]) -> dict[str, Any]:
+        if index < last_turn:
+            return without_reasoning(message)
+        both = "\n\n".join(filter(None, [message.get("reasoning_content"), _text(message)]))
+        return with_reasoning(message, both) | {"content": ""}
+
+    return [changed(index, m) if _has_text_beside_calls(m) else m for index, m in enumerate(messages)]
 
 
 def _calls_as_text(calls: CallFormat, messages: Messages) -> Messages:

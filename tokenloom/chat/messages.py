@@ -85,8 +85,12 @@ def _message(given: object) -> dict[str, Any]:
     if reasoning := next(filter(None, [message.pop(name, None) for name in _REASONING_FIELDS]), None):
         if not isinstance(reasoning, str):
             raise RequestError(None, "reasoning_content must be text.")
-        message |= dict.fromkeys(_REASONING_FIELDS, reasoning)
+        return with_reasoning(message, reasoning)
     return message
+
+
+def with_reasoning(message: Mapping[str, Any], reasoning: str) -> dict[str, Any]:
+    return {**message, **dict.fromkeys(_REASONING_FIELDS, reasoning)}
 
 
 def without_reasoning(message: Mapping[str, Any]) -> dict[str, Any]:
