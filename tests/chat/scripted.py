@@ -5,6 +5,7 @@ import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ MARKERS = re.findall(
     [TOOL_CALLS] [ARGS] [THINK] [/THINK] <function_calls> </function_calls> <|tool_call_start|> <|tool_call_end|>
     <|tool_call|>""",
 )
+NO_GUIDE = SimpleNamespace(finished=False, steered=False, begin=list, mask=lambda: None, advance=lambda token: [token])
 
 
 def trl_templates():
@@ -111,8 +113,10 @@ class Model:
         request, ends = turn.request, self.vocabulary.end_tokens
         if request.guide:
             guide = request.guide(budget, ends)
-        else:
+        elif request.constraint:
             guide = self._compiler().compile(request.constraint, budget=budget, finish_match=False, end_tokens=ends)
+        else:
+            guide = NO_GUIDE
         tokens = guide.begin()
         while not guide.finished and len(tokens) < budget and not ends.intersection(tokens[-1:]):
             mask = guide.mask()

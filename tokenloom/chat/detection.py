@@ -56,8 +56,10 @@ def _reads_back(calls: CallFormat, prompt: str, called: str) -> bool:
 
 
 def _with_own_reasoning(found: ChatFormat, source: str) -> ChatFormat:
-    """Models of one format differ in whether they reason. Those that do have a template that knows the marker."""
+    """Models of one format differ in whether they reason. Most that do have a template that knows the marker."""
     for reasoning in filter(None, [found.reasoning, THINK]):
         if reasoning.start in source or reasoning.end in source:
             return FORMATS["think"] if found.name == "plain" else replace(found, reasoning=reasoning)
-    return found if found.headers else replace(found, reasoning=None, text_starts=(), text_ends=())
+    if found.headers:
+        return found
+    return replace(found, reasoning=None, unnamed_reasoning=found.reasoning or THINK, text_starts=(), text_ends=())

@@ -1,4 +1,4 @@
-"""What a turn's answer is made of. Its events come in the order Reasoning, Text, ToolCall, End."""
+"""What a turn's answer is made of. Its events come in this order: Reasoning and Text, ToolCall, End."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -33,7 +33,7 @@ class CallFormat:
     model may choose from, with the template's first.
     """
 
-    starts: tuple[str, ...]  # "" is a call without a marker, which is known by a tool's name at the start of an answer
+    starts: tuple[str, ...]  # "" is a call without a marker, which is known by a tool's name
     open: str = ""
     before_name: tuple[str, ...] = ("",)
     after_name: tuple[str, ...] = ("",)
@@ -58,6 +58,7 @@ class CallFormat:
 class ReasoningFormat:
     start: str
     end: str
+    interrupts: bool = False  # it may also begin in the middle of text, since text would never just mention it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,8 @@ class ChatFormat:
     name: str
     calls: CallFormat | None = None
     reasoning: ReasoningFormat | None = None
+    unnamed_reasoning: ReasoningFormat | None = None  # the template never names it, and the model may still write it
+    strays: tuple[str, ...] = ()  # markup that models write where it means nothing
     text_starts: tuple[str, ...] = ()  # markers before plain text; the first is the usual one
     text_ends: tuple[str, ...] = ()
     headers: bool = False  # every part of a turn begins with a marker, and a marker counts nowhere else
@@ -72,8 +75,10 @@ class ChatFormat:
 
     @property
     def pieces(self) -> list[str]:
-        reasoning = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
-        return [*(self.calls.pieces if self.calls else ()), *reasoning, *self.text_starts, *self.text_ends]
+        """Everything that the format itself writes, or reads as markup."""
+        reasoning = self.reasoning or self.unnamed_reasoning
+        around = [*((reasoning.start, reasoning.end) if reasoning else ()), *self.text_starts, *self.text_ends]
+        return [*(self.calls.pieces if self.calls else ()), *around, *self.strays]
 
 
 def written(piece: str) -> str:
@@ -122,7 +127,7 @@ _FORMATS = [
     ChatFormat(
         name="qwen3-coder",
         calls=CallFormat(
-            starts=("<tool_call>",),
+            starts=("<tool_call>", ""),
             before_name=("\n<function=",),
             after_name=(">",),
             arguments=Tags("\n<parameter=", ">", "</parameter>", padding="\n"),
@@ -182,7 +187,8 @@ _FORMATS = [
             after_arguments=("<tool_call|>",),
             separator="~<|tool_call>",
         ),
-        reasoning=ReasoningFormat("<|channel>thought", "<channel|>"),
+        reasoning=ReasoningFormat("<|channel>thought", "<channel|>", interrupts=True),
+        strays=("<|channel>", "<channel|>"),
         end_tokens=("<|tool_response>", "<turn|>"),
     ),
     ChatFormat(
@@ -199,6 +205,7 @@ _FORMATS = [
             ),
         ),
         reasoning=ReasoningFormat("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+        strays=("<|channel|>commentary to=assistant",),
         text_starts=(
             "<|channel|>final<|message|>",
             "<|channel|>final <|constrain|>json<|message|>",

@@ -6,6 +6,9 @@ format, the rest of the answer is handed to that grammar's own guide.
 Where a turn may be either calls or a JSON object, the model chooses without a mask. One that has its answer would
 begin it in words, and a mask would hand nearly all of that probability to a call, turn after turn. So any token
 that can begin neither is taken as the choice to answer, and the object is opened in its place.
+
+An ending that the server chooses for a call is an action that the model never asked for. So `finish_match` never
+opens a call that was not forced, and ends one only under `finish_calls`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.chat.marker_tokens import SPECIAL, MarkerTokens
 from tokenloom.chat.scanner import Markers, Part, Phase, Scanner
+from tokenloom.chat.splitter import Splitter
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.sampling.guide import Guide, Mask
 
@@ -41,6 +45,7 @@ class Rules:
     reasoning_budget: int | None
     space_before_reasoning_end: bytes
     finish_match: bool
+    finish_calls: bool = True  # whether `finish_match` holds for calls too
 
     @property
     def must_match(self) -> bool:
@@ -138,10 +143,10 @@ class Place:
         return self.rules.spell(space + marker[len(begun) :])
 
     def endings(self) -> Iterator[list[int] | None]:
-        """Ways to end the turn from here. None is one of unknown length, as a Lark grammar's are."""
+        """Ways to end the turn from here. None is one that is left to the model, as a Lark grammar's are."""
         rules, scanner = self.rules, self.scanner
         if grammar := self.grammar:
-            yield grammar.ending(self.written)
+            yield grammar.ending(self.written) if self.may_steer else None
         elif not rules.must_match:
             yield []
         elif scanner.phase is Phase.REASONING:
@@ -149,13 +154,20 @@ class Place:
             yield None if rest is None else self.reasoning_end() + rest
         else:
             grammar = rules.grammar(rules.markers.unmarked) if rules.unmarked_is_allowed else None
-            if grammar and grammar.allows(self.unmarked_text):
+            unmarked = grammar is not None and grammar.allows(self.unmarked_text)
+            if grammar and unmarked:
                 yield grammar.ending(self.unmarked_text)
-            for marker in scanner.expected:
-                if marker.startswith(begun := scanner.partial_marker):
-                    tokens = rules.spell(marker[len(begun) :])
-                    for rest in self.after(marker[len(begun) :]).endings():
-                        yield None if rest is None else tokens + rest
+            begun = scanner.partial_marker
+            markers = [marker for marker in scanner.expected if marker.startswith(begun)]
+            others = [marker for marker in markers if scanner.expected[marker] is not Phase.CALLS]
+            for marker in others if (unmarked or others) and not rules.must_call else markers:
+                tokens = rules.spell(marker[len(begun) :])
+                for rest in self.after(marker[len(begun) :]).endings():
+                    yield None if rest is None else tokens + rest
+
+    @property
+    def may_steer(self) -> bool:
+        return self.rules.finish_calls or self.scanner.phase is not Phase.CALLS
 
     def fits(self, budget: int) -> bool:
         return any(ending is None or len(ending) <= budget for ending in self.endings())
@@ -190,17 +202,20 @@ class TurnGuide:
         self._end_tokens = end_tokens and end_tokens | rules.tokens.end_tokens
         self._place = Place(rules, Scanner.start(rules.markers))
         self._inner: Guide | None = None
+        self._text = bytearray()  # up to where `_inner` took over
         self._finished = self._steered = False
-        self.warnings = rules.content.warnings if rules.content else ()
+        grammars = filter(None, (rules.content, rules.calls))
+        self.warnings = tuple(warning for grammar in grammars for warning in grammar.warnings)
         if rules.finish_match and not self._place.fits(budget):
             raise RequestError(
                 "max_length",
                 f"the shortest answer that we can find needs {len(_shortest(self._place) or ()):,} tokens, "
                 f"and {budget:,} are allowed. Raise it, or set finish_match to false.",
             )
-        self._place.mask(
-            self._end_tokens
-        )  # the first one builds tables of the vocabulary, which would stall the worker
+        # Their first use builds tables of the vocabulary, which would stall the worker.
+        self._place.mask(self._end_tokens)
+        if rules.reasoning_budget is not None or rules.must_match or rules.headers:
+            rules.spell(b" ")
 
     @property
     def finished(self) -> bool:
@@ -220,6 +235,8 @@ class TurnGuide:
         if self._inner:
             return self._inner.advance(token)
         place = self._place
+        if token in self._end_tokens and (tokens := self._end_of_reasoning(token)):
+            return tokens
         if self._answers_in_words(place, token):
             tokens = self._rules.spell(_OBJECT_START)
             return self._take(tokens, place.in_object()) if len(tokens) <= self._left else self._extend(tokens)
@@ -261,7 +278,23 @@ class TurnGuide:
             return self._inner.may_stop(kept) if kept >= 0 else rules.content.matches(self._place.written[:kept])
         if phase is Phase.OPENING and start < 0:
             start = scanner.length - len(scanner.partial_marker)
+            if offset < start and not scanner.trimming:  # whitespace that is text, unless a marker follows
+                return True
         return phase is Phase.TEXT or offset in (start, start + len(SPECIAL))
+
+    def _end_of_reasoning(self, end: int) -> list[int]:
+        """What joins the answer if the model ends its turn with a call in its reasoning. Nothing if there is none."""
+        place, rules = self._place, self._rules
+        if rules.calls is None or place.scanner.phase is Phase.TEXT:
+            return []
+        splitter = Splitter(rules.markers, rules.calls, rules.tokens.spelled)
+        parts = splitter.push(bytes(self._text)) + splitter.flush(ended=True)
+        if parts and parts[-1][0] is Phase.CALLS:
+            self._finished = True
+            return [end]
+        # No mask kept that call to its tool's schema. Outside its reasoning, the model can write it again under one.
+        unfit = splitter.tried_a_call and place.scanner.phase is Phase.REASONING
+        return self._extend(place.reasoning_end()) if unfit else []
 
     def _mask_at(self, place: Place) -> Mask | None:
         return None if place.chooses_freely else place.mask(self._end_tokens)
@@ -287,8 +320,11 @@ class TurnGuide:
         return self._take(tokens, self._place.after(b"".join(self._rules.token_bytes[token] for token in tokens)))
 
     def _take(self, tokens: list[int], after: Place) -> list[int]:
-        if self._rules.finish_match and not after.fits(self._left - len(tokens)):
+        rules = self._rules
+        if rules.finish_match and rules.must_match and not after.fits(self._left - len(tokens)):
             return self._steer()
+        if rules.calls:
+            self._text += b"".join([rules.token_bytes[token] for token in tokens])
         self._place, self._left = after, self._left - len(tokens)
         return tokens + self._follow_up()
 
@@ -306,7 +342,7 @@ class TurnGuide:
         if grammar := place.grammar:
             self._inner = grammar.guide(
                 budget=self._left,
-                finish_match=self._rules.finish_match,
+                finish_match=self._rules.finish_match and place.may_steer and place.fits(self._left),
                 end_tokens=self._end_tokens,
                 written=place.written,
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from tokenloom.chat.formats import CallFormat, ChatFormat, written
+from tokenloom.chat.formats import CallFormat, ChatFormat, ReasoningFormat, written
 from tokenloom.chat.scanner import WHITESPACE, Markers, Phase
 from tokenloom.chat.tools import ToolUse
 
@@ -23,34 +23,37 @@ def markers_of(
     drop_first_space: bool,
 ) -> Markers:
     """`in_answer` gives a marker as the answer has it, and `tail` is the end of the prompt."""
-    calls, reasoning = chat_format.calls, chat_format.reasoning
+    calls, headers = chat_format.calls, chat_format.headers
     bare = calls is not None and not calls.starts
     free = content is None and not use.forced
+    # Under a mask, a model that was never taught to reason could be led into it.
+    reasoning = chat_format.reasoning or (chat_format.unnamed_reasoning if free else None)
 
     # Under tool_choice none a free turn still knows the markers of a call, in order to ban them.
-    watched = calls and (use.mode != "none" or (free and not chat_format.headers))
-    starts = [start for start in calls.starts if start] if calls and watched else []
-    opening = dict.fromkeys([*starts, *(_unmarked_starts(calls, use) if calls and watched else ())], Phase.CALLS)
+    watched = calls if use.mode != "none" or (free and not headers) else None
+    starts, first_only = _call_starts(watched, use) if watched else ([], [])
+    opening = dict.fromkeys([*starts, *first_only], Phase.CALLS)
     if not use.forced:
         opening |= dict.fromkeys(chat_format.text_starts, Phase.TEXT)
     in_text = dict.fromkeys(chat_format.text_ends, Phase.OPENING)
-    in_text |= {} if chat_format.headers else dict.fromkeys(starts, Phase.CALLS)
+    if not headers:
+        in_text |= dict.fromkeys(starts, Phase.CALLS) | dict.fromkeys(chat_format.strays, Phase.TEXT)
+        in_text |= {reasoning.start: Phase.REASONING} if reasoning and reasoning.interrupts else {}
+    if free and (watched or not headers):
+        opening |= dict.fromkeys(chat_format.strays, Phase.OPENING)
     inside = {Phase.TEXT: in_text if free else {}}
 
-    first, after_marker = Phase.OPENING, False
+    first, after_marker, reasons_again = Phase.OPENING, False, free and not headers
     if reasoning:
         inside[Phase.REASONING] = {reasoning.end: Phase.OPENING}
         # Some templates open the reasoning in the prompt, and some close it there.
-        ended = not chat_format.headers and tail.rstrip().endswith(reasoning.end)
-        if (
-            tail.rstrip().endswith(reasoning.start)
-            if opens_a_turn
-            else tail.rfind(reasoning.start) > tail.rfind(reasoning.end)
-        ):
+        after_marker = not headers and tail.rstrip().endswith(reasoning.end)
+        if tail.rstrip().endswith(reasoning.start) if opens_a_turn else _left_open(reasoning, tail, headers):
             first = Phase.REASONING
-        elif opens_a_turn and not ended:
+        if reasons_again:  # whatever the prompt says, a model without a mask may open it, or close it once more
+            opening |= {reasoning.start: Phase.REASONING, reasoning.end: Phase.OPENING}
+        elif opens_a_turn and first is Phase.OPENING and not after_marker:
             opening[reasoning.start] = Phase.REASONING
-        after_marker = ended
     unmarked = Phase.CALLS if bare else Phase.TEXT
     if first is Phase.OPENING and ((free and not opens_a_turn) or not (opening or drop_first_space or after_marker)):
         first = unmarked
@@ -64,8 +67,11 @@ def markers_of(
         drop_first_space=drop_first_space,
         trim_first=first is not unmarked
         and not must_lead
-        and (after_marker or chat_format.headers or bool(opening and not free and not may_lead)),
+        and (after_marker or headers or bool(opening and not free and not may_lead)),
         trim_later=not must_lead,
+        reasons_again=reasons_again,
+        calls_in_reasoning=tuple(start.encode() for start in calls.starts if start) if calls and not headers else (),
+        call_end=written(calls.after_arguments[0]).rpartition("\n")[2].encode() if calls else b"",
     )
 
 
@@ -75,13 +81,25 @@ def begins_with_brace(content: "Grammar") -> bool:
     return not any(content.allows(bytes([byte])) for byte in range(256) if byte not in WHITESPACE + b"{")
 
 
-def _unmarked_starts(calls: CallFormat, use: ToolUse) -> list[str]:
-    """A call that has no marker has opened once it names a tool. Until then it could be an answer in JSON."""
-    if "" not in calls.starts:
-        return []
-    heads = [written(before) for before in calls.before_name]
+def _call_starts(calls: CallFormat, use: ToolUse) -> tuple[list[str], list[str]]:
+    """What opens a call anywhere in text, and what does so only at the start of a part.
+
+    A call that has no marker has opened once it names a tool. Until then it could be code, or an answer in JSON.
+    """
+    marked = [start for start in calls.starts if start]
+    if "" not in calls.starts or (use.forced and calls.starts[0]):
+        return marked, []
+    heads = [written(before).lstrip() for before in calls.before_name]
     heads += [head.replace(" ", "") for head in heads]
-    return [head + tool.name + calls.after_name[0][0] for head in heads for tool in use.tools]
+    unmarked = [head + tool.name + calls.after_name[0][0] for head in heads for tool in use.tools]
+    # JSON in the middle of text is more likely to be an example.
+    return (marked, unmarked) if calls.arguments == "json" else (marked + unmarked, [])
+
+
+def _left_open(reasoning: ReasoningFormat, message: str, headers: bool) -> bool:
+    """Whether a message that is to be continued ends in the middle of its reasoning."""
+    before, start, _ = message.rpartition(reasoning.end)[2].partition(reasoning.start)
+    return bool(start) and (headers or reasoning.interrupts or not before.strip())
 
 
 def _leading_whitespace(content: "Grammar | None") -> tuple[bool, bool]:

@@ -1,18 +1,21 @@
 """An answer's outputs as typed events. What is read does not depend on how the answer is cut into outputs."""
 
+from dataclasses import replace
+
 from tokenloom.chat.calls import CallReader
 from tokenloom.chat.detokenizer import Detokenizer
 from tokenloom.chat.events import End, Event, Reasoning, Text
 from tokenloom.chat.guide import Rules
 from tokenloom.chat.scanner import Phase, Scanner
+from tokenloom.chat.splitter import Splitter
 from tokenloom.engine.output import Output
 
 
 class Reader:
     """Reads one answer that can only be text."""
 
-    def __init__(self, detokenizer: Detokenizer | None = None, drop_first_space: bool = False) -> None:
-        self._detokenizer, self._drop_space = detokenizer, drop_first_space
+    def __init__(self, detokenizer: Detokenizer | None = None) -> None:
+        self._detokenizer = detokenizer
         self._called, self._reasoning_tokens = False, 0
 
     def read(self, output: Output) -> list[Event]:
@@ -25,47 +28,58 @@ class Reader:
         return events
 
     def _events(self, output: Output) -> list[Event]:
-        text = output.text
-        if self._detokenizer:
-            text = self._detokenizer.push(output)
-        elif self._drop_space and text:
-            text, self._drop_space = text.removeprefix(" "), False
-        return [Text(text)] if text else []
+        return [Text(text)] if (text := self._text(output)) else []
+
+    def _text(self, output: Output) -> str:
+        return self._detokenizer.push(output) if self._detokenizer else output.text
 
 
 class TurnReader(Reader):
     """Reads one answer that may also hold reasoning or calls."""
 
-    def __init__(self, rules: Rules, calls: CallReader | None, skip_special_tokens: bool) -> None:
-        super().__init__()
+    def __init__(
+        self, rules: Rules, calls: CallReader | None, skip_special_tokens: bool, detokenizer: Detokenizer | None = None
+    ) -> None:
+        super().__init__(detokenizer)
         self._rules, self._calls = rules, calls
         self._shown = rules.tokens.skipped if skip_special_tokens else rules.tokens.spelled
-        self._scanner = Scanner.start(rules.markers)
+        markers = replace(rules.markers, drop_first_space=False) if detokenizer else rules.markers
+        self._splitter = Splitter(markers, rules.calls, rules.tokens.spelled)
+        self._only_text = False  # from here on
         # Outputs do not say which token wrote what, so the reasoning is followed a second time, by its tokens.
         self._counter = Scanner.start(rules.markers)
-        self._tokens_in_reasoning = 0
+        self._interruptible = Phase.REASONING in markers.inside.get(Phase.TEXT, {}).values()
+        self._unsettled = 0  # tokens of it since the last that added a byte
 
     def _events(self, output: Output) -> list[Event]:
+        if self._only_text:
+            return super()._events(output)
+        splitter, tokens = self._splitter, self._rules.tokens
         self._count_reasoning(output.token_ids)
-        parts = self._scanner.push(output.text.encode())
+        parts = splitter.push(self._text(output).encode())
+        if finish := output.finish:
+            parts += splitter.flush(ended=finish.finish_reason == "stop" and finish.stop_string is None)
         events: list[Event] = []
-        for phase, data in parts + self._scanner.flush() if output.finish else parts:
+        for phase, data in parts:
             if phase is Phase.CALLS and self._calls:
-                calls = self._calls.push(self._rules.tokens.spelled(data).decode())
+                calls = self._calls.push(tokens.spelled(data).decode())
                 events += calls
                 self._called = self._called or bool(calls)
             elif phase is Phase.REASONING:
-                events.append(Reasoning(self._rules.tokens.spelled(data).decode()))
+                events.append(Reasoning(tokens.spelled(data).decode()))
             elif text := self._shown(data).decode():
                 events.append(Text(text))
+        scanner = splitter.scanner
+        self._only_text = scanner.phase is Phase.TEXT and not scanner.expected and not tokens.special
         return events
 
     def _count_reasoning(self, tokens: list[int]) -> None:
         """The tokens between the markers, without whitespace before the closing one."""
         counter = self._counter
         for token in tokens:
-            if counter.phase is not Phase.REASONING and (counter.entered or counter.phase is not Phase.OPENING):
+            if counter.phase is Phase.CALLS or (counter.phase is Phase.TEXT and not self._interruptible):
                 return
-            self._tokens_in_reasoning += counter.phase is Phase.REASONING
+            self._unsettled = self._unsettled + 1 if counter.phase is Phase.REASONING else 0
             if any(phase is Phase.REASONING for phase, _ in counter.push(self._rules.token_bytes[token])):
-                self._reasoning_tokens = self._tokens_in_reasoning
+                self._reasoning_tokens += self._unsettled
+                self._unsettled = 0

@@ -13,7 +13,7 @@ from tokenloom.chat.detection import Detected, detect
 from tokenloom.chat.detokenizer import Decoding, Detokenizer
 from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, HERMES, CallFormat
 from tokenloom.chat.guide import Place, Rules, TurnGuide
-from tokenloom.chat.marker_tokens import MarkerTokens
+from tokenloom.chat.marker_tokens import SPECIAL, MarkerTokens
 from tokenloom.chat.markers import begins_with_brace, markers_of
 from tokenloom.chat.prompts import Prompt, Prompts
 from tokenloom.chat.reader import Reader, TurnReader
@@ -91,7 +91,8 @@ class Chat:
         if use.mode == "auto" and own is None:
             self._refuse_auto()
         if not use.forced:
-            return self._turn(conversation, prompt, request, use, own if use.tools else None)
+            # Nobody asked for a call, so one is steered to its end only for a caller who sets finish_match.
+            return self._turn(conversation, prompt, request, use, own if use.tools else None, "finish_match" in fields)
         # Markup takes tokens, so a budget that only the arguments fit in gets them without it.
         if own is None or not self._fits(conversation, prompt, request, use, own):
             own = BARE_ARGUMENTS if use.mode == "named" else BARE_LIST
@@ -123,27 +124,41 @@ class Chat:
         return Place(rules, Scanner.start(rules.markers)).fits(int(min(budget, 2**31)))
 
     def _turn(
-        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat | None
+        self,
+        conversation: Conversation,
+        prompt: Prompt,
+        request: Request,
+        use: ToolUse,
+        calls: CallFormat | None,
+        finish_calls: bool = True,
     ) -> Turn:
         chat_format, drop_space = self._detected.format, self._drops_first_space(conversation)
-        if not (calls or chat_format.reasoning or chat_format.text_starts or (drop_space and request.constraint)):
-            return Turn(request, self._text_reader(conversation, request))
-        if request.token_healing:
+        guided = bool(calls or chat_format.reasoning or chat_format.text_starts or (drop_space and request.constraint))
+        if guided and request.token_healing:
             raise RequestError("token_healing", "cannot be combined with tools, reasoning or a format in this chat.")
-        rules = self._rules(conversation, prompt, request, use, calls)
+        if request.constraint and not guided:
+            return Turn(request, Reader)
+        rules = replace(self._rules(conversation, prompt, request, use, calls), finish_calls=finish_calls)
+        # Few models reason without a template that says so, and the rest should not pay for a guide.
+        limited = conversation.reasoning_budget is not None or request.stop
+        guided = guided or bool(chat_format.unnamed_reasoning and limited and not request.token_healing)
+        hidden = any(SPECIAL in marker for marker in rules.markers.opening)  # decoding would leave it out
+        decodes = not (guided or hidden) and self._needs_decoding(conversation, request)
 
         def reader() -> Reader:
             found = CallReader(calls, use.tools) if calls else None
-            return TurnReader(rules, found, request.skip_special_tokens is not False)
+            detokenizer = Detokenizer(self._decoding) if decodes else None
+            return TurnReader(rules, found, request.skip_special_tokens is not False, detokenizer)
 
-        guided = replace(request, guide=partial(TurnGuide, rules), token_bytes=rules.token_bytes, **_NO_CONSTRAINT)
-        return Turn(guided, reader, may_call=use.mode != "none")
+        guide = partial(TurnGuide, rules) if guided else None
+        request = replace(request, guide=guide, token_bytes=rules.token_bytes, **_NO_CONSTRAINT)
+        return Turn(request, reader, may_call=use.mode != "none")
 
     def _rules(
         self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat | None
     ) -> Rules:
-        detected, tokens, compiler = self._detected, self._marker_tokens, self._compiler()
-        content = compiler.grammar(request.constraint) if request.constraint else None
+        detected, tokens = self._detected, self._marker_tokens
+        content = self._compiler().grammar(request.constraint) if request.constraint else None
         compact = request.json_whitespace == "compact"
         markers = markers_of(
             replace(detected.format, calls=calls),
@@ -161,7 +176,7 @@ class Chat:
             markers=markers,
             tokens=tokens,
             token_bytes=tokens.token_bytes(request.skip_special_tokens is not False),
-            tokenize=compiler.spelling.tokenize,
+            tokenize=lambda text: self._compiler().spelling.tokenize(text),
             content=content,
             calls=grammar,
             must_call=use.forced,
@@ -172,14 +187,12 @@ class Chat:
             finish_match=request.finish_match,
         )
 
-    def _text_reader(self, conversation: Conversation, request: Request) -> Callable[[], Reader]:
+    def _needs_decoding(self, conversation: Conversation, request: Request) -> bool:
         if self._vocabulary.byte_level or not conversation.opens_a_turn:
-            return Reader
+            return False
         # The engine's text stands where it has been cut, changed or matched against a constraint.
-        as_it_is = request.stop or request.eos or request.constraint or request.echo or request.token_healing
-        if as_it_is or request.skip_special_tokens is False:
-            return partial(Reader, drop_first_space=self._decoding.drops_first_space)
-        return lambda: Reader(Detokenizer(self._decoding))
+        as_it_is = request.stop or request.eos or request.echo or request.token_healing
+        return not as_it_is and request.skip_special_tokens is not False
 
     def _drops_first_space(self, conversation: Conversation) -> bool:
         return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
