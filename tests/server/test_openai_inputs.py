@@ -77,9 +77,10 @@ def test_a_tiny_temperature_is_greedy(served, body):
 
 
 @both_routes
-def test_a_pattern_of_nested_repeats_is_served_or_refused_by_name(served, body):
-    answer = post(served, body | {"regex": "((a{1,999}){1,999}){1,999}", "max_tokens": 4}).json()
-    assert "choices" in answer or answer["error"]["param"] == "regex"
+def test_nested_repeats_are_served_up_to_their_limit_and_refused_past_it(served, body):
+    assert re.fullmatch("a{8,27}", text(served, body | {"regex": "((a{2,3}){2,3}){2,3}", "max_tokens": 30}))
+    param, message = refusal(served, body | {"regex": "((a{1,999}){1,999}){1,999}"})
+    assert param == "regex" and "at most 100,000" in message
 
 
 @both_routes
@@ -120,6 +121,14 @@ def test_the_context_ends_a_chat_whose_budget_is_past_it(served, name):
 def test_a_completion_s_budget_past_the_context_is_refused_with_both_numbers(served):
     param, message = refusal(served, {"prompt": "a" * 1020, "max_tokens": 50})
     assert param == "max_tokens" and "1,020" in message and "1,024" in message
+
+
+def test_min_tokens_is_never_cut(served):
+    assert post(served, {"prompt": "a", "min_tokens": 40, "seed": 0}).json()["usage"]["completion_tokens"] >= 40
+    body = {"messages": [{"role": "user", "content": "a" * 1002}], "min_tokens": 40}
+    for limit in (None, 32000):
+        param, message = refusal(served, body | {"max_tokens": limit})
+        assert param == "min_tokens" and "at most 4 can be added, not 40" in message
 
 
 def test_a_conversation_past_the_context_is_counted(served):

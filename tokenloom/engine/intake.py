@@ -186,17 +186,18 @@ class Intake:
         return token
 
     def _budget(self, request: Request, prompt_length: int) -> int:
-        room = self.context - prompt_length
-        if request.max_length is None and room:
-            return min(room, request.default_max_length or room)
+        room, least = self.context - prompt_length, request.min_tokens or 1
+        if request.max_length is None and room >= least:
+            return min(room, max(request.default_max_length or room, least))
         if request.max_length is None or request.max_length > room:
+            wanted = request.max_length or request.min_tokens
             raise ContextLengthError(
-                "prompt" if request.max_length is None else "max_length",
+                "max_length" if request.max_length else "min_tokens" if room else "prompt",
                 f"the prompt has {prompt_length:,} tokens and the context holds {self.context:,}, "
-                f"so at most {room:,} can be added" + (f", not {request.max_length:,}." if request.max_length else "."),
+                f"so at most {room:,} can be added" + (f", not {wanted:,}." if wanted else "."),
                 context=self.context,
                 prompt_tokens=prompt_length,
-                max_tokens=request.max_length or 1,
+                max_tokens=wanted or 1,
             )
         return request.max_length
 

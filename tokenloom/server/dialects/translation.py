@@ -126,7 +126,7 @@ class Translation:
     def _within_context(self, request: Request) -> Request:
         room = self.runtime.context - len(request.prompt)
         if self._may_shrink and (request.max_length or 0) > room:
-            # With too little room the prompt is at fault, which the engine says if there is no limit to blame.
+            # With too little room, the engine blames the prompt or min_tokens once there is no limit to blame.
             return replace(request, max_length=room if room >= (request.min_tokens or 1) else None)
         return request
 
