@@ -245,7 +245,24 @@ def test_a_byte_level_vocabulary_tokenizes_as_its_tokenizer_json_does():
     for text in TEXTS:
         assert tokenizer.encode(text) == original.encode(text).ids
         assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert tokenizer.convert_ids_to_tokens(read_end_tokens(metadata)) == ["<|endoftext|>", "<|im_end|>"]
+    assert tokenizer.convert_ids_to_tokens(read_end_tokens(metadata)) == ["<|endoftext|>", "<|im_end|>", "<reponame>"]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "ends"),
+    [
+        ({"<eos>": "NORMAL", "<|tool_response>": "USER_DEFINED", "<turn|>": "CONTROL", "</s>": "CONTROL"}, 3),
+        ({"<|im_end|>": "CONTROL", "<|file_sep|>": "USER_DEFINED", "</s>": "NORMAL"}, 2),
+        ({"<|return|>": "CONTROL", "<|call|>": "CONTROL", "<|end|>": "CONTROL"}, 2),
+        ({"<|end|>": "USER_DEFINED", "</s>": "CONTROL"}, 2),
+    ],
+    ids=["Gemma 4", "Qwen", "gpt-oss", "Phi-3"],
+)
+def test_end_tokens_are_known_by_name_whatever_their_type_and_have_no_text(kinds, ends):
+    tokens, types = [*kinds, "a"], [TokenType[kind] for kind in [*kinds.values(), "NORMAL"]]
+    metadata = with_prefix(model="gpt2", pre="gpt-2", merges=[], tokens=tokens, token_type=types)
+    assert read_end_tokens(metadata) == list(range(ends))
+    assert read_tokenizer(metadata, 10).decode([len(kinds), *range(ends)], skip_special_tokens=True) == "a"
 
 
 def test_a_sentencepiece_vocabulary_tokenizes_as_its_merges_do():

@@ -14,9 +14,10 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank, QuantizedWeight, Weight
 from tokenloom.models.checkpoints import adapters as peft
 from tokenloom.models.checkpoints.naming import find_gguf
-from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights, read_tokenizer
+from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights
 from tokenloom.models.checkpoints.progress import Progress
-from tokenloom.models.checkpoints.stored import Format, StoredTensor, dense, reading
+from tokenloom.models.checkpoints.stored import ChatTemplates, Format, StoredTensor, dense, reading
+from tokenloom.models.checkpoints.tokenizer import has_vocabulary, read_chat_templates, read_tokenizer
 
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
 # Tensors that take no part in predicting the next token from text.
@@ -93,8 +94,8 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         """An adapter's own comes first, since fine-tuning often adds a chat template or tokens."""
         own = self._own_adapter and self._own_adapter.source
-        if own and own is not self.source and (own.file("tokenizer.json") or own.file("tokenizer.model")):
-            tokenizer = read_tokenizer(own, self._trust_remote_code)
+        if own and own is not self.source and has_vocabulary(own):
+            tokenizer = read_tokenizer(own, self.config, self._trust_remote_code)
         else:
             tokenizer = self.format.tokenizer()
         # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
@@ -102,7 +103,13 @@ class Checkpoint:
             raise StartupError(
                 f"The tokenizer of {self.name} has no vocabulary. It needs a file such as tokenizer.json."
             )
+        texts = {use: text for use, (text, _) in self.chat_templates().items()}
+        tokenizer.chat_template = texts["default"] if [*texts] == ["default"] else texts or None
         return tokenizer
+
+    def chat_templates(self) -> ChatTemplates:
+        own = self._own_adapter and read_chat_templates(self._own_adapter.source)
+        return own or self.format.chat_templates()
 
     def end_tokens(self) -> list[int]:
         """Those of the generation config, or of the config where there is none."""

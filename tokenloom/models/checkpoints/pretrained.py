@@ -10,10 +10,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.quantized import quantization_aside, read_quantized, stated_quantization
 from tokenloom.models.checkpoints.source import Source
-from tokenloom.models.checkpoints.stored import StoredTensor, UnreadSchemeError, one_line, reading, refuse_pointer
+from tokenloom.models.checkpoints.stored import ChatTemplates, StoredTensor, UnreadSchemeError, reading, refuse_pointer
+from tokenloom.models.checkpoints.tokenizer import read_chat_templates, read_tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _RESIDENT_SHARE = 0.05  # of a pickle
@@ -33,13 +33,9 @@ _DTYPES = {
 
 class Pretrained:
     def __init__(self, source: Source, trust_remote_code: bool) -> None:
-        from transformers import AutoConfig
-
         self.source = source
         self.trust_remote_code = trust_remote_code
-        source.json("config.json")  # for an error that says where the fault is
-        with reading(f"config.json of {source.name}"):
-            self.config: Any = AutoConfig.from_pretrained(source.name, **self.options)
+        self.config = self._read_config()
         self.tensors: dict[str, StoredTensor] = {}
         files = TensorFiles()
         for path in self._shards():
@@ -59,10 +55,24 @@ class Pretrained:
         return self.source.options | {"trust_remote_code": self.trust_remote_code}
 
     def tokenizer(self) -> Any:
-        return read_tokenizer(self.source, self.trust_remote_code)
+        return read_tokenizer(self.source, self.config, self.trust_remote_code)
+
+    def chat_templates(self) -> ChatTemplates:
+        return read_chat_templates(self.source)
 
     def generation_config(self) -> dict[str, Any]:
         return self.source.json("generation_config.json")
+
+    def _read_config(self) -> Any:
+        from transformers import AutoConfig
+
+        source = self.source
+        has_code = "auto_map" in source.json("config.json")
+        with reading(f"config.json of {source.name}"):
+            if has_code and self.trust_remote_code:
+                return AutoConfig.from_pretrained(source.name, **self.options)
+            with source.plain_copy(["config.json"]) as folder:
+                return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def _shards(self) -> list[Path]:
         source = self.source
@@ -80,21 +90,6 @@ class Pretrained:
 
 def has_weights(source: Source) -> bool:
     return any(source.file(name) or source.file(f"{name}.index.json") for name in _WEIGHT_FILES)
-
-
-def read_tokenizer(source: Source, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    # transformers would take an outage for a missing file.
-    source.file("tokenizer.json")
-    source.file("chat_template.jinja")
-    source.json("tokenizer_config.json")
-    try:
-        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=trust_remote_code, **source.options)
-    except Exception as error:
-        for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
-            source.json(name)  # a parser's error does not say which file it was reading
-        raise StartupError(f"Cannot read the tokenizer of {source.name}: {one_line(error)}") from error
 
 
 class TensorFiles:

@@ -2,7 +2,11 @@
 
 import json
 import logging
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download, try_to_load_from_cache
@@ -10,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 
 from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.progress import Progress
-from tokenloom.models.checkpoints.stored import one_line
+from tokenloom.models.checkpoints.stored import one_line, reading
 
 logger = logging.getLogger(__name__)
 
@@ -37,17 +41,30 @@ class Source:
             self._found[name] = self._download(name)
         return self._found[name]
 
+    def text(self, name: str) -> str:
+        if (path := self.file(name)) is None:
+            raise self.lacks(name)
+        with reading(f"{name} of {self.name}"):
+            return path.read_text(encoding="utf-8-sig")
+
     def json(self, name: str) -> dict[str, Any]:
         """The object that a file holds, which is empty if there is no such file."""
-        if (path := self.file(name)) is None:
-            return {}
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(self.text(name)) if self.file(name) else {}
         except ValueError as error:
             raise StartupError(f"{name} of {self.name} is not valid JSON: {error}.") from None
         if not isinstance(content, dict):
             raise StartupError(f"{name} of {self.name} must hold a JSON object.")
         return content
+
+    @contextmanager
+    def plain_copy(self, names: Iterable[str]) -> Iterator[str]:
+        """A folder of these files for transformers, which would take a byte order mark for text."""
+        with TemporaryDirectory() as folder:
+            for name in names:
+                if path := self.file(name):
+                    Path(folder, name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            yield folder
 
     def listing(self) -> list[str]:
         """The names of all files. When the Hub cannot be reached, those that are cached."""

@@ -13,6 +13,8 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import QuantizedWeight, Weight
 
+ChatTemplates = dict[str, tuple[str, str]]  # by use, such as "default": the text, and where it was found
+
 
 class UnreadSchemeError(Exception):
     """A way of quantizing that is not read here. The message names it."""
@@ -49,6 +51,8 @@ class Format(Protocol):
     tensors: dict[str, StoredTensor]  # by the names that they have in transformers' safetensors files
 
     def tokenizer(self) -> Any: ...
+
+    def chat_templates(self) -> ChatTemplates: ...
 
     def generation_config(self) -> dict[str, Any]:
         """In the words of generation_config.json."""

@@ -8,7 +8,7 @@ from tokenloom.models.checkpoints.gguf.config import read_config
 from tokenloom.models.checkpoints.gguf.file import read_parts
 from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
-from tokenloom.models.checkpoints.stored import reading
+from tokenloom.models.checkpoints.stored import ChatTemplates, reading
 
 _SAMPLING = {
     "temp": "temperature",
@@ -30,6 +30,13 @@ class Gguf:
     def tokenizer(self) -> Any:
         with reading(f"the tokenizer in {self._path}"):
             return read_tokenizer(self._metadata, self.config.vocab_size)
+
+    def chat_templates(self) -> ChatTemplates:
+        keys = {use: f"tokenizer.chat_template.{use}" for use in self._metadata.get("tokenizer.chat_templates", ())}
+        keys = {"default": "tokenizer.chat_template"} | keys
+        # The converter copies a template's file, with any byte order mark.
+        texts = {use: self._metadata.get(key, "").removeprefix("\ufeff") for use, key in keys.items()}
+        return {use: (text, f"{keys[use]} in {self._path}") for use, text in texts.items() if text}
 
     def generation_config(self) -> dict[str, Any]:
         stated = {name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}

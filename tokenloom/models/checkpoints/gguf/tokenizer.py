@@ -6,62 +6,46 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-# A file only names the way in which byte-level BPE cuts text into words. These are the models' own patterns.
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
+from tokenloom.models.checkpoints import words
+from tokenloom.models.checkpoints.tokenizer import BuiltTokenizer
 
 _LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2")
 _QWEN = ("qwen2", "deepseek-r1-qwen")
-_WORDS = {
-    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "granite-docling"), (_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_gpt4(r"\p{N}{1,3}"),)),
-    **dict.fromkeys((*_QWEN, "stablelm2"), (_gpt4(r"\p{N}"),)),
-    "qwen35": (_gpt4(r"\p{N}", r"\p{L}\p{M}"),),
-    "tekken": (_by_case(r"\p{N}"),),
-    "gpt-4o": (_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),),
+_WORDS = {  # a file only names the way in which it cuts text into words
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"), (words.GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", words.GPT2)),
+    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (words.LLAMA3,)),
+    **dict.fromkeys((*_QWEN, "stablelm2"), (words.QWEN2,)),
+    "qwen35": (words.QWEN35,),
+    "tekken": (words.TEKKEN,),
+    "gpt-4o": (words.GPT4O,),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"),
 }
 _WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also begin a text with a start token, unless the file says not to
 
-# The converter keeps only one of a model's end tokens, so llama.cpp knows the others by name.
+# The converter keeps only one of a model's end tokens, and may mistype the others, so llama.cpp knows them by name.
 _ENDS = {
-    *(
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end|>",
-        "<|return|>",
-        "<|call|>",
-    ),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>", "<｜end▁of▁sentence｜>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
+    *("<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>"),
+    *("_<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "[e~["),
+    # A model that fills in the middle may go on to pad, or to the next file or repository.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 }
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
-    from transformers import PreTrainedTokenizerFast
-
     settings, tokens, types = _vocabulary(metadata)
     if len(tokens) > width:
         raise ValueError(f"it has {len(tokens):,} tokens, and token_embd.weight has {width:,} rows")
     named = {
         role: tokens[settings[f"{key}_token_id"]] for role, key in _NAMED.items() if _has_id(settings, key, tokens)
     }
+    for index in _ends(settings, tokens, types):
+        if tokens[index] in _ENDS:
+            types[index] = TokenType.CONTROL
     kind = settings.get("model")
     if kind == "gpt2":
         tokenizer = _byte_level(settings, tokens)
@@ -83,18 +67,25 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
             if own not in (TokenType.NORMAL, TokenType.BYTE)
         ]
     )
-    if "bos_token" in named and settings.get("add_bos_token", kind != "gpt2" or settings["pre"] in _WHOLE_WORDS_FIRST):
+    starts = settings.get("add_bos_token", kind != "gpt2" or settings["pre"] in _WHOLE_WORDS_FIRST)
+    if "bos_token" in named and (starts or kind == "gemma4"):  # early files of Gemma 4 wrongly say that it has none
         start = [("start", settings["bos_token_id"])]
         tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_chat_templates(metadata), **named)
+    return BuiltTokenizer(tokenizer, **named)
 
 
 def read_end_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    settings, tokens, types = _vocabulary(metadata)
-    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS and types[index] != TokenType.NORMAL}
-    if "<|return|>" in ends:
+    return _ends(*_vocabulary(metadata))
+
+
+def _ends(settings: Mapping[str, Any], tokens: list[str], types: list[int]) -> list[int]:
+    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS}
+    if "<|return|>" in ends or "<|flush|>" in ends:
         ends.pop("<|end|>", None)  # in gpt-oss it ends a message, and the turn goes on
-    stated = [settings[f"{key}_token_id"] for key in ("eos", "eot", "eom") if _has_id(settings, key, tokens)]
+    # In Qwen's and Gemma's vocabularies it is a tag of HTML.
+    if "</s>" in tokens and types[index := tokens.index("</s>")] == TokenType.CONTROL and "<turn|>" not in ends:
+        ends["</s>"] = index
+    stated = [settings[f"{key}_token_id"] for key in _END_KEYS if _has_id(settings, key, tokens)]
     return sorted({*stated, *ends.values()})
 
 
@@ -162,9 +153,3 @@ def _merges_by_score(settings: Mapping[str, Any], tokens: list[str], types: list
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in known and token[cut:] in known
     ]
-
-
-def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
-    default: str | None = metadata.get("tokenizer.chat_template")
-    named = {name: metadata[f"tokenizer.chat_template.{name}"] for name in metadata.get("tokenizer.chat_templates", ())}
-    return ({"default": default} if default else {}) | named if named else default
