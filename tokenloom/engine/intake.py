@@ -131,7 +131,7 @@ class Intake:
             special_text = {token: text for token, text in special_text.items() if token not in end_tokens}
         return Answer(
             pieces=request.token_bytes or self.vocabulary.pieces,
-            text=TextStream(request.stop_strings, healed, keep_stop=keep_stop),
+            text=TextStream(request.stop_strings, healed, keep_stop=keep_stop, line_limits=request.line_limits),
             # A constraint's match may end in the text of an end token.
             silent_end_tokens=frozenset() if request.constraint or (keep_stop and not request.guide) else end_tokens,
             special_text=special_text,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.sampling.guide import Constraint, Guide
+from tokenloom.sampling.lines import LineLimits
 from tokenloom.sampling.params import SamplingParams, as_list, check_count, check_text, param
 
 DEFAULT_MAX_LENGTH = 100
@@ -48,6 +49,7 @@ class Request(SamplingParams):
     default_do_sample: bool = False  # stands in for do_sample
     guide: Callable[[int, frozenset[int]], Guide] | None = None  # for a chat's turn, from max_length and end tokens
     token_bytes: Sequence[bytes] | None = None  # each token's text, in place of the vocabulary's
+    line_limits: LineLimits | None = None
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
     pooled_rows: int = 0  # if not 0, the answer is the vector that the model pools from this many last positions
 
@@ -76,6 +78,9 @@ class Request(SamplingParams):
         if given and self.end_tokens:
             problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
             raise RequestError("eos", *problem)
+        if given and self.line_limits:
+            problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
+            raise RequestError("line_limits", *problem)
         if self.json_whitespace not in (None, "model", "compact"):
             raise RequestError("json_whitespace", 'must be "model" or "compact".')
 
@@ -117,6 +122,7 @@ INTERNAL_FIELDS = frozenset(
         "default_do_sample",
         "guide",
         "token_bytes",
+        "line_limits",
         "tenant",
         "pooled_rows",
     }

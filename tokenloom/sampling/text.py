@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Callable, Sequence
 
+from tokenloom.sampling.lines import LineCutter, LineLimits
+
 _FIRST_MARK, _MARKS = 0xD800, 2048  # lone surrogates, which neither a stop string nor decoded text can hold
 
 
@@ -16,6 +18,7 @@ class TextStream:
         *,
         keep_stop: bool = False,
         may_stop: Callable[[int], bool] | None = None,
+        line_limits: LineLimits | None = None,
     ) -> None:
         self.stopped = False
         self.stop_string: str | None = None
@@ -26,6 +29,7 @@ class TextStream:
         self._marks: dict[str, str] = {}  # by a special token's name
         self._shown: dict[int, str] = {}  # what each mark is in the text
         self._keep_stop = keep_stop
+        self._lines = LineCutter(line_limits) if line_limits else None
         self._skip = skip  # leading bytes that belong to the prompt, after token healing
         self._pushed = 0
         self._partial = b""  # the start of a character
@@ -39,6 +43,11 @@ class TextStream:
         piece = self._partial + piece
         text, used = codecs.utf_8_decode(piece, "replace", False)
         self._partial = piece[used:]
+        if self._lines and (end := self._lines.end_in(text)) is not None and not self.ignore_stops:
+            self._partial = b""
+            text = self._release(text[:end]) + self.finish()
+            self.stopped = True
+            return text
         return self._release(text) if self._stops else text
 
     def push_special(self, name: str, shown: bool = False) -> str:
