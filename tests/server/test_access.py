@@ -109,6 +109,7 @@ def test_each_request_has_one_log_line_with_its_id_and_no_prompt_or_key(guarded,
     assert [line["status"] for line in lines] == [200, 400, 401, 404]
     assert [line["outcome"] for line in lines] == ["ok", "invalid_request", "unauthorized", "not_found"]
     assert (lines[0]["prompt_tokens"], lines[0]["completion_tokens"]) == (6, 3)
+    assert lines[1].pop("param") == "secret"  # a field's name, where the others are values
     assert lines[3]["path"] == "/x%0Astatus%3D200"
     written = f"{lines} {caplog.text} {guarded.client.get('/metrics').text} {guarded.service.config}"
     assert "secret" not in written and "key-one" not in written

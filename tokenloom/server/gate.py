@@ -29,6 +29,7 @@ from tokenloom.server.service import Service
 logger = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_FIELD_NAME = re.compile(r"[\w.\[\]-]{1,80}", re.ASCII)  # an unknown field's name is the client's, and may be any text
 _SMALL_BODY = 16_384  # bytes that are quicker to check than to hand to a thread
 
 
@@ -62,6 +63,7 @@ class _Exchange:
         self.errors = error_format(self.path, self.headers, self.id)
         self.ticket = Ticket(self.errors.last_events)
         self.status: int | None = None
+        self.error: TokenloomError | None = None
         self.complete = self.gone = False
 
     async def run(self) -> None:
@@ -75,7 +77,7 @@ class _Exchange:
             if not isinstance(error, TokenloomError):
                 logger.exception("Request %s met a bug", self.id)
                 error = TokenloomError(f"The server failed on this request. Its log has the cause, under {self.id}.")
-            outcome = failure_reason(error)
+            outcome, self.error = failure_reason(error), error
             self.ticket.abort()
             if self.status is None:
                 await self.errors.response(error)(self.scope, self._receive, self.send)
@@ -153,6 +155,10 @@ class _Exchange:
         }
         if self.ticket.key:
             fields["key"] = self.ticket.key.label
+        if error := self.error:
+            fields["code"] = error.code
+            if error.param:
+                fields["param"] = error.param if _FIELD_NAME.fullmatch(error.param) else "?"
         if job:
-            fields |= {"prompt_tokens": sum(map(len, job.prompts)), "completion_tokens": job.generated}
+            fields |= job.summary()
         logger.info("%s %s %s", method, fields["path"], fields["status"], extra={"fields": fields})

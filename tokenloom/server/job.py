@@ -41,6 +41,7 @@ class Job:
         self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._arrived = sequences[0].arrived
         self._latest = [0.0] * len(sequences)  # when each answer last grew
+        self._answers = [sequence.answer for sequence in sequences]
         self._outputs: list[tuple[int, Output]] = []
         self._awake = asyncio.Event()
 
@@ -76,6 +77,17 @@ class Job:
         """The outputs since the last call, each with its answer's index."""
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def summary(self) -> dict[str, int | str]:
+        """For the log, summed over the answers. A job that was cut short has no finish reason."""
+        fields: dict[str, int | str] = {
+            "prompt_tokens": sum(map(len, self.prompts)),
+            "cached_tokens": sum(answer.cached_tokens for answer in self._answers),
+            "completion_tokens": self.generated,
+        }
+        if self.finishes:
+            fields["finish_reason"] = ",".join(sorted({finish.finish_reason for finish in self.finishes}))
+        return fields
 
     def wake(self) -> None:
         self._awake.set()
