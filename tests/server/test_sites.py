@@ -72,6 +72,11 @@ def test_a_server_with_keys_or_on_another_address_answers_to_any_name():
     assert answers("127.0.1.1", "desk:8000", host="desk")
 
 
+def test_a_container_reaches_a_server_on_its_hosts_loopback():
+    assert all(answers("127.0.0.1", f"{name}:8000") for name in ("host.docker.internal", "host.containers.internal"))
+    assert answers("127.0.0.1", "0.0.0.0:8000") and not answers("127.0.0.1", "host.docker.internal.a.example")
+
+
 def test_naming_hosts_guards_a_container_too_which_is_still_found_by_its_address():
     container = {"arrived_at": "172.18.0.3", "allowed_host": "tokenloom"}
     assert all(answers("0.0.0.0", host, **container) for host in ("tokenloom:8000", "172.18.0.3:8000", "localhost"))

@@ -15,13 +15,16 @@ from tokenloom.config import ServerConfig
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.server.errors import HttpError
 
+# No site can have these. The last two are how Docker's and Podman's containers reach their host's loopback.
+_LOCAL_NAMES = ("localhost", "*.localhost", "0.0.0.0", "::", "host.docker.internal", "host.containers.internal")
+
 
 class Sites:
     def __init__(self, config: ServerConfig, keyed: bool) -> None:
         self.address: str | None = None  # that is listened on; unknown where another server holds the socket
         self._keyed, self._insists = keyed, bool(config.allowed_host)
         self._origins = cors_origins(config)
-        self._names = ["localhost", "*.localhost", config.host.lower()]
+        self._names = [*_LOCAL_NAMES, config.host.lower()]
         for given in config.allowed_host:
             if not (name := _name_in(given)):
                 raise StartupError(f"--allowed-host must be a name such as llm.example.com, not {given!r}.")
