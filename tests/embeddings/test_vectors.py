@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.embeddings.tiny import HIDDEN, LIMIT, LONG, TEXTS, save_embedder, save_network
 from tokenloom import RequestError, StartupError
+from tokenloom.long_text import WINDOW
+from tokenloom.models.pooling import inputs
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}<s>?"
 EVERY_MODE = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -72,6 +74,44 @@ def test_a_decoder_that_scores_by_two_tokens_logits_equals_the_library(tmp_path,
     assert_close(scores(mine), reference.predict([("cab", each) for each in [*TEXTS[1:], LONG]]))
 
 
+def test_a_spelled_out_pad_takes_no_position_in_roberta(tmp_path, ours):
+    texts = ["<pad>", "ab<pad>c", "<pad><pad> DEF <pad>a", "abc"]
+    options = {"mode": EVERY_MODE, "include_prompt": False, "prompts": {"query": "find: "}}
+    folder = save_embedder(tmp_path / "embedder", "xlm-roberta", **options)
+    expected = SentenceTransformer(folder, device="cpu").encode(texts, prompt_name="query")
+    assert_close(ours(folder).embed(texts, prompt_name="query"), expected)
+    folder = save_network(tmp_path / "reranker", "xlm-roberta", AutoModelForSequenceClassification)
+    expected = CrossEncoder(folder, device="cpu").predict([("a<pad>", each) for each in texts])
+    assert_close(scores(ours(folder).rerank("a<pad>", texts)), expected)
+
+
+@pytest.mark.parametrize(("family", "chat_template"), [("bert", None), ("qwen3", TEMPLATE)])
+def test_a_huge_text_is_read_only_as_far_as_it_is_kept(tmp_path, ours, monkeypatch, family, chat_template):
+    lengths, encoder_of, text = [], inputs.encoder_of, LONG * 20_000
+    monkeypatch.setattr(inputs, "encoder_of", lambda of: lambda part: lengths.append(len(part)) or encoder_of(of)(part))
+    model = ours(save_embedder(tmp_path, family, chat_template=chat_template), truncate_inputs=True)
+    assert np.array_equal(model.embed(text), model.embed(LONG))
+    with pytest.raises(RequestError, match="has at least"):
+        model.embed(text, truncate=False)
+    assert sum(lengths) < 7 * WINDOW
+
+
+def test_of_two_huge_texts_the_longer_gets_the_odd_token(tmp_path, ours):
+    folder = save_network(tmp_path, "bert", AutoModelForSequenceClassification)
+    # The library's memory grows with the product of the two lengths, so it gets short texts that begin alike.
+    expected = CrossEncoder(folder, device="cpu").predict([(LONG, LONG[:-1]), (LONG, LONG + "a")])
+    assert abs(expected[0] - expected[1]) > 1e-3
+    assert_close(scores(ours(folder).rerank(LONG * 500, [LONG * 499, LONG * 501], truncate=True)), expected)
+
+
+def test_a_model_that_puts_no_tokens_around_a_text_takes_no_ids(tmp_path, ours):
+    folder = save_embedder(tmp_path, "qwen3", "lasttoken")
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved | {"post_processor": None}))
+    with pytest.raises(RequestError, match=r"texts: must be text.*check_embedding_ctx_length"):
+        ours(folder).embed([5, 6, 7])
+
+
 def test_the_older_files_give_the_pooling_the_length_and_the_case(tmp_path, ours):
     folder = save_embedder(tmp_path, "bert")
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
@@ -101,7 +141,7 @@ def test_bad_arguments_are_refused_by_name(tmp_path, ours):
     assert model.embed([]).shape == (0, HIDDEN)
     for call, said in [
         (lambda: model.embed(["a", "b" * (LIMIT - 1)]), f"texts: .* index 1 has {LIMIT + 1} tokens.* limit is {LIMIT}"),
-        (lambda: model.embed(["a", None]), "texts: "),
+        (lambda: model.embed(["a", None]), "texts: must be text.*index 1"),
         (lambda: model.embed(["a", "\ud800"]), "surrogate.*index 1"),
         (lambda: model.embed("a", prompt_name="other"), "prompt_name: "),
         (lambda: model.embed("a", dimensions=HIDDEN + 1), f"dimensions: .*{HIDDEN}"),

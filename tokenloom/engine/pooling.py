@@ -1,12 +1,13 @@
 """From texts to the engine's requests for embeddings and reranking, for the routes and the Python API alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
 from tokenloom.errors import ContextLengthError, FieldName, RequestError
+from tokenloom.models.pooling.inputs import Tokenized
 from tokenloom.sampling.params import check_text
 
 if TYPE_CHECKING:  # the server opens its port before it imports torch
@@ -14,6 +15,10 @@ if TYPE_CHECKING:  # the server opens its port before it imports torch
     from tokenloom.models.pooling.heads import Array
     from tokenloom.models.pooling.model import PooledModel
     from tokenloom.models.pooling.pipeline import Pipeline
+
+_SEND_TEXT = (
+    "A client that tokenizes for OpenAI's models must send text (in LangChain, check_embedding_ctx_length=False)."
+)
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,21 @@ class Pooler:
             raise RequestError(self.truncate_field, f"a number of tokens must be from 1 to {self.context:,}.")
 
     def embedding_requests(self, inputs: Sequence[str | list[int]]) -> list[Request]:
-        """Each input is text, or token ids that are read as they are."""
-        texts = [each for each in inputs if isinstance(each, str)]
-        if len(texts) < len(inputs):
-            if texts or self.prompt_name is not None:
-                raise RequestError("input", "token ids cannot be mixed with texts, or given a prompt.")
-            return self._requests("input", map(self._from_ids, inputs), 0)
-        _check_texts("input", texts)
+        """The inputs are texts, or lists of token ids with the model's special tokens around them."""
+        if inputs and isinstance(inputs[0], list):
+            if self.prompt_name is not None:
+                raise RequestError("input", "token ids cannot be given a prompt.")
+            return self._requests("input", self._from_ids(inputs), 0)
+        texts = _check_texts("input", inputs)
         skipped = 0 if self.pipeline.include_prompt else self.pipeline.inputs.prompt_length(self._prompt)
         return self._requests("input", self.pipeline.inputs.encode(texts, self._prompt, self._limit), skipped)
 
-    def rerank_requests(self, query: str, documents: Sequence[str]) -> list[Request]:
+    def rerank_requests(self, query: str, documents: Sequence[str], document_limit: int | None = None) -> list[Request]:
+        """Each document is first cut to `document_limit` tokens."""
         _check_texts("query", [query])
         _check_texts("documents", documents)
-        return self._requests("documents", self.pipeline.inputs.encode(documents, self._prompt, self._limit, query), 0)
+        pairs = self.pipeline.inputs.encode(documents, self._prompt, self._limit, query, document_limit)
+        return self._requests("documents", pairs, 0)
 
     def vector(self, output: Output) -> "Array":
         assert output.vector is not None
@@ -76,24 +82,32 @@ class Pooler:
     def _limit(self) -> int:
         return self.context if isinstance(self.truncate, bool) else self.truncate
 
-    def _from_ids(self, tokens: Any) -> tuple[list[int], int]:
-        size = self.pipeline.vocabulary_size
-        if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < size for token in tokens):
-            raise RequestError(
-                "input",
-                f"must be text, or this model's token ids, which run from 0 to {size - 1:,}. A client that "
-                "tokenizes for OpenAI's models must send text (in LangChain, check_embedding_ctx_length=False).",
-            )
-        return tokens[: self._limit], len(tokens)
+    def _from_ids(self, inputs: Sequence[Any]) -> Iterator[Tokenized]:
+        """Another tokenizer's ids would give an unrelated vector. Only the tokens around a text tell them apart."""
+        size, opening, ending = self.pipeline.vocabulary_size, self.pipeline.inputs.opening, self.pipeline.inputs.ending
+        if not opening and not ending:
+            problem = "must be text. This model puts no tokens around a text, so its ids look like any tokenizer's."
+            raise RequestError("input", f"{problem} {_SEND_TEXT}")
+        for index, tokens in enumerate(inputs):
+            if not isinstance(tokens, list) or not {int}.issuperset(map(type, tokens)):
+                raise RequestError("input", f"must be token ids at index {index}, as at index 0.")
+            end = max(len(opening), len(tokens) - len(ending))
+            if (tokens[: len(opening)], tokens[end:]) != (opening, ending) or min(tokens) < 0 or max(tokens) >= size:
+                frame = ", ".join(map(str, [*opening, "...", *ending]))
+                problem = f"the ids at index {index} are not this model's, which run from 0 to {size - 1:,} and"
+                raise RequestError("input", f"{problem} frame a text as [{frame}]. {_SEND_TEXT}")
+            kept = min(end, max(len(opening), self._limit - len(ending)))
+            yield Tokenized(tokens[:kept] + ending, len(tokens))
 
-    def _requests(self, param: str, inputs: Iterable[tuple[list[int], int]], skipped: int) -> list[Request]:
-        """Each input is its tokens, and their count before any cut. The first `skipped` positions are not pooled."""
+    def _requests(self, param: str, inputs: Iterable[Tokenized], skipped: int) -> list[Request]:
+        """The first `skipped` positions are not pooled."""
         requests = []
-        for index, (tokens, length) in enumerate(inputs):
+        for index, (tokens, length, whole) in enumerate(inputs):
             if length > self.context and not self.truncate:
-                counted = f"{length:,} tokens" + (" with the query" if param == "documents" else "")
+                counted = f"{'' if whole else 'at least '}{length:,} tokens"
+                counted += " with the query" if param == "documents" else ""
                 problem = f"the text at index {index} has {counted}, and the limit is {self.context:,}. Shorten it, "
-                parts = (problem, "or set ", FieldName("truncate"), " to true.")
+                parts = (problem, "set ", FieldName("truncate"), " to true, or start with --truncate-inputs.")
                 raise ContextLengthError(param, *parts, context=self.context, prompt_tokens=length)
             if len(tokens) > self._limit:
                 problem = f"must be at least {len(tokens)}, for the model's special tokens."
@@ -107,9 +121,10 @@ class Pooler:
         return requests
 
 
-def _check_texts(param: str, texts: Sequence[str]) -> None:
+def _check_texts(param: str, texts: Sequence[Any]) -> Sequence[str]:
     for index, text in enumerate(texts):
         try:
             check_text(param, text, float("inf"))
         except RequestError as error:
             raise RequestError(param, error.problem, f" (At index {index}.)" if len(texts) > 1 else "") from None
+    return texts

@@ -112,13 +112,13 @@ class Model:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool | int = False,
+        truncate: bool | int | None = None,
         adapter: str | None = None,
         progress: bool = True,
     ) -> NDArray[np.float32]:
         """One text's vector or, for a list of texts, an array [texts, dimensions]."""
         runtime, texts = self._runtime("embed"), plain(texts)
-        pooler = Pooler(runtime.model, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
+        pooler = _pooler(runtime, prompt_name, truncate, adapter, dimensions)
         several = is_several(texts)
         try:
             requests = pooler.embedding_requests(texts if several else [texts])
@@ -135,7 +135,7 @@ class Model:
         *,
         top_n: int | None = None,
         prompt_name: str | None = None,
-        truncate: bool | int = False,
+        truncate: bool | int | None = None,
         adapter: str | None = None,
         progress: bool = False,
     ) -> list[Json]:
@@ -145,7 +145,7 @@ class Model:
             raise RequestError("documents", "must be a list of texts.")
         if top_n is not None and (type(top_n) is not int or top_n < 0):
             raise RequestError("top_n", "must be an integer, 0 or more.")
-        pooler = Pooler(runtime.model, runtime.context, prompt_name, truncate, fields={"adapter": adapter})
+        pooler = _pooler(runtime, prompt_name, truncate, adapter)
         return pooler.ranking(whole_answers(runtime, pooler.rerank_requests(query, texts), progress, "text"), top_n)
 
     def close(self) -> None:
@@ -164,6 +164,13 @@ class Model:
             raise UnavailableError("The model has been closed.")
         self._loaded.require(task)
         return self._loaded
+
+
+def _pooler(
+    runtime: Runtime, prompt_name: str | None, truncate: int | None, adapter: str | None, dimensions: int | None = None
+) -> Pooler:
+    truncate = runtime.config.truncate_inputs if truncate is None else truncate
+    return Pooler(runtime.model, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
 
 
 def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:

@@ -1,7 +1,7 @@
 """BERT and (XLM-)RoBERTa: encoders with learned positions, and a layer norm after each residual sum."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def bert(config: Any, *, pairs: bool) -> Architecture:
         context=context,
         longest_context=context,
         roots=("", "bert.", "roberta."),
-        tokens=Projection(_TOKENS, config.vocab_size * (2 if pairs else 1)),
+        tokens=Projection(_TOKENS, (config.vocab_size + _pad_rows(config)) * (2 if pairs else 1)),
         positions=Projection(_POSITIONS, context),
         embedding_norm=LayerNorm("embeddings.LayerNorm", eps),
         layer_prefix="encoder.layer",
@@ -88,6 +88,7 @@ class BertTensors:
 
     The first token type's row joins every position's. For pairs, the token table is followed by a copy of itself
     that makes up the difference to the second type, so such a token is its id plus the vocabulary's size.
+    RoBERTa's table ends in the rows of `SpelledPads`.
     """
 
     source: TensorSource
@@ -106,16 +107,62 @@ class BertTensors:
         if table == root + _POSITIONS:
             first_type = self.tensor(f"{root}{_TYPES}.weight")[0].float()
             return self.tensor(name)[_first_position(self.config) :].float() + first_type
-        if table == root + _TOKENS and self.pairs:
-            tokens, types = self.tensor(name).float(), self.tensor(f"{root}{_TYPES}.weight").float()
-            return torch.cat([tokens, tokens + (types[1] - types[0])])
+        if table == root + _TOKENS and (self.pairs or _pad_rows(self.config)):
+            copies, types = [self.tensor(name)], self.tensor(f"{root}{_TYPES}.weight").float()
+            if self.pairs:
+                copies.append(copies[0] + (types[1] - types[0]))
+            if _pad_rows(self.config):
+                pad, positions = self.config.pad_token_id, self.tensor(f"{root}{_POSITIONS}.weight").float()
+                copies += [tokens[pad] + positions[pad] - positions[pad + 1 :] for tokens in copies]
+            return torch.cat(copies)
         return self.source.weight(name)
 
     def adapters(self, name: str) -> dict[int, LowRank]:
-        return self.source.adapters(name)
+        adapters = self.source.adapters(name)
+        if not name.endswith(f"{_TOKENS}.weight"):
+            return adapters
+        copies = 2 if self.pairs else 1
+        rows = [*range(self.config.vocab_size)] * copies + [self.config.pad_token_id] * _pad_rows(self.config) * copies
+        return {number: LowRank(each.a, each.b[rows]) for number, each in adapters.items()}
 
     def ignore(self, pattern: str) -> None:
         self.source.ignore(pattern)
+
+
+@dataclass(frozen=True)
+class SpelledPads:
+    """RoBERTa does not count a padding token's position, and gives it a row of its own in that table.
+
+    The kernels count every token. Order means nothing else to an encoder, so pads move to the end of the text, where
+    each takes an id whose row exchanges that place's position for the pad's.
+    """
+
+    pad: int
+    vocabulary_size: int
+    copies: int  # of the token table: one for each token type
+    positions: int
+
+    @classmethod
+    def of(cls, config: Any, *, pairs: bool) -> Self | None:
+        if config.model_type not in ENCODERS or not _pad_rows(config):
+            return None
+        return cls(config.pad_token_id, config.vocab_size, 2 if pairs else 1, _pad_rows(config))
+
+    def move(self, tokens: list[int]) -> tuple[list[int], list[int]] | None:
+        """The ids to run, and the index in `tokens` of each. None for a text with no pad."""
+        size = self.vocabulary_size
+        if self.pad not in tokens and self.pad + size not in tokens:
+            return None
+        order = sorted(range(len(tokens)), key=lambda index: tokens[index] % size == self.pad)
+        moved = [
+            self.copies * size + token // size * self.positions + place if token % size == self.pad else token
+            for place, token in enumerate(tokens[index] for index in order)
+        ]
+        return moved, order
+
+
+def _pad_rows(config: Any) -> int:
+    return 0 if config.model_type == "bert" else int(config.max_position_embeddings) - _first_position(config)
 
 
 def _first_position(config: Any) -> int:

@@ -39,15 +39,25 @@ class PooledModel:
         self.network.allocate(size)
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
-        if self.paged and self.pipeline.first_token_only:  # which spares the other rows the last feed-forward
-            chunks = [replace(chunk, outputs=1, outputs_first=True) for chunk in chunks]
-        hidden = self.network.extend(chunks).numpy(force=True)
-        pooled = [chunk for chunk in chunks if chunk.outputs]
+        plans = [self._plan(chunk) for chunk in chunks]
+        hidden = self.network.extend([chunk for chunk, _ in plans]).numpy(force=True)
+        pooled = [(chunk, rows) for chunk, rows in plans if chunk.outputs]
         vectors, row = np.empty((len(pooled), self.pipeline.dimensions), np.float32), 0
-        for index, chunk in enumerate(pooled):
-            vectors[index] = self.pipeline.pool(hidden[row : row + chunk.outputs], chunk.stop - chunk.outputs)
+        for index, (chunk, rows) in enumerate(pooled):
+            states = hidden[row : row + chunk.outputs][rows]
+            vectors[index] = self.pipeline.pool(states, chunk.stop - len(states))
             row += chunk.outputs
         return torch.from_numpy(vectors)
+
+    def _plan(self, chunk: Chunk) -> tuple[Chunk, Any]:
+        """What the network runs for a chunk, and an index of the output rows to pool."""
+        pads = self.pipeline.spelled_pads
+        if self.paged and pads and (moved := pads.move(chunk.tokens)):
+            tokens, order = moved
+            return replace(chunk, tokens=tokens, start=0, outputs=chunk.stop), np.argsort(order)[-chunk.outputs :]
+        if self.paged and self.pipeline.first_token_only:  # which spares the other rows the last feed-forward
+            chunk = replace(chunk, outputs=1, outputs_first=True)
+        return chunk, slice(None)
 
     def release(self, sequence: int) -> None:
         self.network.release(sequence)

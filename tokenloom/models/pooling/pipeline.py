@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
-from tokenloom.models.families.bert import ENCODERS
+from tokenloom.models.families.bert import ENCODERS, SpelledPads
 from tokenloom.models.pooling.heads import ACTIVATIONS, POOLINGS, Array, Dense, LayerNorm, Module, normalize
 from tokenloom.models.pooling.inputs import PlainInputs, TemplatedInputs
 
@@ -42,6 +42,7 @@ class Pipeline:
     default_prompt_name: str | None
     include_prompt: bool  # a prompt's positions are pooled too
     padding: int | None  # a decoder's classifier reads the last position that is not this token
+    spelled_pads: SpelledPads | None  # for the decoder; the fallback's own code places them
     poolings: tuple[str, ...]  # their results go side by side
     modules: tuple[Module, ...]
     dimensions: int
@@ -112,6 +113,7 @@ def read_pipeline(checkpoint: Checkpoint, tokenizer: Any) -> Pipeline | None:
         default_prompt_name=settings.get("default_prompt_name"),
         include_prompt=head.include_prompt,
         padding=head.padding,
+        spelled_pads=SpelledPads.of(config, pairs=bool(type_stride)),
         poolings=head.poolings,
         modules=tuple(head.modules),
         dimensions=dimensions,
