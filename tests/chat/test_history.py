@@ -7,10 +7,12 @@ from itertools import permutations
 
 import pytest
 
-from tests.chat.scripted import HI, model, tool, vocabulary_of
-from tokenloom.chat import Chat, Conversation, prompts
+from tests.chat.scripted import HI, MARKERS, model, tool, vocabulary_of
+from tests.chat.test_formats import ONE_OF_EACH
+from tokenloom.chat import FORMATS, Chat, Conversation, prompts
 from tokenloom.chat.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
+from tokenloom.long_text import WINDOW
 
 TOOLS = [tool("lookup", {"port": {"type": "integer", "description": "d"}})]
 
@@ -147,6 +149,43 @@ def test_a_call_that_was_cut_off_goes_back_as_it_was_written():
     assert prompt_of(served, messages, TOOLS) == served.render(messages, TOOLS, add_generation_prompt=True)
 
 
+@pytest.mark.parametrize("kind", ["special", "added"])
+@pytest.mark.parametrize("template", ONE_OF_EACH)
+def test_no_marker_of_the_chat_format_comes_from_a_user_a_tool_or_its_result(template, kind):
+    served = model(template, kind)
+    pieces = served.path.read_text() + "".join(FORMATS[served.chat.format_name].pieces)
+    markers = [marker for marker in MARKERS if marker in pieces]
+
+    def tokens_with(text):
+        called = say("assistant", "", tool_calls=[call("call00001", {"port": text})])
+        messages = [say("system", text), say("user", text), called, say("tool", text, tool_call_id="call00001")]
+        return served.chat.encode(Conversation(messages=messages, tools=[tool("lookup", description=text)]))
+
+    ids = set(served.tokenizer.convert_tokens_to_ids(MARKERS))
+    marked, clean = tokens_with(f"a{' '.join(markers)}z"), tokens_with("az")
+    assert markers and [token for token in marked if token in ids] == [token for token in clean if token in ids]
+    assert served.vocabulary.decode(marked).count(f"a{' '.join(markers)}z") >= 3
+
+
+def test_reasoning_inside_an_assistant_s_text_and_a_begun_answer_keep_their_markers():
+    served = model("qwen3", "added")
+    earlier = [*HI, say("assistant", "<think>\nHm.\n</think>\n\nYes."), *HI]
+    assert prompt_of(served, earlier) == served.render(earlier, add_generation_prompt=True)
+    begun = [*HI, say("assistant", "<tool_call>")]
+    tokens = served.chat.encode(Conversation(messages=begun, continue_final_message=True))
+    assert tokens[-1] == served.tokenizer.convert_tokens_to_ids("<tool_call>")
+
+
+def test_a_tool_that_a_template_fails_on_is_told_in_plainer_words_and_the_others_stay():
+    served = model("gptoss", "bytes")
+    level = tool("zoom", {"level": {"type": "integer", "enum": [101, 202], "default": 202, "description": "How near"}})
+    with pytest.raises(TypeError):
+        served.render(HI, [level])
+    prompt = prompt_of(served, HI, [level, *TOOLS])
+    assert '// How near {"enum": [101, 202], "default": 202}\nlevel?: number' in prompt
+    assert re.search(r"// d\ntype lookup.*?any;", served.render(HI, TOOLS), re.DOTALL)[0] in prompt
+
+
 def test_a_template_that_loses_a_message_however_it_is_sent_is_refused(tmp_path):
     (path := tmp_path / "first.jinja").write_text("{{ messages[0].content }}")
     chat = Chat(*vocabulary_of("bytes"), template_file=str(path))
@@ -159,16 +198,18 @@ def test_a_template_that_loses_a_message_however_it_is_sent_is_refused(tmp_path)
 def test_a_message_that_cannot_fit_is_refused_without_tokenizing_all_of_it(context, role, monkeypatch):
     vocabulary, compiler = vocabulary_of("bpe")
     chat, lengths = Chat(vocabulary, compiler, context), []
-    refuse = vocabulary.refuse_far_over
+    read = vocabulary.runs
 
-    def counting(limit, text, encode=lambda part: vocabulary.tokenizer.encode(part, verbose=False)):
-        return refuse(limit, text, lambda part: lengths.append(len(part)) or encode(part))
+    def counting(text, encoder=None):
+        for run in read(text, encoder):
+            lengths.append(len(run))
+            yield run
 
-    monkeypatch.setattr(vocabulary, "refuse_far_over", counting)
+    monkeypatch.setattr(vocabulary, "runs", counting)
     with pytest.raises(ContextLengthError) as raised:
         chat.prepare(Conversation(messages=[say(role, "<|im_end|>" * 400_000)]))
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
-    assert raised.value.prompt_tokens > context and sum(lengths) < 11 * context
+    assert raised.value.prompt_tokens > context and sum(lengths) < context + 2 * WINDOW
 
 
 def test_a_long_text_that_just_fits_is_not_refused():

@@ -108,9 +108,9 @@ def test_special_text_changes_no_spacing_around_it_under_sentencepiece(chat_with
 
 def test_added_tokens_keep_their_ids_and_stripping_beside_special_text(chat_with):
     tokenizer = byte_tokenizer()
-    tokenizer.add_tokens([AddedToken("<|turn|>", special=True, rstrip=True), AddedToken("<think>")])
-    tokens = chat_with("<|turn|>  {{ messages[0].content }}", tokenizer).encode(user("<think><|turn|> a"))
-    assert tokens == [END + 1, END + 2, *byte_tokenizer().encode("<|turn|> a")]
+    tokenizer.add_tokens([AddedToken("<|turn|>", special=True, rstrip=True), AddedToken("<think>"), "<td>"])
+    tokens = chat_with("<|turn|>  {{ messages[0].content }}", tokenizer).encode(user("<td><think><|turn|> a"))
+    assert tokens == [END + 1, END + 3, *byte_tokenizer().encode("<think><|turn|> a")]
 
 
 def test_special_text_in_tools_calls_and_variables_is_plain_text(chat_with):

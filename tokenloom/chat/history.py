@@ -190,7 +190,7 @@ def _has_text_beside_calls(message: dict[str, Any]) -> bool:
 def _joins_text_and_call(render: Callable[[Messages], str], calls: CallFormat) -> bool:
     """Whether the template writes a message of text, and one with a call after it, as one turn."""
     call = {"id": "probe0000", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-    probe = [
+    probe: Messages = [
         PROBE_MESSAGE,
         {"role": "assistant", "content": _STAND_IN},
         {"role": "assistant", "content": "", "tool_calls": [call]},

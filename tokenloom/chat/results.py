@@ -72,7 +72,7 @@ def pair_results(messages: list[Message], last_may_wait: bool) -> list[Message]:
             problem = f"message {index} is a tool's result, but no earlier call{named} waits for one."
             raise UnknownCallError("messages", problem, call_ids=(call_id,))
 
-    paired = []
+    paired: list[Message] = []
     for index, message, calls in turns:
         missing = tuple(_id(each.call, "id") or each.call["function"]["name"] for each in calls if not each.result)
         if missing and not (last_may_wait and index == len(messages) - 1):

@@ -1,6 +1,7 @@
 """A model's chat template, run by transformers."""
 
 import inspect
+import json
 import re
 import sys
 import time
@@ -20,6 +21,8 @@ from tokenloom.errors import RequestError, StartupError
 PROBE_MESSAGE = {"role": "user", "content": "probe_text"}
 # What a function may leave out, though some templates fail without it.
 _BLANK_FUNCTION = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+BLANK_TOOL = {"type": "function", "function": _BLANK_FUNCTION | {"name": "probe_tool"}}
+_TYPES = ("string", "number", "integer", "boolean")
 
 
 class TemplateRefusal(RequestError):
@@ -53,13 +56,19 @@ class Template:
         """Whether the word is a string in the template's source, as a role or a level that it knows is."""
         return bool(re.search(f"['\"]{word}['\"]", self.source or ""))
 
-    def render(self, messages: list[Any], tools: Any = None, /, **options: Any) -> str:
+    def render(self, messages: list[Any], tools: list[Any] | None, options: Mapping[str, Any]) -> str:
         if tools and not self._shows_bare_tool:
             tools = [tool | {"function": _BLANK_FUNCTION | tool["function"]} for tool in tools]
         try:
             return self._apply(messages, tools, **options)
         except TemplateSyntaxError as error:
             raise RequestError("messages", f"the model's chat template is not valid Jinja: {error}") from None
+        except TemplateRefusal:
+            # Templates that write a schema in a notation of their own fail on some of it.
+            plainer = [t if self.probe([PROBE_MESSAGE], t["function"]) else _plain_tool(t) for t in tools or ()]
+            if plainer == (tools or []):
+                raise
+        return self._apply(messages, plainer, **options)
 
     def probe(self, messages: list[Any], function: Mapping[str, Any] = _BLANK_FUNCTION, **options: Any) -> str:
         """The text of made-up messages beside a made-up tool, or nothing if the template refuses them."""
@@ -71,7 +80,7 @@ class Template:
             return ""
 
     def options(self, conversation: Conversation, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """The keyword arguments of `render`. The caller's own `variables` have the last word."""
+        """The options of `render`. The caller's own `variables` have the last word."""
         for name in variables:
             if not isinstance(name, str) or name in self._reserved:
                 raise RequestError("chat_template_kwargs", f"cannot set {name}.")
@@ -111,6 +120,30 @@ class Template:
     @cached_property
     def _shows_bare_tool(self) -> bool:
         return "probe_tool" in self.probe([PROBE_MESSAGE], {})
+
+
+def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Each argument has a simple type, and the rest of its schema is told in its description."""
+
+    def told(description: object, rest: Mapping[str, Any]) -> str:
+        return f"{description or ''} {json.dumps(rest, ensure_ascii=False, default=str) if rest else ''}".strip()
+
+    def plain(schema: Any) -> dict[str, Any]:
+        rest = dict(schema) if isinstance(schema, Mapping) else {}
+        kind = rest.pop("type") if rest.get("type") in _TYPES else "object"
+        return {"type": kind, "description": told(rest.pop("description", None), rest)}
+
+    function = tool["function"]
+    rest = {key: value for key, value in function.get("parameters", {}).items() if key != "type"}
+    properties = rest.pop("properties") if isinstance(rest.get("properties"), Mapping) else {}
+    parameters = {
+        "type": "object",
+        "properties": {name: plain(schema) for name, schema in properties.items()},
+        "required": rest.pop("required") if isinstance(rest.get("required"), list) else [],
+    }
+    return tool | {
+        "function": function | {"description": told(function.get("description"), rest), "parameters": parameters}
+    }
 
 
 def _in_parts(message: Mapping[str, str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tokenizes a rendered conversation, so that only the template's own special tokens are special."""
+"""Tokenizes a rendered conversation, so that only the template's own markers are markers."""
 
 import re
 import secrets
@@ -12,30 +12,39 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from tokenloom.errors import RequestError
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.long_text import Encoder, encoder_of
+from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
 
 MAX_NESTING = 100
 MAX_VALUES = 200_000
 _ID_DIGITS = 9
 _CACHED_HEADS = 32
 _HEAD_LENGTHS = (2048, 2**18)  # the fewest and the most characters of a prompt's cached start
+_TAG = re.compile(r"[<\[].+[>\]]")
 
 
 class PromptTokenizer:
-    """The caller's special tokens cross the template as digits, which no filter or JSON writer alters."""
+    """Markers in the caller's text cross the template as digits, which no filter or JSON writer alters.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    A marker is a special token, or an added token that is a tag in `markup`, the text of the template and its format.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
         self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         added = self._tokenizer.added_tokens_decoder
-        self._special = {token.content: index for index, token in added.items() if index in vocabulary.special}
-        self._names = {index: name for name, index in self._special.items()}
-        self._any_special = re.compile(any_of(self._special))
+        self._markers = {
+            token.content: index
+            for index, token in added.items()
+            if index in vocabulary.special or (_TAG.fullmatch(token.content) and token.content in markup)
+        }
+        self._names = {index: name for name, index in self._markers.items()}
+        self._any_marker = re.compile(any_of(self._markers))
         # Byte-level BPE tokenizes the text before such a token without a look at the rest.
         flags = ("lstrip", "single_word", "normalized")
-        borders = (name for name, index in self._special.items() if not any(getattr(added[index], f) for f in flags))
+        borders = (name for name, index in self._markers.items() if not any(getattr(added[index], f) for f in flags))
         self._border = re.compile(any_of(borders if vocabulary.byte_level else ()))
         self._head_tokens = lru_cache(_CACHED_HEADS)(
-            lambda head, _salt: array("i", vocabulary.encode(head, start=False))
+            lambda head, limit, _scope: array("i", vocabulary.encode(head, start=False, limit=limit))
         )
 
     @staticmethod
@@ -43,58 +52,66 @@ class PromptTokenizer:
         return str(10**24 + secrets.randbelow(10**24))
 
     def disguise(self, text: str, mark: str) -> str:
-        return self._any_special.sub(lambda found: f"{mark}{self._special[found[0]]:0{_ID_DIGITS}}", text)
+        return self._any_marker.sub(lambda found: f"{mark}{self._markers[found[0]]:0{_ID_DIGITS}}", text)
 
-    def encode(self, text: str, mark: str, limit: float, salt: str | None) -> list[int]:
-        """Raises TooManyTokens for a text that is far over the limit."""
+    def reveal_markers(self, text: str, mark: str, within: str | None) -> str:
+        """Undo `disguise` for the markers that are no special tokens: those `within` a text, or all."""
+
+        def chosen(token: int) -> bool:
+            return token not in self._vocabulary.special and (within is None or self._names[token] in within)
+
+        return self._restore(text, mark, chosen)
+
+    def encode(self, text: str, mark: str, limit: float, scope: str) -> list[int]:
+        """Raises TooManyTokens for a text that is far over the limit.
+
+        An agent sends the same instructions and tools in every turn, so the tokens of a long start are kept. They are
+        kept apart for each scope, as prefixes are, since a quick answer would give away another's prompt.
+        """
+        border = self._border.search(text, *_HEAD_LENGTHS)
+        if not border or mark in text[: border.start()]:
+            return self._encode(text, mark, limit)
+        head = self._head_tokens(text[: border.start()], limit, scope)
+        try:
+            return [*head, *self._encode(text[border.start() :], mark, limit)]
+        except TooManyTokens as error:
+            raise TooManyTokens(len(head) + error.at_least) from None
+
+    def _encode(self, text: str, mark: str, limit: float) -> list[int]:
         if mark not in text:
-            return self._encode_clean(text, limit, salt)
-        # The whole text is tokenized at once, so that spaces and merges fall as they would in a clean conversation.
-        plain, alias, ids = self._aliased
-
-        def restore(marked: str) -> str:
-            return re.sub(rf"{mark}(\d{{{_ID_DIGITS}}})", lambda found: self._names[int(found[1])], marked)
-
-        def encode(part: str) -> list[int]:
-            tokens: list[int] = plain.encode_batch_fast([part])[0].ids  # unlike `encode`, it lets go of the GIL
-            return tokens
-
-        # The aliases are left out of the count, as each would pass for many characters.
-        self._vocabulary.refuse_far_over(limit, restore(self._any_special.sub("", text)), encode)
-        tokens = encode(restore(self._any_special.sub(lambda found: alias + found[0], text)))
-        # Some vocabularies also list a special token among their ordinary pieces.
+            return self._vocabulary.encode(text, start=False, limit=limit)
+        # The text is not cut at the markers, so that spaces and merges fall as they would in a clean conversation.
+        encoder, alias, ids = self._aliased
+        text = self._restore(self._any_marker.sub(lambda found: alias + found[0], text), mark)
+        tokens = self._vocabulary.encode(text, start=False, limit=limit, encoder=encoder)
+        # Some vocabularies also list a marker among their ordinary pieces.
         for token in self._names.keys() & set(tokens) - ids.keys() - {self._tokenizer.unk_token_id}:
             if len(name := self._names[token]) > 1:
                 raise RequestError("messages", f"this model's tokenizer cannot write {name} as plain text.")
         return [ids.get(token, token) for token in tokens]
 
-    def _encode_clean(self, text: str, limit: float, salt: str | None) -> list[int]:
-        """An agent sends the same instructions and tools in every turn, so the tokens of a long start are kept.
+    def _restore(self, text: str, mark: str, chosen: Callable[[int], bool] = lambda token: True) -> str:
+        def name(found: re.Match[str]) -> str:
+            return self._names[token] if chosen(token := int(found[1])) else found[0]
 
-        They are kept apart for each salt, as prefixes are, since a quick answer would give away another's prompt.
-        """
-        self._vocabulary.refuse_far_over(limit, text)
-        if not (border := self._border.search(text, *_HEAD_LENGTHS)):
-            return self._vocabulary.encode(text, start=False)
-        head, rest = text[: border.start()], text[border.start() :]
-        return [*self._head_tokens(head, salt), *self._vocabulary.encode(rest, start=False)]
+        return re.sub(rf"{mark}(\d{{{_ID_DIGITS}}})", name, text) if mark in text else text
 
     @cached_property
-    def _aliased(self) -> tuple[Any, str, dict[Any, int]]:
-        """A tokenizer that knows special tokens only behind a secret prefix; the prefix; and a map to real ids."""
+    def _aliased(self) -> tuple[Encoder, str, dict[Any, int]]:
+        """An encoder that knows markers only behind a secret prefix; the prefix; and a map to real ids."""
         if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
             raise RequestError("messages", "holds a special token's text, which this tokenizer cannot keep as text.")
         plain, alias = Tokenizer(backend.model), secrets.token_hex(12)
         plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = {
             index: AddedToken(
-                alias + token.content if token.content in self._special else token.content,
+                alias + token.content if token.content in self._markers else token.content,
                 **{flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "normalized")},
             )
             for index, token in self._tokenizer.added_tokens_decoder.items()
         }
         plain.add_tokens(list(added.values()))
-        return plain, alias, {plain.token_to_id(token.content): index for index, token in added.items()}
+        return encoder_of(plain), alias, {plain.token_to_id(token.content): index for index, token in added.items()}
 
 
 def any_of(texts: Iterable[str]) -> str:

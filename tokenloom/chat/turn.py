@@ -11,7 +11,7 @@ from tokenloom.chat.calls import CallReader
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected, detect
 from tokenloom.chat.detokenizer import Decoding, Detokenizer
-from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, HERMES, CallFormat
+from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, CallFormat
 from tokenloom.chat.guide import Place, Rules, TurnGuide
 from tokenloom.chat.marker_tokens import SPECIAL, MarkerTokens
 from tokenloom.chat.markers import begins_with_brace, markers_of
@@ -53,7 +53,6 @@ class Chat:
     ) -> None:
         self._vocabulary, self._compiler, self._context = vocabulary, compiler, context
         self._template = Template(vocabulary.tokenizer, template_file)
-        self._prompts = Prompts(vocabulary, self._template)
         self._override = FORMATS.get((format_name or "").strip().lower().replace("_", "-"))
         if format_name and not self._override:
             raise StartupError(f"--chat-format must be one of {', '.join(FORMATS)}, not {format_name!r:.80}.")
@@ -74,12 +73,12 @@ class Chat:
         self, conversation: Conversation, json_schema: Any = None, cache_scope: str = "", limit: float = math.inf
     ) -> list[int]:
         """The prompt that `prepare` would write. One that is far over `limit` tokens is refused."""
-        return self._prompt(conversation, cache_scope, limit).tokens
+        return self._prompt(conversation, json_schema, cache_scope, limit).tokens
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
         use, request = ToolUse.of(conversation), Request(prompt="", **fields)
-        prompt = self._prompt(conversation, request.cache_scope, self._context)
+        prompt = self._prompt(conversation, request.json_schema, request.cache_scope, self._context)
         request = replace(request, prompt=prompt.tokens)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
@@ -108,12 +107,12 @@ class Chat:
             f"Use required or name a tool, or start the server with {flag}.",
         )
 
-    def _prompt(self, conversation: Conversation, cache_scope: str, limit: float) -> Prompt:
+    def _prompt(self, conversation: Conversation, json_schema: Any, cache_scope: str, limit: float) -> Prompt:
         if self.template is None:
             raise RequestError(
                 "messages", "this model has no chat template. Give one with --chat-template FILE, or send a prompt."
             )
-        return self._prompts.write(conversation, self._detected.format.calls or HERMES, limit, cache_scope)
+        return self._prompts.write(conversation, json_schema, limit, cache_scope)
 
     def _fits(
         self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat
@@ -217,6 +216,10 @@ class Chat:
     @cached_property
     def _detected(self) -> Detected:
         return detect(self._template, self._override)
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        return Prompts(self._vocabulary, self._template, self._detected)
 
     @cached_property
     def _marker_tokens(self) -> MarkerTokens:

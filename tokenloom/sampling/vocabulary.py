@@ -4,14 +4,12 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from tokenloom.long_text import WINDOW, Encoder, token_runs
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SLICE = 16_384  # characters that are tokenized at a time, to find out whether a long text can fit
-_TOKENS_ADDED_BY_A_CUT = 32  # far more than cutting a word or a special token in two ever adds
 
 
 class TooManyTokens(Exception):
@@ -75,19 +73,6 @@ class Vocabulary:
 
     def _encoding(self, text: str) -> Any:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
-
-    def refuse_far_over(self, limit: float, text: str, encode: Callable[[str], Sized] | None = None) -> None:
-        """Raise TooManyTokens, at a cost that depends on the limit and not on the length of the text."""
-        if len(text) > limit * self.longest:
-            raise TooManyTokens(-(-len(text) // self.longest))
-        if len(text) <= max(4 * _SLICE, 4 * limit):
-            return
-        count = 0
-        for start in range(0, len(text), _SLICE):
-            part = text[start : start + _SLICE]
-            count += len(encode(part) if encode else self.encode(part, start=False)) - _TOKENS_ADDED_BY_A_CUT
-            if count > limit:
-                raise TooManyTokens(count)
 
     def showing(self, tokens: Iterable[int]) -> Self:
         """A copy in which these special tokens have their names as text, so that a grammar can hold them."""

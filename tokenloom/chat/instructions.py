@@ -1,0 +1,68 @@
+"""Shows the model the form that its answer must take.
+
+A constraint only rules tokens out. A model that has not read the schema learns of each property when it is made to
+write it, knows nothing of its description, and invents a value.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom.chat.messages import texts_of
+from tokenloom.chat.tools import ToolUse
+
+Message = dict[str, Any]
+
+_KEY = re.compile(r"""\b(\w+)["']\s*:""")
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt])+")
+_NOTES = {"title", "description"}  # of the whole schema, where a response format's name goes too
+# What an SDK adds to make a schema strict, and what Python spells in another way.
+_INCIDENTAL = {"additionalProperties", "additionalProperties:", "required", "required:", "true", "false", "null"}
+
+
+def for_schema(schema: Any, messages: list[Message], may_call: bool) -> str:
+    """Nothing if the schema asks only for JSON, or the caller has pasted it in."""
+    if not isinstance(schema, Mapping) or not schema.keys() - {"title"} or schema == {"type": "object"}:
+        return ""
+    if _is_pasted(schema, messages):
+        return ""
+    opening = "Unless you call a tool, answer" if may_call else "Answer"
+    return f"{opening} with JSON that fits this schema:\n{_json(schema)}"
+
+
+def for_forced_call(use: ToolUse, tools: list[dict[str, Any]]) -> str:
+    """For a template that cannot show tools, where a forced call is bare JSON."""
+    names = {tool.name for tool in use.tools}
+    shown = "\n".join(_json(tool["function"]) for tool in tools if tool["function"]["name"] in names)
+    if use.mode == "named":
+        return f"Answer with the arguments for this function, as JSON:\n{shown}"
+    return f'Answer with a JSON list of calls to these functions, each with a "name" and "arguments":\n{shown}'
+
+
+def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """After the user's last words, so that the cached prefix holds up to there whatever the schema is."""
+    last = next((index for index in reversed(range(len(messages))) if messages[index]["role"] == "user"), None)
+    if last is None:
+        start = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
+        return [*messages[:start], {"role": "user", "content": instruction}, *messages[start:]]
+    *before, text = texts_of(messages[last])
+    text = f"{text}\n\n{instruction}" if text else instruction
+    content = [{"type": "text", "text": part} for part in (*before, text)] if before else text
+    return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_pasted(schema: Mapping[str, Any], messages: list[Message]) -> bool:
+    """Whether one message has all its keys and words. Clients lay it out in their own ways."""
+    wanted = _words(_json({key: schema[key] for key in schema.keys() - _NOTES})) - _INCIDENTAL
+    texts = ("\n".join(texts_of(message)) for message in messages if message["role"] not in ("assistant", "tool"))
+    return any(wanted <= _words(text) for text in texts if "{" in text and _KEY.search(text))
+
+
+def _words(text: str) -> set[str]:
+    text = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+    return {*re.findall(r"\w+", text), *(f"{key}:" for key in _KEY.findall(text))}
