@@ -33,9 +33,31 @@ def value_type(setting: Field[Any]) -> Any:
     return (get_args(setting.type) or (setting.type,))[0]
 
 
-def public_name(setting: Field[Any]) -> str:
-    """A switch that is on by default is named for turning it off."""
-    return f"no_{setting.name}" if setting.default is True else setting.name
+def public_names(setting: Field[Any]) -> dict[str, bool]:
+    """Its names as a flag or a variable, each with whether it turns a switch off.
+
+    A switch that is on by default is named for turning it off, and one with no default has both names.
+    """
+    on, off = {setting.name: False}, {f"no_{setting.name}": True}
+    if value_type(setting) is not bool or setting.default is False:
+        return on
+    return off if setting.default else on | off
+
+
+def _from_variables(setting: Field[Any]) -> Any:
+    kind, found = value_type(setting), {}
+    for name, negated in public_names(setting).items():
+        if text := os.environ.get(variable := f"TOKENLOOM_{name.upper()}", "").strip():
+            try:
+                value = _TRUTH[text.lower()] != negated if kind is bool else kind(text)
+            except (KeyError, ValueError):
+                wanted = {bool: "true or false", int: "an integer"}.get(kind, "a number")
+                raise StartupError(f"{variable} must be {wanted}, not {text!r}.") from None
+            if not (negated and value):  # to decline turning a switch off is not to turn it on
+                found[variable] = value
+    if len({*found.values()}) > 1:
+        raise StartupError(f"{' and '.join(found)} contradict each other.")
+    return next(iter(found.values()), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +69,8 @@ class Settings:
         """What is not given, or given as None, comes from its variable. An empty variable counts as unset."""
         values = {name: value for name, value in given.items() if value is not None}
         for each in fields(cls):
-            variable, kind = f"TOKENLOOM_{public_name(each).upper()}", value_type(each)
-            if each.name not in values and (text := os.environ.get(variable, "").strip()):
-                try:
-                    values[each.name] = _TRUTH[text.lower()] != each.default if kind is bool else kind(text)
-                except (KeyError, ValueError):
-                    wanted = {bool: "true or false", int: "an integer"}.get(kind, "a number")
-                    raise StartupError(f"{variable} must be {wanted}, not {text!r}.") from None
+            if each.name not in values and (value := _from_variables(each)) is not None:
+                values[each.name] = value
         return cls(**values)
 
     def __post_init__(self) -> None:
@@ -84,7 +101,9 @@ class EngineConfig(Settings):
     )
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's chat template")
     chat_format: str | None = setting(None, "how the model writes tool calls and reasoning (default: detected)")
-    model_defaults: bool = setting(False, "take settings that a request leaves out from generation_config.json")
+    model_defaults: bool | None = setting(
+        None, "use the checkpoint's sampling settings on every route, or on none (default: on other protocols' routes)"
+    )
     truncate_inputs: bool = setting(False, "cut texts to embed or rerank to fit, unless a request says otherwise")
     lora: tuple[str, ...] = setting((), "an adapter to serve beside the model, as NAME=PATH; repeatable")
     context_length: int | None = setting(

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenloom.chat import Chat
 from tokenloom.config import EngineConfig
+from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
@@ -41,13 +42,15 @@ class Runtime:
             if config.context_length:
                 raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
             logger.warning("%s, so that is the limit for a request.", notice)
+        stated = loaded.sampling_defaults if self.task == "generate" and config.model_defaults is not False else {}
+        self.defaults = ModelDefaults(stated, everywhere=bool(config.model_defaults))
         self.intake = Intake(
             self.vocabulary,
             self.context,
             model.bidirectional,
             adapters=loaded.adapters,
             default_adapter=loaded.default_adapter,
-            defaults=loaded.sampling_defaults if config.model_defaults else None,
+            defaults=self.defaults,
         )
         self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
         drafter = DraftModel(draft, draft_policy[0], self.vocabulary.size) if draft else None
@@ -77,6 +80,7 @@ class Runtime:
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,
             "chat_format": self.chat.format_name,
+            "model_defaults": self.defaults.settings,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,
             "limits": {

@@ -283,9 +283,10 @@ def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(
     metadata |= {
         "tokenizer.chat_templates": ["tool_use"],
         "tokenizer.ggml.eot_token_id": 9,
+        "tokenizer.ggml.suppress_tokens": [11, 12],
         "general.sampling.temp": 0.7,
     }
     checkpoint = Checkpoint(str(write(tmp_path / "model.gguf", metadata, tensors)))
     render, messages = checkpoint.tokenizer().apply_chat_template, [{"role": "user", "content": ""}]
     assert (render(messages, tokenize=False), render(messages, tools=[{}], tokenize=False)) == ("<s>A", "B")
-    assert checkpoint.generation_config() == {"temperature": 0.7, "eos_token_id": [2, 9]}
+    assert checkpoint.generation_config() == {"temperature": 0.7, "suppress_tokens": [11, 12], "eos_token_id": [2, 9]}

@@ -100,3 +100,13 @@ def test_a_template_is_found_in_a_json_file_too(name, tiny_llama, tmp_path):
     for stated, found in [("A", "A"), (named, {"default": "A", "tool_use": "B"})]:
         (folder / name).write_text(json.dumps({"chat_template": stated}))
         assert Checkpoint(str(folder)).tokenizer().chat_template == found
+
+
+def test_the_token_with_which_a_template_ends_a_turn_is_an_end_though_no_config_lists_it(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    added = {257: "<|im_start|>", 258: "<|im_end|>", 259: "<|eot_id|>"}
+    tokens = {index: {"content": text, "special": True} for index, text in added.items()}
+    edit_config(folder, "tokenizer_config.json", added_tokens_decoder=tokens)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}<|im_start|>{{ m }}<|im_end|>{% endfor %}")
+    checkpoint = Checkpoint(str(folder))
+    assert checkpoint.end_tokens(checkpoint.tokenizer()) == [256, 258]

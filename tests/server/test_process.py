@@ -19,6 +19,7 @@ import pytest
 
 from tests.server.serving import serving
 from tests.server.watching import ENDLESS, braked, events, metrics, post, read, refusal, until
+from tokenloom.cli import _parser
 from tokenloom.cli.settings import add_settings, read_settings
 from tokenloom.config import EngineConfig, ServerConfig, flag
 from tokenloom.errors import StartupError
@@ -153,6 +154,20 @@ def test_a_switch_reads_as_true_or_false_from_its_variable(monkeypatch):
     monkeypatch.setenv("TOKENLOOM_THREADS", "1.5")
     with pytest.raises(StartupError, match="TOKENLOOM_THREADS must be an integer"):
         EngineConfig.from_environment()
+
+
+def test_a_switch_with_no_default_has_a_flag_and_a_variable_for_each_side(monkeypatch):
+    def read(*flags):
+        return read_settings(EngineConfig, _parser().parse_args(["serve", *flags])).model_defaults
+
+    assert [read(), read("--model-defaults"), read("--no-model-defaults")] == [None, True, False]
+    monkeypatch.setenv("TOKENLOOM_NO_MODEL_DEFAULTS", "false")
+    assert read() is None
+    monkeypatch.setenv("TOKENLOOM_NO_MODEL_DEFAULTS", "1")
+    assert [read(), read("--model-defaults")] == [False, True]
+    monkeypatch.setenv("TOKENLOOM_MODEL_DEFAULTS", "1")
+    with pytest.raises(StartupError, match="contradict"):
+        read()
 
 
 @pytest.mark.parametrize("flags", ["--port 70000", "--step-timeout nan", "--cors-origin example.com"])

@@ -1,4 +1,4 @@
-"""vLLM's extra fields, --model-defaults and adapters, over HTTP."""
+"""vLLM's extra fields, the makers' settings and adapters, over HTTP."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from tests.checkpoints.test_adapters import by_peft, train
 from tests.models.steps import expected_logits
 from tests.server.sdk import HI, MODEL, events, post, serving_sdk, writing
 from tests.server.watching import braked
-from tests.tiny import END, byte_tokenizer, save, tiny_network
+from tests.tiny import END, WIDTH, byte_tokenizer, generate, save, tiny_network
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.errors import StartupError
 
@@ -157,7 +157,7 @@ def test_model_defaults_fill_in_only_what_a_request_leaves_out(served, tmp_path)
 
     sampling = {"temperature": 0.4, "top_k": 9, "repetition_penalty": 1.5}
     folder = with_generation_config(tmp_path, do_sample=True, max_new_tokens=20, **sampling)
-    with serving_sdk(folder, model_defaults=True) as filling, serving_sdk(folder) as ignoring:
+    with serving_sdk(folder, model_defaults=True) as filling, serving_sdk(folder, model_defaults=False) as ignoring:
         assert tokens(filling) == tokens(served, max_tokens=20, **sampling) != tokens(served, max_tokens=20)
         assert tokens(ignoring, max_tokens=20) == tokens(served, max_tokens=20)
         own = {"temperature": 2, "max_tokens": 30}
@@ -170,11 +170,50 @@ def test_model_defaults_fill_in_only_what_a_request_leaves_out(served, tmp_path)
 
 def test_a_checkpoint_that_is_greedy_makes_a_chat_so_unless_it_asks_to_sample(served, tmp_path):
     body = {"messages": HI, "max_tokens": 12}
-    with serving_sdk(with_generation_config(tmp_path, do_sample=False), model_defaults=True) as greedy:
+    with serving_sdk(with_generation_config(tmp_path, do_sample=False)) as greedy:
         assert choice_of(greedy, body) == choice_of(served, body | {"temperature": 0})
         assert choice_of(greedy, body | {"temperature": 1}) == choice_of(served, body)
 
 
-def test_model_defaults_that_no_request_could_give_stop_the_start(load, tmp_path):
-    with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
-        load(with_generation_config(tmp_path, do_sample=True, top_p=7), model_defaults=True)
+def test_by_default_other_protocols_sample_as_the_makers_say_and_no_answer_is_cut_short(served, tmp_path):
+    sampling = {"temperature": 0.4, "top_k": 9, "repetition_penalty": 1.5}
+    folder = with_generation_config(tmp_path, do_sample=True, max_new_tokens=3, **sampling | {"top_k": 9.0})
+    chat, native = {"messages": HI, "min_tokens": 2, "stop": "e"}, {"prompt": "Hi", "eos": []}
+    with serving_sdk(folder) as default:
+        assert default.client.get("/info").json()["model_defaults"] == sampling
+        assert len(choice_of(default, chat)["text"]) > 3
+        for body in (chat, {"prompt": "Hi"}):
+            assert choice_of(default, body) == choice_of(served, body | sampling) != choice_of(served, body)
+        ours, greedy = (each.client.post("/generate", json=native).json()["token_ids"] for each in (default, served))
+        assert ours == greedy
+
+
+def test_a_suppressed_token_is_written_only_where_a_constraint_allows_no_other(load, tmp_path):
+    network, prompt = tiny_network(), [5, 6, 7]
+
+    def by_transformers(*suppressed):
+        options = {"max_new_tokens": 8, "eos_token_id": None, "suppress_tokens": [*suppressed, *range(END + 1, WIDTH)]}
+        return network.generate(torch.tensor([prompt]), **options)[0, 3:].tolist()
+
+    first, letter = by_transformers()[0], byte_tokenizer().encode("q")[0]
+    folder = with_generation_config(tmp_path, suppress_tokens=[first, letter, 10**6])
+    fields = {"prompt": prompt, "max_length": 8, "eos": []}
+    plain, biased, forced = generate(
+        load(folder), [fields, fields | {"logit_bias": {first: 100}}, fields | {"regex": "q", "temperature": 1e-5}]
+    )
+    assert list(plain.token_ids) == list(biased.token_ids) == by_transformers(first, letter)
+    assert forced.text == "q"
+    assert generate(load(folder, model_defaults=False), [fields])[0].token_ids[0] == first
+
+
+@pytest.mark.parametrize("stated", [{"top_p": 7}, {"do_sample": "no"}, {"suppress_tokens": ["<image>"]}])
+def test_model_defaults_that_no_request_could_give_stop_the_start(load, tmp_path, stated):
+    with pytest.raises(StartupError, match=rf"generation_config\.json.*{next(iter(stated))}.*--no-model-defaults"):
+        load(with_generation_config(tmp_path, **stated))
+    load(tmp_path, model_defaults=False)
+
+
+@both_routes
+def test_the_models_own_end_token_may_stand_beside_a_format(served, body):
+    body = body | {"regex": "[a-c]{2,5}", "max_tokens": 9}
+    assert choice_of(served, body | {"stop_token_ids": [END]}) == choice_of(served, body)

@@ -2,9 +2,9 @@
 
 import argparse
 from dataclasses import fields
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tokenloom.config import Settings, flag, public_name, value_type
+from tokenloom.config import Settings, flag, value_type
 
 S = TypeVar("S", bound=Settings)
 
@@ -17,8 +17,13 @@ def add_settings(
             continue
         name, about = setting.name, setting.metadata["help"]
         if value_type(setting) is bool:
-            action, about = ("store_false", f"do not {about}") if setting.default else ("store_true", about)
-            parser.add_argument(flag(public_name(setting)), dest=name, action=action, default=None, help=about)
+            if setting.default:
+                parser.add_argument(
+                    flag(f"no_{name}"), dest=name, action="store_false", default=None, help=f"do not {about}"
+                )
+            else:
+                action: Any = argparse.BooleanOptionalAction if setting.default is None else "store_true"
+                parser.add_argument(flag(name), action=action, default=None, help=about)
             continue
         about += "" if setting.default in (None, ()) else f" (default: {setting.default})"
         options = {"type": value_type(setting), "choices": setting.metadata["choices"] or None, "help": about}

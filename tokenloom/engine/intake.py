@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,15 @@ from tokenloom.engine.answer import Answer
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
-from tokenloom.errors import ContextLengthError, RequestError
+from tokenloom.errors import ContextLengthError, FieldName, RequestError
 from tokenloom.sampling.sampler import Sampler, best_share
 from tokenloom.sampling.text import TextStream
 from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
 
 if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Compiler
+
+_SUPPRESSED = -1e9  # as a bias. It is finite, so that a constraint that allows no other token can still be met.
 
 
 def random_seed() -> int:
@@ -38,15 +40,15 @@ class Intake:
         *,
         adapters: Mapping[str, int] | None = None,
         default_adapter: int = 0,
-        defaults: Mapping[str, Any] | None = None,
+        defaults: ModelDefaults | None = None,
     ) -> None:
-        """`defaults` is the checkpoint's generation config, if it is to fill in what a request leaves out."""
         self.vocabulary = vocabulary
         self.context = context
         self.bidirectional = bidirectional
         self.adapters = adapters or {}
         self._default_adapter = default_adapter
-        self._defaults = ModelDefaults(defaults) if defaults else None
+        self._defaults = defaults or ModelDefaults({})
+        self._suppressed = {token: _SUPPRESSED for token in self._defaults.suppressed if 0 <= token < vocabulary.size}
         self._compiler: Compiler | None = None
         self._lock = threading.Lock()
 
@@ -63,8 +65,7 @@ class Intake:
         if request.pooled_rows:
             return self._pooling(request, arrived)
         vocabulary = self.vocabulary
-        if self._defaults:
-            request = self._defaults.fill(request)
+        request = self._defaults.fill(request)
         adapter = self._adapter(request.adapter)
         if request.prompt_logprobs and (self.bidirectional or request.token_healing):
             cause = "this model reads its prompt in both directions" if self.bidirectional else "of token_healing"
@@ -204,7 +205,13 @@ class Intake:
     def _end_tokens(self, request: Request) -> frozenset[int]:
         if request.end_tokens is None:
             return self.vocabulary.end_tokens
-        return frozenset(self._token("eos", self._named(e) if isinstance(e, str) else e) for e in request.end_tokens)
+        ends = frozenset(self._token("eos", self._named(e) if isinstance(e, str) else e) for e in request.end_tokens)
+        # A token with no text is never part of a match, and a guide allows it only once the match is whole.
+        textual = [token for token in ends - self.vocabulary.end_tokens if self.vocabulary.pieces[token]]
+        if textual and request.constraint_field:
+            problem = f"token {min(textual):,} is text and could cut a match short, so it cannot be combined with "
+            raise RequestError("eos", problem, FieldName(request.constraint_field), ". Use stop, which waits for one.")
+        return ends
 
     def _named(self, text: str) -> int:
         """The token with this text. The table comes first, as some tokenizers would put a space before it."""
@@ -234,6 +241,6 @@ class Intake:
             repetition_penalty=request.repetition_penalty or 1.0,
             presence_penalty=request.presence_penalty or 0.0,
             frequency_penalty=request.frequency_penalty or 0.0,
-            logit_bias=bias,
+            logit_bias=bias | self._suppressed,
             logprobs=request.top_logprobs if request.logprobs or request.prompt_logprobs else -1,
         )

@@ -46,8 +46,9 @@ class Request(SamplingParams):
     top_logprobs: int = param("Alternatives beside each log-probability.", within=(0, MAX_TOP_LOGPROBS), default=0)
     prompt_logprobs: bool = False
     default_max_length: int | None = DEFAULT_MAX_LENGTH  # stands in for max_length; None fills the context
-    default_do_sample: bool = False  # stands in for do_sample
+    default_do_sample: bool = False  # stands in for do_sample; other protocols set it, and get the makers' settings
     guide: Callable[[int, frozenset[int]], Guide] | None = None  # for a chat's turn, from max_length and end tokens
+    constraint_field: str | None = None  # the field that gave a constraint, which stays when `guide` takes that over
     token_bytes: Sequence[bytes] | None = None  # each token's text, in place of the vocabulary's
     line_limits: LineLimits | None = None
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
@@ -75,9 +76,8 @@ class Request(SamplingParams):
         if len(given) > 1:
             problem = "cannot be combined with ", FieldName(given[0]), "; give at most one constraint."
             raise RequestError(given[1], *problem)
-        if given and self.end_tokens:
-            problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
-            raise RequestError("eos", *problem)
+        if given:
+            object.__setattr__(self, "constraint_field", given[0])
         if given and self.line_limits:
             problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
             raise RequestError("line_limits", *problem)
@@ -121,6 +121,7 @@ INTERNAL_FIELDS = frozenset(
         "default_max_length",
         "default_do_sample",
         "guide",
+        "constraint_field",
         "token_bytes",
         "line_limits",
         "tenant",

@@ -47,7 +47,8 @@ class LoadedModel:
 def load_model(config: EngineConfig) -> LoadedModel:
     try:
         checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code, config.lora)
-        tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens()  # their faults show before a long load
+        tokenizer = checkpoint.tokenizer()
+        end_tokens = checkpoint.end_tokens(tokenizer)  # the faults of both show before a long load
         pipeline = read_pipeline(checkpoint, tokenizer)
         return LoadedModel(
             _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config),
@@ -71,8 +72,10 @@ def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limi
     kernels = reference_kernels(config, weight.dtype, weight.device)
     stated = getattr(network, "max_seq_len", None) or _stated_context(getattr(network, "config", None), config)
     context = _context(min(filter(None, (stated, limit)), default=None), config)
-    ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
-    return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, as_token_list(ends))
+    generation = getattr(network, "generation_config", None)
+    ends = as_token_list(getattr(generation, "eos_token_id", None))
+    defaults = getattr(generation, "to_diff_dict", dict)()
+    return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, ends, sampling_defaults=defaults)
 
 
 def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:

@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank, QuantizedWeight, Weight
 from tokenloom.models.checkpoints import adapters as peft
+from tokenloom.models.checkpoints.ends import turn_ends
 from tokenloom.models.checkpoints.naming import find_gguf
 from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights
 from tokenloom.models.checkpoints.progress import Progress
@@ -111,16 +112,18 @@ class Checkpoint:
         own = self._own_adapter and read_chat_templates(self._own_adapter.source)
         return own or self.format.chat_templates()
 
-    def end_tokens(self) -> list[int]:
-        """Those of the generation config, or of the config where there is none."""
-        ends = self.generation_config().get("eos_token_id")
-        if ends is None:
-            ends = getattr(self.config.get_text_config(), "eos_token_id", None)
-        if not all(type(token) is int and token >= -1 for token in as_token_list(ends)):
+    def end_tokens(self, tokenizer: Any) -> list[int]:
+        """Those of the generation config, or else of the config, and those with which the chat template ends a turn."""
+        configs = (self.config, self.config.get_text_config())
+        stated = [self.generation_config().get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
+        ends = as_token_list(next((each for each in stated if each is not None), None))
+        if not all(type(token) is int and token >= -1 for token in ends):
             raise StartupError(
-                f"eos_token_id in generation_config.json of {self.name} must be token ids, not {ends!r}."
+                f"eos_token_id in generation_config.json of {self.name} must be token ids, not {stated[0]!r}."
             )
-        return [token for token in as_token_list(ends) if token >= 0]
+        added, templates = tokenizer.get_added_vocab(), [text for text, _ in self.chat_templates().values()]
+        written = [added[name] for name in sorted(turn_ends(added)) if any(name in text for text in templates)]
+        return [token for token in dict.fromkeys([*ends, *written]) if token >= 0]
 
     def generation_config(self) -> dict[str, Any]:
         own = self._own_adapter and self._own_adapter.source

@@ -16,6 +16,7 @@ _SAMPLING = {
     "top_k": "top_k",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    **{name: name for name in ("penalty_last_n", "mirostat", "xtc_probability")},
 }
 
 
@@ -41,6 +42,10 @@ class Gguf:
     def generation_config(self) -> dict[str, Any]:
         stated = {name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         # The file holds float32, in which 0.7 is 0.699999988.
-        settings = {name: round(value, 6) for name, value in stated.items() if isinstance(value, int | float)}
+        settings: dict[str, Any] = {
+            name: round(value, 6) for name, value in stated.items() if isinstance(value, int | float)
+        }
+        if suppressed := self._metadata.get("tokenizer.ggml.suppress_tokens"):
+            settings["suppress_tokens"] = suppressed
         with reading(f"the tokenizer in {self._path}"):
             return {**settings, "eos_token_id": read_end_tokens(self._metadata)}

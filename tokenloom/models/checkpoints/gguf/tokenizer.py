@@ -7,6 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenloom.models.checkpoints import words
+from tokenloom.models.checkpoints.ends import OF_A_GAP, turn_ends
 from tokenloom.models.checkpoints.tokenizer import BuiltTokenizer
 
 _LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2")
@@ -23,15 +24,6 @@ _WORDS = {  # a file only names the way in which it cuts text into words
 }
 _WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also begin a text with a start token, unless the file says not to
 
-# The converter keeps only one of a model's end tokens, and may mistype the others, so llama.cpp knows them by name.
-_ENDS = {
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
-    *("<|call|>", "<|calls|>", "<|flush|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>"),
-    *("_<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "[e~["),
-    # A model that fills in the middle may go on to pad, or to the next file or repository.
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
-    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-}
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -43,9 +35,8 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
     named = {
         role: tokens[settings[f"{key}_token_id"]] for role, key in _NAMED.items() if _has_id(settings, key, tokens)
     }
-    for index in _ends(settings, tokens, types):
-        if tokens[index] in _ENDS:
-            types[index] = TokenType.CONTROL
+    for index in _named_ends(tokens, types):
+        types[index] = TokenType.CONTROL
     kind = settings.get("model")
     if kind == "gpt2":
         tokenizer = _byte_level(settings, tokens)
@@ -75,18 +66,18 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
 
 
 def read_end_tokens(metadata: Mapping[str, Any]) -> list[int]:
-    return _ends(*_vocabulary(metadata))
-
-
-def _ends(settings: Mapping[str, Any], tokens: list[str], types: list[int]) -> list[int]:
-    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS}
-    if "<|return|>" in ends or "<|flush|>" in ends:
-        ends.pop("<|end|>", None)  # in gpt-oss it ends a message, and the turn goes on
-    # In Qwen's and Gemma's vocabularies it is a tag of HTML.
-    if "</s>" in tokens and types[index := tokens.index("</s>")] == TokenType.CONTROL and "<turn|>" not in ends:
-        ends["</s>"] = index
+    settings, tokens, types = _vocabulary(metadata)
     stated = [settings[f"{key}_token_id"] for key in _END_KEYS if _has_id(settings, key, tokens)]
-    return sorted({*stated, *ends.values()})
+    return sorted({*stated, *_named_ends(tokens, types)})
+
+
+def _named_ends(tokens: list[str], types: list[int]) -> list[int]:
+    """The converter keeps only one of a model's end tokens, and may mistype the others."""
+    names = turn_ends(tokens) | OF_A_GAP
+    # In Qwen's and Gemma's vocabularies it is a tag of HTML.
+    if "</s>" in tokens and types[tokens.index("</s>")] == TokenType.CONTROL and "<turn|>" not in names:
+        names.add("</s>")
+    return [index for index, token in enumerate(tokens) if token in names]
 
 
 def _vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], list[int]]:
