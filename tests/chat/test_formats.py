@@ -194,7 +194,7 @@ def test_every_real_template_is_read_or_refused_by_name_under_auto_and_serves_a_
     families = {"qwen2_5": "hermes", "qwen3_coder": "qwen3-coder", "qwen3_5": "qwen3-coder", "qwen3_6": "qwen3-coder"}
     families |= {"llama3_2": "llama3", "gemma4": "gemma4", "glm": "glm", "laguna": "glm", "lfm2": "lfm2"}
     families |= {"mistral_large": "mistral", "olmo3_instruct": "olmo3", "nemotron": "qwen3-coder"}
-    families |= {"muse": None, "inkling": None, "deepseek_r1": "think", "olmo3_think": "think", "smol": None}
+    families |= {"muse": "think", "inkling": "think", "deepseek_r1": "think", "olmo3_think": "think", "smol": None}
     for prefix, name in families.items():
         # One template of each name; the rest are its revisions.
         served = model(min(trl_templates().glob(f"{prefix}*.jinja"), key=lambda path: len(path.stem)).stem, "bytes")

@@ -145,9 +145,10 @@ class CallReader:
             text = found[1].removesuffix(tags.padding)
             value = _as_type(text, types) if "string" in types else _WORDS.get(text, text)
             # The constraint may have let it through as a string only, as it does 5 beside integers from 10 up.
+            # And a version such as 1.10 would lose a digit as a number.
             if tool and "string" in types and value != "null" and not value.startswith('"'):
-                before = "".join(self._arguments)
-                if not tool.may_begin(before + value) and tool.may_begin(before + _dumps(text)):
+                before, respelled = "".join(self._arguments), value[-1].isdigit() and value != text.strip()
+                if (respelled or not tool.may_begin(before + value)) and tool.may_begin(before + _dumps(text)):
                     value = _dumps(text)
             self._write(value)
 

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 
 from tokenloom.chat.calls import CallReader
-from tokenloom.chat.formats import FORMATS, THINK, CallFormat, ChatFormat, pattern
+from tokenloom.chat.formats import FORMATS, OTHER_THINKING, THINK, CallFormat, ChatFormat, pattern
 from tokenloom.chat.messages import check_messages
 from tokenloom.chat.template import PROBE_MESSAGE, Template
 
@@ -27,8 +27,10 @@ class Detected:
 def detect(template: Template, override: ChatFormat | None) -> Detected:
     prompt = template.probe([PROBE_MESSAGE], add_generation_prompt=True)
     called = template.probe(check_messages([PROBE_MESSAGE, _CALLED]))
-    space = re.search(r"probe_reasoning(\s*)", template.probe(check_messages([PROBE_MESSAGE, _REASONED])))
-    found = override or _with_own_reasoning(_by_calls(prompt, called), template.source or "")
+    reasoned = template.probe(check_messages([PROBE_MESSAGE, _REASONED]))
+    space = re.search(r"probe_reasoning(\s*)", reasoned)
+    # Some templates put their markers together from pieces, so that only what they write has them whole.
+    found = override or _with_own_reasoning(_by_calls(prompt, called), f"{template.source}{prompt}{reasoned}")
     return Detected(found, "probe_tool" in prompt + called, space[1] if space else "")
 
 
@@ -62,4 +64,7 @@ def _with_own_reasoning(found: ChatFormat, source: str) -> ChatFormat:
             return FORMATS["think"] if found.name == "plain" else replace(found, reasoning=reasoning)
     if found.headers:
         return found
+    for other in OTHER_THINKING:
+        if other.reasoning and other.reasoning.start in source and other.reasoning.end in source:
+            return other if found.name == "plain" else replace(found, reasoning=other.reasoning)
     return replace(found, reasoning=None, unnamed_reasoning=found.reasoning or THINK, text_starts=(), text_ends=())

@@ -264,3 +264,35 @@ _FORMATS = [
     ChatFormat(name="plain"),
 ]
 FORMATS = {each.name: each for each in _FORMATS}
+
+
+def _thinking(start: str, end: str, text_starts: tuple[str, ...] = (), text_ends: tuple[str, ...] = ()) -> ChatFormat:
+    return ChatFormat(name="think", reasoning=ReasoningFormat(start, end), text_starts=text_starts, text_ends=text_ends)
+
+
+# Other ways to mark reasoning. A template is known to use one if it has both markers, whatever its calls are like.
+OTHER_THINKING = [
+    _thinking("[THINK]", "[/THINK]"),  # Magistral
+    _thinking("<seed:think>", "</seed:think>"),  # Seed-OSS
+    _thinking("<mm:think>", "</mm:think>"),  # MiniMax M3
+    _thinking("<think:opensource>", "</think:opensource>"),  # Hy3
+    _thinking("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    _thinking(  # Cohere
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        ("<|START_RESPONSE|>", "<|START_TEXT|>"),
+        ("<|END_RESPONSE|>", "<|END_TEXT|>"),
+    ),
+    _thinking("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", (), ("[END FINAL RESPONSE]",)),  # Apriel
+    _thinking(  # Kimi K3
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        ("<|open|>response<|sep|>",),
+        ("<|close|>response<|sep|><|close|>message<|sep|>",),
+    ),
+    _thinking("<|think|>", "<|end|><|begin|>assistant", ("<|content|>",), ("<|end|>",)),  # Solar Open
+    _thinking("to=self<|message|>", "<|eom|><|start|>assistant", ("to=user<|message|>",)),  # Muse
+    _thinking(  # Inkling
+        "<|content_thinking|>", "<|end_message|><|message_model|>", ("<|content_text|>",), ("<|end_message|>",)
+    ),
+]
