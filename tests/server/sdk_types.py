@@ -23,14 +23,22 @@ def fields_of(declared, path="", parents=()):
     if declared in parents:
         return set()
     hints = get_type_hints(declared)
-    tag = next((name for name in _TAGS if path and typing.get_origin(hints.get(name)) is typing.Literal), None)
-    kinds = {f"{path}[{kind}]" for kind in typing.get_args(hints.pop(tag))} if tag else set()
+    tag = next((name for name in _TAGS if path and _literals(hints.get(name))), None)
+    kinds = {f"{path}[{kind}]" for kind in _literals(hints.pop(tag))} if tag else set()
     found = set(kinds)
     for holder in kinds or [path]:
         for name, hint in hints.items():
             inner = f"{holder}.{name}".removeprefix(".")
             found |= {inner} | fields_of(hint, inner, (*parents, declared))
     return found
+
+
+def _literals(hint):
+    """The values of a Literal, which may be optional."""
+    if typing.get_origin(hint) is typing.Literal:
+        return typing.get_args(hint)
+    inner = [each for each in typing.get_args(hint) if each is not type(None)]
+    return _literals(inner[0]) if len(inner) == 1 else ()
 
 
 @dataclass(frozen=True)

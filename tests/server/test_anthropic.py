@@ -15,6 +15,7 @@ from tests.tiny import END
 CITY = {"type": "object", "properties": {"city": {"enum": ["Rome", "Zürich"]}}, "required": ["city"]}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 TOOLS = [{"name": "weather", "description": "Today's.", "input_schema": CITY} | CACHED]
+WEB = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_call>'
 TURN = f"<think>Hm, é.</think>Let me see.{CALL}{CALL}"
 BODY = {"model": MODEL, "messages": HI, "max_tokens": 300}
@@ -37,6 +38,25 @@ def create(served, **fields):
 
 def post(served, **body):
     return served.client.post("/v1/messages", json=BODY | body)
+
+
+def user(*blocks):
+    return {"role": "user", "content": list(blocks)}
+
+
+def asked(*cities):
+    calls = [{"type": "tool_use", "id": city[0], "name": "weather", "input": {"city": city}} for city in cities]
+    return {"role": "assistant", "content": calls}
+
+
+def result(call_id, content=None, **fields):
+    return {"type": "tool_result", "tool_use_id": call_id, "content": content} | fields
+
+
+def prompt_of(served, *messages, **fields):
+    with writing(served, "") as prompts:
+        create(served, messages=list(messages), **fields)
+    return prompts[0]
 
 
 def prompt_tokens(message):
@@ -138,6 +158,95 @@ def test_history_from_elsewhere_is_accepted_and_no_text_is_dropped(served):
     assert sorted(words, key=prompts[0].rindex) == words and prompts[0].count("user:") == 1
 
 
+def test_results_are_paired_with_their_calls_by_id(served):
+    history, paris, cairo = [*HI, asked("Paris", "Cairo")], result("P", "5 C"), result("C", "35 C")
+    assert prompt_of(served, *history, user(cairo, paris)) == prompt_of(served, *history, user(paris, cairo))
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"messages\.1: `tool_use` ids were found without .* after: P\."
+    ):
+        prompt_of(served, *history, user(cairo))
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.2\.content\.1: unexpected `tool_use_id` .*: R\."):
+        served.anthropic.messages.count_tokens(model=MODEL, messages=[*history, user(paris, result("R"), cairo)])
+
+
+def test_the_model_is_told_of_a_failure_and_of_a_picture_in_a_result(served):
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBOR"}}
+    results = user(result("P", is_error=True), result("C", [picture]))
+    failed, seen = prompt_of(served, *HI, asked("Paris", "Cairo"), results).split("tool:")[1:]
+    assert "failed" in failed and "failed" not in seen
+    assert "picture" in seen and "iVBOR" not in seen
+
+
+def test_a_system_message_is_cleared_by_the_next_user_message_only_if_it_asks_for_that(served):
+    def system(text, **fields):
+        return {"role": "system", "content": text} | fields
+
+    brief = {"clear_at": "next_user_message"}
+    messages = [*HI, system("ONE", **brief), system("TWO"), {"role": "assistant", "content": "a"}, *HI]
+    prompt = prompt_of(served, *messages, system("THREE", **brief))
+    assert [word for word in ("ONE", "TWO", "THREE") if word in prompt] == ["TWO", "THREE"]
+
+
+def test_context_management_clears_old_results_and_says_how_much(served):
+    turns = [message for city in "ABC" for message in (asked(city), user(result(city, 100 * city)))]
+    uses = {"type": "tool_uses", "value": 1}
+    edits = {"edits": [{"type": "clear_tool_uses_20250919", "trigger": uses, "keep": uses}]}
+    messages, body = served.anthropic.beta.messages, {"model": MODEL, "messages": [*HI, *turns]}
+    with writing(served, "") as prompts:
+        message = messages.create(**body, max_tokens=1, context_management=edits)
+    assert [city for city in "ABC" if 100 * city in prompts[0]] == ["C"]
+    whole, counted = messages.count_tokens(**body).input_tokens, messages.count_tokens(**body, context_management=edits)
+    [edit] = message.context_management.applied_edits
+    assert (edit.cleared_tool_uses, edit.cleared_input_tokens) == (2, whole - prompt_tokens(message))
+    assert (counted.input_tokens, counted.context_management.original_input_tokens) == (prompt_tokens(message), whole)
+
+
+def test_a_request_in_claude_code_s_shape_is_served_and_its_billing_header_leaves_the_cache_whole(served):
+    def turn(stamp, *more):
+        header = f"x-anthropic-billing-header: cc_version=2.1.101.e51; cc_entrypoint=cli; cch={stamp};"
+        cached = {"cache_control": {"type": "ephemeral", "ttl": "1h", "scope": "global"}}
+        schema = CITY | {"$schema": "https://json-schema.org/draft/2020-12/schema", "additionalProperties": False}
+        tool = {"name": "weather", "input_schema": schema, "input_examples": [{"city": "Rome"}]}
+        return served.anthropic.beta.messages.create(
+            model=MODEL,
+            max_tokens=32_000,
+            betas=["claude-code-20250219", "interleaved-thinking-2025-05-14"],
+            system=[{"type": "text", "text": header}, {"type": "text", "text": "You write code."} | cached],
+            messages=[user({"type": "text", "text": "Hi"} | cached), *more],
+            tools=[tool | {"eager_input_streaming": True}, tool | {"name": "later", "defer_loading": True}, WEB],
+            thinking={"type": "enabled", "budget_tokens": 31_999},
+            context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            output_config={"effort": "high"},
+            metadata={"user_id": stamp},
+        )
+
+    with writing(served, f"<think>Hm.</think>{CALL}") as prompts:
+        first = turn("a5145")
+        second = turn(
+            "0bc9e", {"role": "assistant", "content": first.content}, user(result(first.content[1].id, "Sun"))
+        )
+    assert "system:You write code." in prompts[0] and not any(word in prompts[0] for word in ("cch", "later", "web_"))
+    assert second.usage.cache_read_input_tokens > prompt_tokens(first)
+    assert "web_search" in first.warnings[0]
+
+
+def test_a_prompt_of_many_times_the_context_is_counted_and_refused_with_its_true_count(served):
+    far = {"messages": [{"role": "user", "content": "Hi" + "a" * 100_000}]}
+    count, short = (served.anthropic.messages.count_tokens(**{"model": MODEL} | m) for m in (far, {"messages": HI}))
+    assert count.input_tokens == short.input_tokens + 100_000  # a token is a byte
+    with pytest.raises(anthropic.BadRequestError, match=f"too long: {count.input_tokens} tokens > 1024 maximum"):
+        create(served, **far)
+
+
+def test_every_one_of_many_thinking_blocks_is_read(served):
+    def count(thoughts):
+        said = [*({"type": "thinking", "thinking": text} for text in thoughts), {"type": "text", "text": "So."}]
+        body = {"messages": [*HI, {"role": "assistant", "content": said}, *HI]}
+        return served.client.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+
+    assert count(30_000 * "a") == count(["\n\n".join(30_000 * "a")]) > 30_000
+
+
 def test_an_answer_goes_on_with_the_assistants_last_message(served):
     with writing(served, " is 4") as prompts:
         message = create(served, messages=[*HI, {"role": "assistant", "content": "The sum"}])
@@ -224,11 +333,15 @@ def test_the_sdk_lists_the_model(served):
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
-        ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0]: a tool of type 'web_search_20250305'"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type: a tool of type 'bash_20250124'"),
+        ({"tool_choice": {"type": "tool", "name": "web_search"}, "tools": [*TOOLS, WEB]}, "forces 'web_search'"),
+        ({"tool_choice": {"type": "any"}, "tools": [WEB]}, "forces 'web_search'"),
+        ({"messages": [*HI, {"role": "assistant", "content": "a"}, user()]}, "messages[2].content: is empty"),
+        ({"messages": [user({"type": "text", "text": "a", "weight": 2})]}, "content[0].weight: is not a field"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tool_choice": {"type": "tool", "name": "other"}, "tools": TOOLS}, "one of the tools"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0]: this block"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0]: 'role' must be one of"),
         ({"messages": []}, "at least one"),
         ({"max_tokens": None}, "an integer"),
         ({"stop_sequences": [""]}, "empty"),

@@ -38,6 +38,20 @@ def post(served, **body):
     return served.client.post("/v1/responses", json={"input": "Hi"} | body)
 
 
+def prompt_of(served, given, **fields):
+    with writing(served, "") as prompts:
+        create(served, given, **fields)
+    return prompts[0]
+
+
+def asked(city):
+    return {"type": "function_call", "call_id": city[0], "name": "weather", "arguments": json.dumps({"city": city})}
+
+
+def result(call_id, output):
+    return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+
 def without_ids(response):
     items = [{name: value for name, value in item.items() if not name.endswith("id")} for item in response["output"]]
     return items, response["status"], response["incomplete_details"], response["usage"]["output_tokens"]
@@ -160,6 +174,32 @@ def test_history_from_elsewhere_is_accepted_and_no_text_is_dropped(served):
     assert sorted(words, key=prompts[0].index) == words
 
 
+def test_results_are_paired_with_their_calls_by_id(served):
+    history, paris, cairo = [*HI, asked("Paris"), asked("Cairo")], result("P", "5 C"), result("C", "35 C")
+    assert prompt_of(served, [*history, cairo, paris]) == prompt_of(served, [*history, paris, cairo])
+    with pytest.raises(openai.BadRequestError, match=r"No tool output found for function call P\."):
+        create(served, [*history, cairo])
+    with pytest.raises(openai.BadRequestError, match=r"No tool call found for function call output with call_id R\."):
+        create(served, [*history, paris, cairo, result("R", "")])
+
+
+def test_the_model_is_told_that_a_picture_in_a_result_was_left_out(served):
+    output = [{"type": "input_text", "text": "Here."}, {"type": "input_image", "image_url": "data:image/png,iVBOR"}]
+    seen = prompt_of(served, [*HI, asked("Paris"), result("P", output)]).partition("tool:")[2]
+    assert "Here." in seen and "picture" in seen and "iVBOR" not in seen
+
+
+def test_a_hosted_tool_is_not_shown_and_the_answer_says_so(served):
+    tools = [*TOOLS, {"type": "web_search", "external_web_access": False}]
+    assert prompt_of(served, "Hi", tools=tools) == prompt_of(served, "Hi", tools=TOOLS)
+    assert "web_search" in create(served, tools=tools, max_output_tokens=1).warnings[0]
+
+
+def test_an_input_of_many_times_the_context_is_counted(served):
+    short, far = (served.sdk.responses.input_tokens.count(model=MODEL, input="a" * n) for n in (1, 100_001))
+    assert far.input_tokens == short.input_tokens + 100_000  # a token is a byte
+
+
 def test_a_stored_response_is_its_keys_alone_and_one_that_is_gone_gets_the_protocols_error(served):
     kept, unkept = create(served, max_output_tokens=2), create(served, max_output_tokens=2, store=False)
     assert served.sdk.responses.retrieve(kept.id) == kept
@@ -230,7 +270,10 @@ def test_null_in_every_field_of_the_sdk_and_hints_change_nothing(served):
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
-        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[1]: a tool of type 'web_search'"),
+        ({"tools": [*TOOLS, {"type": "local_shell"}]}, "not 'local_shell'"),
+        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "forces 'web_search'"),
+        ({"input": [{"role": "assistant", "content": "a"}, {"role": "user", "content": []}]}, "input[1].content: is"),
+        ({"input": [{"role": "user", "content": "a", "weight": 2}]}, "input[0].weight: is not a field"),
         ({"tools": [{"type": "function", "function": FUNCTION}]}, "tools[0].name"),
         ({"tool_choice": {"type": "file_search"}, "tools": TOOLS}, "file_search"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]: a part of type"),

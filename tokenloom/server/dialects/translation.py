@@ -112,16 +112,15 @@ class Translation:
         return await self._start(1, make), turns[0]
 
     async def count(self, conversation: Callable[[], Conversation]) -> int:
-        """The tokens of a conversation's prompt."""
-
-        def count() -> int:
-            request = Request(prompt="", **self.fields)
-            return len(self.runtime.chat.encode(conversation(), request.json_schema, request.cache_scope))
-
+        """The tokens of a conversation's prompt, counted off the event loop."""
         try:
-            return await self.service.offload(count)
+            return await self.service.offload(lambda: self.tokens_in(conversation()))
         except RequestError as error:
             raise error.renamed(self.names) from None
+
+    def tokens_in(self, conversation: Conversation) -> int:
+        request = Request(prompt="", **self.fields)
+        return len(self.runtime.chat.encode(conversation, request.json_schema, request.cache_scope))
 
     def _within_context(self, request: Request) -> Request:
         room = self.runtime.context - len(request.prompt)

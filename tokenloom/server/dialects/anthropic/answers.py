@@ -10,12 +10,14 @@ from tokenloom.engine.output import Finish, Output
 from tokenloom.errors import ContextLengthError, TokenloomError
 from tokenloom.server.dialects.anthropic.bodies import MessagesBody
 from tokenloom.server.dialects.anthropic.signatures import signature
+from tokenloom.server.dialects.toolbox import Toolbox
 from tokenloom.server.dialects.translation import finish_extras
 from tokenloom.server.errors import ErrorFormat
 from tokenloom.server.events import Json, named_event
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
@@ -33,9 +35,9 @@ _DELTAS = {
 
 class AnthropicErrors(ErrorFormat):
     def message(self, error: TokenloomError) -> str:
-        if isinstance(error, ContextLengthError):  # agents read the numbers from these words, to know how much to cut
-            tokens = max(error.prompt_tokens, error.context + 1)  # a prompt that just fits leaves no room to answer
-            return f"prompt is too long: {tokens} tokens > {error.context} maximum"
+        if isinstance(error, ContextLengthError) and (tokens := error.prompt_tokens) >= error.context:
+            # Agents read the numbers, to know how much to cut. A prompt that just fits leaves no room to answer.
+            return f"prompt is too long: {tokens} tokens > {min(error.context, tokens - 1)} maximum"
         return str(error)
 
     def body(self, error: TokenloomError) -> Json:
@@ -51,12 +53,16 @@ class AnthropicErrors(ErrorFormat):
 class Writer:
     """Builds `message` from an answer's outputs."""
 
-    def __init__(self, body: MessagesBody, model: str, reader: Reader, prompt_tokens: int) -> None:
+    def __init__(
+        self, body: MessagesBody, model: str, reader: Reader, prompt_tokens: int, tools: Toolbox, edits: list[Json]
+    ) -> None:
+        """`edits` are those that `context_management` made."""
         self.message: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self.message |= {"model": model, "content": [], "stop_reason": None, "stop_sequence": None}
         self.message["usage"] = _usage(prompt_tokens, 0, 0)
-        self._body, self._reader = body, reader
-        self._hides_reasoning = body.thinking is not None and body.thinking.display == "omitted"
+        self._body, self._reader, self._tools = body, reader, tools
+        self._edits = {"context_management": {"applied_edits": edits}} if body.context_management else {}
+        self._hides_reasoning = body.thinking is not None and body.thinking.is_hidden
         self._events: list[bytes] = []
         self._emit("message_start", message=self.message)
         # The block that is being written.
@@ -118,8 +124,9 @@ class Writer:
         ending = {"stop_reason": reason, "stop_sequence": end.stop_sequence if reason == "stop_sequence" else None}
         usage = _usage(counts.prompt_tokens, counts.cached_tokens, counts.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": end.reasoning_tokens}
-        self.message |= ending | {"usage": usage} | finish_extras(finish)
-        self._emit("message_delta", delta=ending, usage=usage, **finish_extras(finish))
+        extras = self._edits | finish_extras(self._tools.warned(finish))
+        self.message |= ending | {"usage": usage} | extras
+        self._emit("message_delta", delta=ending, usage=usage, **extras)
         self._emit("message_stop")
 
     def _emit_of_block(self, name: str, **fields: Any) -> None:

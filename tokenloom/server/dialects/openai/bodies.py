@@ -10,7 +10,6 @@ from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
 from tokenloom.server.dialects.openai.formats import FormatFields
-from tokenloom.server.dialects.openai.formats import NamedSchema as NamedSchema
 from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.schemas import Body, agreed
 

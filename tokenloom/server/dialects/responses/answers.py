@@ -6,11 +6,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pydantic_core import from_json
+
 from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
+from tokenloom.chat.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Finish, Output
 from tokenloom.errors import ContextLengthError, TokenloomError
+from tokenloom.server.dialects.custom_input import InputDecoder
 from tokenloom.server.dialects.openai.logprobs import ChatScores
+from tokenloom.server.dialects.parts import Part
 from tokenloom.server.dialects.responses.bodies import ResponsesBody
+from tokenloom.server.dialects.responses.tools import ToolChoice, Tools, is_hosted
 from tokenloom.server.dialects.translation import finish_extras
 from tokenloom.server.errors import ErrorFormat
 from tokenloom.server.events import Json, named_event
@@ -21,6 +27,13 @@ _ITEMS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
+    "tool_search_call": ("tsc", None),
+}
+_EMPTY_CALLS: dict[str, Json] = {
+    "function_call": {"arguments": ""},
+    "custom_tool_call": {"input": ""},
+    "tool_search_call": {"arguments": {}},
 }
 
 
@@ -31,6 +44,11 @@ def response_of(item_id: str) -> str:
 
 class ResponsesErrors(ErrorFormat):
     def message(self, error: TokenloomError) -> str:
+        # Agents know these by their words, and then mend or shorten their history.
+        if isinstance(error, UnknownCallError):
+            return f"No tool call found for function call output with call_id {error.call_ids[0]:.80}."
+        if isinstance(error, MissingResultError):
+            return f"No tool output found for function call {error.call_ids[0]:.80}."
         overflow = isinstance(error, ContextLengthError)
         return super().message(error) + (" Your input exceeds the context window of this model." if overflow else "")
 
@@ -44,11 +62,18 @@ class Writer:
     """Builds `response` from an answer's outputs. `on_end` gets it when it is complete, before the client does."""
 
     def __init__(
-        self, body: ResponsesBody, model: str, reader: Reader, scores: ChatScores | None, on_end: Callable[[Json], None]
+        self,
+        body: ResponsesBody,
+        model: str,
+        reader: Reader,
+        scores: ChatScores | None,
+        tools: Tools,
+        on_end: Callable[[Json], None],
     ) -> None:
         self._digits = secrets.token_hex(_ID_DIGITS // 2)
         self.response = _opening(f"resp_{self._digits}", body, model)
         self._reader, self._scores, self._on_end, self._streams = reader, scores, on_end, body.stream
+        self._tools = tools
         self._numbers = itertools.count()
         self._events: list[bytes] = []
         self._begun = False
@@ -57,6 +82,7 @@ class Writer:
         self._item: Json = {}
         self._pieces: list[str] = []
         self._item_scores: list[Json] = []
+        self._input = InputDecoder()
 
     def write(self, output: Output) -> bytes:
         """The events for this output, if the response is streamed."""
@@ -95,8 +121,10 @@ class Writer:
                 self._item_scores += scores
                 self._extend(text, logprobs=scores)
             case ToolCall():
-                self._open("function_call", call_id=f"call_{event.id}", name=event.name, arguments="")
-                self._extend(event.arguments)
+                whose = dict(self._tools.call_items[event.name])
+                kind = whose.pop("type")
+                self._open(kind, call_id=f"call_{event.id}", **whose, **_EMPTY_CALLS[kind])
+                self._extend(self._input.push(event.arguments) if kind == "custom_tool_call" else event.arguments)
 
     def _open(self, kind: str, **fields: Any) -> None:
         """Begin such an item, unless it is the one that is being written."""
@@ -111,14 +139,15 @@ class Writer:
         } | fields
         self._place = {"item_id": self._item["id"], "output_index": index}
         self._emit("output_item.added", output_index=index, item=self._item)
-        if kind != "function_call":
+        if kind not in _EMPTY_CALLS:
             self._place["content_index"] = 0
             self._emit("content_part.added", **self._place, part=self._part(""))
 
     def _extend(self, delta: str, **fields: Any) -> None:
         if delta:
             self._pieces.append(delta)
-            self._emit(f"{_ITEMS[self._item['type']][1]}.delta", **self._place, delta=delta, **fields)
+            if name := _ITEMS[self._item["type"]][1]:
+                self._emit(f"{name}.delta", **self._place, delta=delta, **fields)
 
     def _part(self, text: str) -> Json:
         if self._item["type"] == "reasoning":
@@ -132,6 +161,11 @@ class Writer:
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit(done, **self._place, name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            self._emit(done, **self._place, input=text)
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = from_json(text.strip() or "{}", allow_partial=True)
         else:
             item["content"] = [part := self._part(text)]
             self._emit(done, **self._place, **{name: part[name] for name in ("text", "logprobs") if name in part})
@@ -139,7 +173,7 @@ class Writer:
         item["status"] = status
         self._emit("output_item.done", output_index=self._place["output_index"], item=item)
         self.response["output"].append(item)
-        self._item, self._pieces, self._item_scores = {}, [], []
+        self._item, self._pieces, self._item_scores, self._input = {}, [], [], InputDecoder()
 
     def _end(self, end: End, finish: Finish) -> None:
         status = "incomplete" if end.reason == "length" else "completed"
@@ -156,7 +190,7 @@ class Writer:
         }
         ending = {"incomplete_details": {"reason": "max_output_tokens"}}
         self.response |= ending if status == "incomplete" else {"completed_at": int(time.time())}
-        self.response |= {"status": status} | finish_extras(finish)
+        self.response |= {"status": status} | finish_extras(self._tools.warned(finish))
         self._on_end(self.response)
         self._emit(status, response=self.response)
 
@@ -175,6 +209,7 @@ def _opening(name: str, body: ResponsesBody, model: str) -> Json:
     text = body.text.model_dump(by_alias=True, exclude_none=True) if body.text else {}
     if text.setdefault("format", {"type": "text"})["type"] == "json_schema":
         text["format"].setdefault("name", "response")
+    choice = body.tool_choice or "auto"
     repeated = ("instructions", "max_output_tokens", "previous_response_id", "top_logprobs")
     return {
         "id": name,
@@ -187,8 +222,8 @@ def _opening(name: str, body: ResponsesBody, model: str) -> Json:
         **{field: getattr(body, field) for field in repeated},
         "temperature": 1.0 if body.temperature is None else body.temperature,
         "top_p": 1.0 if body.top_p is None else body.top_p,
-        "tools": body.tools or [],
-        "tool_choice": body.tool_choice or "auto",
+        "tools": [_as_given(tool) for tool in body.tools or () if not is_hosted(tool)],  # those may hold credentials
+        "tool_choice": _as_given(choice) if isinstance(choice, ToolChoice) else choice,
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "text": text,
         "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
@@ -197,3 +232,7 @@ def _opening(name: str, body: ResponsesBody, model: str) -> Json:
         "background": False,
         "truncation": "disabled",
     }
+
+
+def _as_given(part: Part) -> Json:
+    return part.model_dump(by_alias=True, exclude_unset=True)

@@ -1,8 +1,7 @@
 """Creating, reading and deleting responses."""
 
-import json
-
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
+from pydantic import TypeAdapter
 
 from tokenloom.chat import Conversation
 from tokenloom.engine.output import Output
@@ -10,6 +9,8 @@ from tokenloom.errors import RequestError
 from tokenloom.server.dialects.openai.logprobs import ChatScores
 from tokenloom.server.dialects.responses.answers import Writer, response_of
 from tokenloom.server.dialects.responses.bodies import ResponsesBody
+from tokenloom.server.dialects.responses.items import Item, Reference
+from tokenloom.server.dialects.responses.tools import Tools
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
 from tokenloom.server.errors import NotFoundError
 from tokenloom.server.events import Json, encode
@@ -21,6 +22,8 @@ from tokenloom.server.store import Stored
 router = APIRouter(prefix="/v1")
 
 _NAMES = {"messages": "input", "prompt": "input", "reasoning_effort": "reasoning.effort"}
+_ITEM: TypeAdapter[Item] = TypeAdapter(Item)
+_ITEMS = TypeAdapter(list[Item])
 _GONE = "Responses are kept in memory, for each key, until newer ones need the room or the server restarts."
 
 
@@ -33,7 +36,7 @@ async def create_response(body: ResponsesBody, service: TheService) -> Response:
     translation.fields |= {"logprobs": scored, "top_logprobs": body.top_logprobs or 0}
     job, turn = await translation.chat(context.conversation)
     scores = ChatScores(service.runtime.vocabulary) if scored else None
-    writer = Writer(body, translation.model, turn.reader(), scores, context.keep)
+    writer = Writer(body, translation.model, turn.reader(), scores, context.tools, context.keep)
     if body.stream:
         current_ticket.get().last_events = writer.fail
         return EventResponse(job, lambda _, output: writer.write(output), bytes)
@@ -53,8 +56,10 @@ async def count_input_tokens(body: ResponsesBody, service: TheService) -> Json:
 
 
 @router.get("/responses/{response_id}")
-async def get_response(response_id: str, service: TheService) -> Response:
+async def get_response(response_id: str, service: TheService, request: Request) -> Response:
     """A stored response."""
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise RequestError("stream", "is not supported for a stored response, whose events are not kept.")
     if not (stored := service.store.get(current_ticket.get().key, response_id)):
         raise _not_found(response_id)
     return Response(stored.response, media_type="application/json")
@@ -79,21 +84,27 @@ class _Context:
         ticket = current_ticket.get()
         self._body, self._store, self._key = body, service.store, ticket.key
         self._previous = self._find_previous(body.previous_response_id)
-        self._referenced = {index: self._find_item(item) for index, item in enumerate(body.items) if _refers(item)}
+        self._referenced = {item.id: self._find_item(item.id) for item in body.items if isinstance(item, Reference)}
         self._history = b""
+        self.tools = Tools()
         earlier = [self._previous.history, *self._previous.output.values()] if self._previous else []
-        ticket.body_bytes += sum(map(len, [*earlier, *self._referenced.values()]))
+        referenced = [self._referenced[item.id] for item in body.items if isinstance(item, Reference)]
+        ticket.body_bytes += sum(map(len, earlier + referenced))
         if ticket.body_bytes > (limit := service.config.max_body_bytes):
             raise RequestError("input", f"with the stored items that it refers to, is over {limit:,} bytes.")
 
     def conversation(self) -> Conversation:
         """Runs off the event loop."""
-        previous, referenced = self._previous, self._referenced
-        earlier = [*json.loads(previous.history), *map(json.loads, previous.output.values())] if previous else []
-        items = [json.loads(referenced[i]) if i in referenced else item for i, item in enumerate(self._body.items)]
-        conversation = self._body.conversation(earlier, items)
+        earlier: list[Item] = []
+        if previous := self._previous:
+            earlier = [*_ITEMS.validate_json(previous.history), *map(_ITEM.validate_json, previous.output.values())]
+        items = [
+            _ITEM.validate_json(self._referenced[item.id]) if isinstance(item, Reference) else item
+            for item in self._body.items
+        ]
+        conversation = self._body.conversation(earlier, items, self.tools)
         if self._body.store is not False:
-            self._history = encode(earlier + items)
+            self._history = _ITEMS.dump_json(earlier + items, by_alias=True, exclude_unset=True)
         return conversation
 
     def keep(self, response: Json) -> None:
@@ -110,13 +121,8 @@ class _Context:
         error.code = "previous_response_not_found"
         raise error
 
-    def _find_item(self, reference: Json) -> bytes:
-        name = str(reference.get("id"))
+    def _find_item(self, name: str) -> bytes:
         stored = self._store.get(self._key, response_of(name))
         if not stored or name not in stored.output:
             raise NotFoundError("input", f"Item with id {name!r:.80} not found. {_GONE}")
         return stored.output[name]
-
-
-def _refers(item: Json) -> bool:
-    return item.get("type") == "item_reference" or (item.get("type") is None and "id" in item and "role" not in item)
