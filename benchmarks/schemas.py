@@ -23,14 +23,24 @@ from tokenloom.sampling.guide import Constraint
 from tokenloom.sampling.vocabulary import Vocabulary
 
 
-def walk(guide, vocabulary, favourites, rng):
+def timed(seconds, function, *arguments):
+    start = time.thread_time()
+    result = function(*arguments)
+    seconds.append(time.thread_time() - start)
+    return result
+
+
+def walk(guide, vocabulary, favourites, rng, steps):
     """A random answer. It leans to quotes and commas, so that it gets through many properties."""
     tokens = list(guide.begin())
     while not guide.finished:
-        mask = guide.mask()
+        seconds = []
+        mask = timed(seconds, guide.mask)
         bits = np.ones(vocabulary.size) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")
         liked = [token for token in favourites if bits[token]]
-        tokens += guide.advance(int(rng.choice(liked if liked and rng.random() < 0.6 else np.flatnonzero(bits))))
+        token = int(rng.choice(liked if liked and rng.random() < 0.6 else np.flatnonzero(bits)))
+        tokens += timed(seconds, guide.advance, token)
+        steps.append(sum(seconds))
     return b"".join(vocabulary.pieces[token] for token in tokens).decode()
 
 
@@ -48,12 +58,11 @@ def main():
     vocabulary = Vocabulary(tokenizer, len(tokenizer))
     compiler = Compiler(vocabulary)
     favourites = [vocabulary.pieces.index(bytes([mark])) for mark in b'",{[']
-    paths, seconds, invalid, failed = sorted(arguments.folder.rglob("*.json")), [], 0, 0
+    paths, seconds, steps, invalid, failed = sorted(arguments.folder.rglob("*.json")), [], [], 0, 0
     for path in paths:
-        schema, start = json.loads(path.read_bytes()), time.thread_time()
+        schema = json.loads(path.read_bytes())
         try:
-            grammar = compiler.grammar(Constraint("json_schema", schema))
-            seconds.append(time.thread_time() - start)
+            grammar = timed(seconds, compiler.grammar, Constraint("json_schema", schema))
         except RequestError as error:
             print(f"refused {path}: {error}")
             continue
@@ -62,7 +71,7 @@ def main():
             try:
                 budget = len(grammar.ending(b"")) + arguments.tokens
                 guide = grammar.guide(budget=budget, finish_match=True, end_tokens=vocabulary.end_tokens)
-                text = walk(guide, vocabulary, favourites, random.Random(f"{path.name}{index}{arguments.seed}"))
+                text = walk(guide, vocabulary, favourites, random.Random(f"{path.name}{index}{arguments.seed}"), steps)
             except RequestError as error:
                 failed += 1
                 print(f"failed {path}: {error}")
@@ -73,6 +82,8 @@ def main():
     print(f"{len(seconds)} of {len(paths)} schemas served.")
     print(f"Of {len(seconds) * arguments.walks} random answers, {invalid} were invalid and {failed} failed on the way.")
     print(f"Compiling took {1000 * statistics.median(seconds):.0f} ms at the median and {max(seconds):.2f} s at most.")
+    median, slow = 1000 * np.quantile(steps, [0.5, 0.99])
+    print(f"A step took {1000 * np.mean(steps):.2f} ms on average, {median:.2f} at the median and {slow:.1f} at p99.")
 
 
 if __name__ == "__main__":

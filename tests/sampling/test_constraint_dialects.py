@@ -95,10 +95,11 @@ def test_what_pydantic_emits_is_answered_with_what_it_reads(annotation):
         adapter.validate_json(text)
 
 
-def test_properties_keep_their_order_and_compact_json_has_no_whitespace():
-    accepts = partial(driver().accepts, "json_schema", {"properties": {"z": {}, "a": {}}}, whitespace="compact")
+def test_required_properties_keep_their_order_and_compact_json_has_no_whitespace():
+    schema = {"properties": {"z": {}, "a": {}}, "required": ["a", "z"]}
+    accepts = partial(driver().accepts, "json_schema", schema, whitespace="compact")
     assert accepts('{"z":1,"a":2}')
-    assert not any(map(accepts, ('{"a":2,"z":1}', '{"z": 1}', " {}")))
+    assert not any(map(accepts, ('{"a":2,"z":1}', '{"z": 1,"a":2}', ' {"z":1,"a":2}')))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import math
 import string
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from tokenloom.chat.calls import DELIMITERS
 from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
@@ -54,7 +53,7 @@ def may_begin(source: str, members: str) -> bool:
     """Whether some object of this schema begins with this JSON text, which ends with a whole member."""
     clock = Clock(BURST_SECONDS)
     try:
-        automaton = Automaton(schema.translate(source, Syntax(order="any"), strict=False), clock)
+        automaton = Automaton(schema.translate(source, Syntax(any_order=True), strict=False), clock)
         state = automaton.read(automaton.start, members, clock)
         return any(automaton.read(state, mark, clock).distance < math.inf for mark in ",}")
     except ConstraintError:
@@ -81,11 +80,9 @@ def _any_piece(*pieces: str) -> Node:
 
 
 def _syntax(calls: CallFormat, compact: bool) -> Syntax:
-    # A model that gives its arguments in another order than the schema's would lose the optional ones that it passed.
-    order: Literal["any", "sorted"] = "sorted" if calls.arguments == "gemma" else "any"
     if isinstance(calls.arguments, Tags):
-        return _TaggedArguments(compact, order, tags=calls.arguments)
-    return {"json": Syntax, "python": _PythonArguments, "gemma": _Gemma}[calls.arguments](compact, order)
+        return _TaggedArguments(compact, any_order=True, tags=calls.arguments)
+    return {"json": Syntax, "python": _PythonArguments, "gemma": _Gemma}[calls.arguments](compact, any_order=True)
 
 
 def _key(key: Node, allowed: Node, forbidden: str) -> Node:
@@ -124,7 +121,7 @@ class _PythonArguments(Syntax):
 
     @property
     def inner(self) -> Syntax:
-        return _Python(self.compact, self.order)
+        return _Python(self.compact, self.any_order)
 
     def member(self, key: Node, value: Node) -> Node:
         name = _key(key, _BARE_KEY, _NOT_IN_A_KEY)
@@ -157,18 +154,18 @@ class _TaggedArguments(Syntax):
 
     @property
     def inner(self) -> Syntax:
-        return _TaggedValue(self.compact, self.order, tags=self.tags)
+        return _TaggedValue(self.compact, self.any_order, tags=self.tags)
 
     @property
     def separator(self) -> Node:
-        return EMPTY
+        return _any_piece(self.tags.before_key)
 
     def member(self, key: Node, value: Node) -> Node:
         name = chain(_key(key, _TAGGED_KEY, "<>\n"), _any_piece(self.tags.after_key), text(self.tags.padding))
-        return chain(_any_piece(self.tags.before_key), lexeme(name), value)
+        return chain(lexeme(name), value)
 
     def object(self, members: Node, may_be_empty: bool) -> Node:
-        return either([members, EMPTY if may_be_empty else NOTHING])
+        return either([chain(self.separator, members), EMPTY if may_be_empty else NOTHING])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +176,7 @@ class _TaggedValue(_Python):
 
     @property
     def inner(self) -> Syntax:
-        return _Python(self.compact, self.order)
+        return _Python(self.compact, self.any_order)
 
     def string(self, contents: Node) -> Node:
         if (padding := text(self.tags.padding)) is not EMPTY and contents is not ANYTHING:

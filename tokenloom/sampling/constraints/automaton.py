@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from tokenloom.sampling.constraints.any_order import AnyOrder, Progress
 from tokenloom.sampling.constraints.limits import MAX_NODES, MAX_SHORTEST_MATCH, Clock, ConstraintError, at_most
 from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Node, Overlap, Repeat, Text, Unseen, bottom_up
 
@@ -28,11 +29,12 @@ class _Stack:
 
     node: Node
     # An index into a text or a chain, a count of repetitions, the states of an overlap's parts, the texts of a
-    # `Distinct`'s items so far, or an `_Item`.
+    # `Distinct`'s items so far, an `_Item`, or a `Progress`.
     at: Any
     below: "_Stack | None"
     length: float
     shape: int  # equal for stacks that differ only in repetitions beyond the least
+    wide: bool  # it lies within an object of more members than llguidance can remember
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +43,12 @@ class State:
     accepting: bool
     distance: float  # in bytes, to the nearest match
     guarded: bool  # some text is ruled out here only because it would repeat an item
+    wide: bool  # the last character lay within an object of more members than llguidance can remember
+
+    @property
+    def spells_in_wide_object(self) -> bool:
+        """Only fixed texts can come, such as names and marks, and llguidance may allow some that are wrong."""
+        return self.wide and all(isinstance(stack.node, Text) for stack in self.stacks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +77,9 @@ class Automaton:
         for node in bottom_up(root, limit):
             clock.check()
             order.append(node)
-        self.has_distinct = any(isinstance(node, Distinct) for node in order)
+        self._wide = {node for node in order if isinstance(node, AnyOrder) and node.is_wide}
+        # Whether it rules out texts that llguidance allows.
+        self.is_stricter = bool(self._wide) or any(isinstance(node, Distinct) for node in order)
         while self._measure(order, clock):  # until recursive rules settle
             pass
         self.start = self._start(root, clock)
@@ -149,6 +159,8 @@ class Automaton:
                 length = node.least and node.least * parts[0]
             elif isinstance(node, Distinct):
                 length = parts[0] if node.least == 1 else self._owed(node, 0, clock)
+            elif isinstance(node, AnyOrder):
+                length = self._left(node, Progress())
             elif isinstance(node, Overlap):
                 length = self._distance(node, self._starts(node, clock), clock)
             elif isinstance(node, Text | Chars):
@@ -257,6 +269,10 @@ class Automaton:
         each = max(map(self._size, items)) if len(items) == node.least else math.inf
         return (node.least - done) * (each + self.shortest[node.parts[2]])
 
+    def _left(self, node: AnyOrder, at: Progress) -> float:
+        parts = node.shortest_rest(at, self.shortest)
+        return math.inf if parts is None else sum(self.shortest.get(part, math.inf) for part in parts)
+
     def _push(self, node: Node, at: Any, below: _Stack | None, clock: Clock) -> _Stack:
         """`at` is None at the node's start."""
         at = at or (self._starts(node, clock) if isinstance(node, Overlap) else 0)
@@ -271,6 +287,10 @@ class Automaton:
                 length = self._distance(node, at, clock)
             elif isinstance(node, Distinct):
                 length = self._owed(node, len(at or ()), clock)
+            elif isinstance(node, AnyOrder) and at:
+                # Which optional members have come is of no account, unless another is owed.
+                key = (node, at.required) if at.extras >= node.least and not at.separated else (node, at)
+                length = self._cache.get(key) or self._keep(key, self._left(node, at))
             elif isinstance(node, Unseen):
                 length = self._size(self._finish_item(at, clock)) if at.rivals else at.state.distance
             elif isinstance(node, Text):
@@ -278,7 +298,8 @@ class Automaton:
             elif at:
                 length = sum(map(self.shortest.__getitem__, node.parts[at:]))
             shape = hash((node, place, below and below.shape))
-            stack = _Stack(node, at, below, length + (below.length if below else 0), shape)
+            wide = node in self._wide or (below is not None and below.wide)
+            stack = _Stack(node, at, below, length + (below.length if below else 0), shape, wide)
             stack = self._keep((node, at, below), stack)
         return stack  # type: ignore[no-any-return]
 
@@ -300,7 +321,8 @@ class Automaton:
 
     def _state(self, stacks: Sequence[_Stack | None], clock: Clock) -> State:
         """Unfold the stacks until each is about to read a character."""
-        ready, accepting, guarded, todo = [], False, False, list(reversed(stacks))
+        ready, todo = [], list(reversed(stacks))
+        accepting = guarded = wide = False
         seen: dict[int, list[_Stack]] = {}
         for turn in count(1):
             if not todo:
@@ -311,6 +333,7 @@ class Automaton:
                 accepting = True
                 continue
             guarded |= isinstance(stack.node, Unseen) and bool(stack.at.rivals or stack.at.state.guarded)
+            wide |= stack.wide
             alike = seen.setdefault(stack.shape, [])
             if stack.length == math.inf or (alike and any(_covers(other, stack) for other in alike)):
                 continue
@@ -326,6 +349,9 @@ class Automaton:
                 todo += [below] if len(at or ()) >= node.least else []
                 todo += [self._next_item(stack, clock)] if len(at or ()) != node.most else []
                 guarded |= bool(at)
+            elif isinstance(node, AnyOrder):
+                todo += [below] if at and node.may_end(at) else []
+                ready += self._next_members(node, stack, clock).stacks
             elif isinstance(node, Repeat):
                 todo += [below] if at >= node.least or not self.shortest[node.parts[0]] else []
                 if at != node.most:
@@ -335,9 +361,17 @@ class Automaton:
                 todo.append(self._push(node.parts[at], None, rest, clock) if node.parts else below)
             else:
                 todo += [self._push(part, None, below, clock) for part in reversed(node.parts)]
-        key = "state", accepting, guarded, *ready
+        key = "state", accepting, guarded, wide, *ready
         distance = 0 if accepting else min((stack.length for stack in ready), default=math.inf)
-        return self._keep(key, State(tuple(ready), accepting, distance, guarded))  # type: ignore[no-any-return]
+        return self._keep(key, State(tuple(ready), accepting, distance, guarded, wide))  # type: ignore[no-any-return]
+
+    def _next_members(self, node: AnyOrder, stack: _Stack, clock: Clock) -> State:
+        """It is kept, since each of the many layouts of a separator leads to all the members that are left."""
+        if (state := self._cache.get(("members", stack))) is None:
+            moves = node.moves(stack.at or Progress())
+            stacks = [self._push(part, None, self._push(node, at, stack.below, clock), clock) for part, at in moves]
+            state = self._keep(("members", stack), self._state(stacks, clock))
+        return state  # type: ignore[no-any-return]
 
     def _next_item(self, stack: _Stack, clock: Clock) -> _Stack:
         """From a `Distinct`, one more item. Until that is read, an empty text holds its place among the items."""
@@ -373,10 +407,12 @@ class Automaton:
         text = "".join([self._text(part, clock) for part in self._needed_parts(node, at)])
         return text * (node.least - at) if isinstance(node, Repeat) else text
 
-    def _needed_parts(self, node: Node, at: int) -> Sequence[Node]:
+    def _needed_parts(self, node: Node, at: Any) -> Sequence[Node]:
         """The parts that a node's shortest text is made of, from its place `at`."""
         if isinstance(node, (*_LEAVES, Distinct)) or not self.shortest[node]:
             return ()
+        if isinstance(node, AnyOrder):
+            return node.shortest_rest(at or Progress(), self.shortest) or ()
         if isinstance(node, Repeat):
             return node.parts if at < node.least else ()
         return node.parts[at:] if isinstance(node, Chain) else [min(node.parts, key=self.shortest.__getitem__)]

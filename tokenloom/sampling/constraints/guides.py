@@ -184,6 +184,10 @@ class ConstraintGuide:
         if not choices.fixed:
             if not allowed:
                 raise GenerationError(f"{self._name}: token {token} was sampled, which its mask did not allow.")
+            if (place := position.place) and place.automaton.is_stricter:
+                piece = self._spelling.pieces[token]
+                if not place.after(piece, clock).is_alive(clock):
+                    return self._extend(place.instead_of(piece, clock), clock)
         elif self._overruled or not allowed or not self._fits(position.place_after([token], clock), 1, clock):
             self._overruled = True
             return self._extend(choices.fixed, clock)
@@ -206,7 +210,7 @@ class ConstraintGuide:
     def _fits(self, place: Place | None, spent: int, clock: Clock) -> bool:
         if place is None:
             return True
-        return place.fits(self._left - spent, clock) if self._finish_match else place.alive
+        return place.fits(self._left - spent, clock) if self._finish_match else place.is_alive(clock)
 
     def _steer(self, clock: Clock) -> list[int]:
         place = self._position.place

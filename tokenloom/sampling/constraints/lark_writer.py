@@ -4,6 +4,7 @@ import json
 import math
 from itertools import pairwise
 
+from tokenloom.sampling.constraints.any_order import AnyOrder
 from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.limits import (
     MAX_LARK_LENGTH,
@@ -40,11 +41,14 @@ def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", 
     size = optionals = 0
     for node, terminal in todo:
         clock.check()
-        parts = [name(part, terminal) for part in node.parts if shortest[part] < math.inf]
+        live = [part for part in node.parts if shortest[part] < math.inf]
+        parts = [name(part, terminal) for part in live]
         if isinstance(node, Chars):
             body = "/[" + "".join(rf"\x{{{first:x}}}-\x{{{end - 1:x}}}" for first, end in node.spans) + "]/"
         elif isinstance(node, Repeat):
             body = f"{parts[0]}{{{node.least},{node.most or ''}}}" if parts else '""'
+        elif isinstance(node, AnyOrder):
+            body = node.as_lark(names[node, terminal], dict(zip(live, parts, strict=True)))
         elif isinstance(node, Overlap):
             body = " & ".join(part if i < node.wanted else f"~{part}" for i, part in enumerate(parts))
         else:

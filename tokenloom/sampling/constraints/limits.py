@@ -16,6 +16,7 @@ MAX_NESTING = 64
 MAX_COUNT = 100_000  # of a repeat, multiplied by the counts of the repeats around it
 MAX_COUNT_DIGITS = 1_000
 MAX_NODES = 60_000
+MAX_UNORDERED = 1_000  # members of one object, all of which the automaton follows at the start of each key
 MAX_DEPTH = 1_000  # of a grammar: llguidance recurses, and from about 3,000 overflows the stack and kills the process
 MAX_OPTIONALS = 300  # side by side in a terminal, where llguidance's time is cubic and no fuel bounds it
 MAX_TERMINAL = 5_000  # pieces of a Lark terminal, with its repeats and the terminals that it names written out

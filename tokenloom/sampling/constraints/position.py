@@ -26,7 +26,7 @@ class Position:
     ) -> None:
         self.spelling, self.matcher, self.place = spelling, matcher, place
         self.owed = b""
-        self._needs_place = steered or bool(place and place.automaton.has_distinct)
+        self._needs_place = steered or bool(place and place.automaton.is_stricter)
         self._shared = shared
         self._choices: Choices | None = None
         self._fixed_text = b""
@@ -82,5 +82,5 @@ class Position:
     def _look_ahead(self, clock: Clock) -> Choices:
         choices = look_ahead(self.matcher, self.spelling, self._fixed_text, clock)
         if self.place:
-            choices.mask = replace(self.place, owed=b"").without_repeats(choices.mask, clock)
+            choices.mask = replace(self.place, owed=b"").narrowed(choices.mask, clock)
         return choices

@@ -236,11 +236,8 @@ class _Translator:
                 problem = "minProperties cannot be enforced where free keys could repeat; name the properties."
                 self._document.refuse(source, "minProperties", problem)
                 least = len(names) + 1
-        if syntax.order == "sorted":
-            names.sort()
-        elif style.one_spelling:
-            names.sort(key=lambda name: self._ranks.setdefault(name, len(self._ranks)))
         if style.one_spelling:
+            names.sort(key=lambda name: self._ranks.setdefault(name, len(self._ranks)))
             # Members that have no place in the order could make two texts of one object.
             other, most = (NOTHING, most) if names else (other, 1 if most is None else min(1, most))
         members = []
@@ -248,8 +245,10 @@ class _Translator:
             value = self.value(self._members.schemas(case, name), style.inner)
             allowed = value is not NOTHING and self._strings.matches(keys, name)
             members.append((syntax.member(self._text(name), value) if allowed else NOTHING, name in needed))
-        any_order = syntax.order == "any" and not style.one_spelling
-        listed = layouts.members(members, other, syntax.separator, least, most, any_order=any_order)
+        if style.one_spelling:
+            listed = layouts.members_in_order(members, other, syntax.separator, least, most)
+        else:
+            listed = layouts.members(members, other, syntax.separator, least, most, ordered=not syntax.any_order)
         return syntax.object(listed, not least and not needed)
 
     def _keys(self, case: Case) -> Node:

@@ -33,16 +33,16 @@ class Place:
         text, used = codecs.utf_8_decode(data, "strict", False)
         return Place(self.automaton, self.spelling, self.automaton.read(self.state, text, clock), b"", data[used:])
 
-    @property
-    def alive(self) -> bool:
-        return self.state.distance < math.inf
+    def is_alive(self, clock: Clock) -> bool:
+        return any(state.distance < math.inf for _, state in self._whole_characters(clock))
 
-    def without_repeats(self, mask: Mask, clock: Clock) -> Mask:
-        """Take out of llguidance's mask the tokens that would repeat an item of an array of unique items."""
-        if not self.state.guarded:
+    def narrowed(self, mask: Mask, clock: Clock) -> Mask:
+        """Take out of llguidance's mask the tokens that would repeat a unique item, or break a wide object."""
+        spelled = self.state.spells_in_wide_object
+        if not (spelled or self.state.guarded):
             return mask
         suspects = tokens_in(mask)
-        if len(suspects) > _FEW_TOKENS:
+        if len(suspects) > _FEW_TOKENS and not spelled:
             rests = (rest.encode()[len(self.partial) :] for rest in self.automaton.repeats(self.state))
             heads = {lead + rest for rest in rests if rest for lead in (b"", b" ")}
             near = {token for head in heads for token in self.spelling.within(head) + self.spelling.starting_with(head)}
@@ -50,7 +50,18 @@ class Place:
         pieces = self.spelling.pieces
         # Runs of whitespace are most of the tokens between values, and there they repeat nothing.
         suspects = [token for token in suspects if len(pieces[token]) == 1 or not pieces[token].isspace()]
-        return mask & ~self.spelling.mask(token for token in suspects if not self.after(pieces[token], clock).alive)
+        return mask & ~self.spelling.mask(t for t in suspects if not self.after(pieces[t], clock).is_alive(clock))
+
+    def instead_of(self, piece: bytes, clock: Clock) -> list[int]:
+        """For a token that `narrowed` left in, as there were too many to try, and that turns out to be wrong.
+
+        It is cut short, as `"}` is to `"` while a member is missing. If nothing is left, an ending is begun.
+        """
+        starts = (piece[:end] for end in range(len(piece) - 1, 0, -1))
+        start = next((start for start in starts if self.after(start, clock).is_alive(clock)), None)
+        if start is None:
+            start = b"".join(self.spelling.pieces[token] for token in self.ending(clock) or ())[:1]
+        return list(self.spelling.tokenize(start))
 
     def fits(self, budget: int, clock: Clock) -> bool:
         # An ending never takes more tokens than bytes, so far from the budget there is nothing to tokenize.
@@ -62,12 +73,15 @@ class Place:
         """The fewest tokens that we can find from here to a full match."""
         return min(map(list, self._endings(clock)), key=len, default=None)
 
+    def _whole_characters(self, clock: Clock) -> list[tuple[bytes, State]]:
+        """The bytes that must come before anything else can, and the state after them, in each way."""
+        if not self.partial:
+            return [(self.owed, self.state)]
+        letters = self.automaton.letters([self.state], *_code_points(self.partial))
+        return [(c.encode()[len(self.partial) :], self.automaton.read(self.state, c, clock)) for c in letters]
+
     def _endings(self, clock: Clock) -> Iterator[tuple[int, ...]]:
-        starts = [(self.owed, self.state)]
-        if self.partial:
-            letters = self.automaton.letters([self.state], *_code_points(self.partial))[: 2 * _TRIED]
-            starts = [(c.encode()[len(self.partial) :], self.automaton.read(self.state, c, clock)) for c in letters]
-            starts.sort(key=lambda start: start[1].distance)
+        starts = sorted(self._whole_characters(clock), key=lambda start: start[1].distance)
         texts = ((head, text.encode()) for head, state in starts for text in self.automaton.endings(state, clock))
         for index, (head, text) in enumerate(islice(texts, _TRIED)):
             clock.check()

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal
 
 from tokenloom.sampling.constraints import nodes
 from tokenloom.sampling.constraints.nodes import (
@@ -33,11 +32,11 @@ _WORDS = {value: lexeme(text(json.dumps(value))) for value in (None, True, False
 class Syntax:
     """JSON. A subclass overrides what its format writes otherwise; it must be frozen, since translations are cached.
 
-    Unless `compact`, the layout is the model's, within bounds. `order` is that of an object's named members.
+    Unless `compact`, the layout is the model's, within bounds. Unless `any_order`, required members keep the schema's.
     """
 
     compact: bool = False
-    order: Literal["schema", "sorted", "any"] = "schema"
+    any_order: bool = False
 
     @property
     def inner(self) -> "Syntax":
