@@ -177,7 +177,7 @@ def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:
     if not isinstance(prompt, str | list):
         raise RequestError("prompt", f"must be text, token ids or chat messages, not {type(prompt).__name__}.")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-        prompt = runtime.chat.encode(Conversation(messages=prompt))
+        prompt = runtime.chat.encode(Conversation(messages=prompt), fields.get("json_schema"), limit=runtime.context)
     return Request(prompt=prompt, **fields)
 
 
