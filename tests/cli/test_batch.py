@@ -2,19 +2,27 @@
 
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
 from tests.commands import wait_for
 from tests.embeddings.tiny import TEXTS, save_embedder
 from tests.server.serving import serving
+from tests.tiny import tiny_network
+from tokenloom.cli.batch import answering
+from tokenloom.cli.batch.files import OutputFile
 
+RELEASED = Path(__file__).parents[1] / "data/batch-1"
 SETTINGS = ["--device", "cpu", "--threads", "1", "--cache-tokens", "4096", "--served-model-name", "tiny"]
 
 
@@ -196,6 +204,96 @@ def test_an_output_from_another_input_is_refused_and_left_as_it_is(files):
         ran = files.run(lines, model="no-model-is-loaded")
         assert (ran.code, said in ran.err, str(files.output) in ran.err) == (1, True, True)
         assert files.output.read_bytes() == content
+
+
+def test_an_output_of_the_released_version_is_completed_by_its_model_and_by_no_other(files):
+    """The data was written by `tokenloom batch` at commit c167e1e, and cut in its last line."""
+    shutil.copy(RELEASED / "input.jsonl", files.input)
+    files.output.write_bytes(kept := (RELEASED / "output.jsonl").read_bytes())
+    refused = files.run(None, "--served-model-name", "other", "--chat-template", RELEASED.parent / "tools.jinja")
+    assert (refused.code, "answers of 'tiny'" in refused.err, files.output.read_bytes()) == (1, True, kept)
+    assert "(5 from an earlier run)" in files.run(None, "--chat-template", RELEASED.parent / "tools.jinja").err
+    assert files.output.read_bytes().startswith(kept[: kept.rindex(b"\n")])
+    assert len(files.by_id()) == 6
+
+
+def test_another_model_or_precision_cannot_add_to_an_output_and_a_moved_model_can(files, tmp_path):
+    files.run([request("a")])
+    files.output.write_bytes(kept := files.output.read_bytes() + b'{"id":"batch_req_12')
+    moved, trained = (shutil.copytree(files.model, tmp_path / name) for name in ("moved", "trained"))
+    weights = load_file(trained / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] + 1}, trained / "model.safetensors")
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    for lines, model, flags, said in [
+        ("ab", trained, [], "by another model"),
+        ("a", trained, ["--served-model-name", "other"], "by another model"),
+        ("ab", moved, ["--quantize", "int8"], "without --quantize"),
+        ("ab", moved, ["--chat-template", template], "without --chat-template"),
+    ]:
+        ran = files.run(map(request, lines), *flags, model=model)
+        assert (ran.code, said in ran.err, files.output.read_bytes()) == (1, True, kept)
+    assert files.run(None, "--max-running", 2, model=moved).code == 0
+    assert sorted(files.by_id()) == ["a", "b"]
+
+
+def test_an_adapter_may_be_added_and_not_exchanged(files, tmp_path):
+    for name, rank in (("one", 1), ("two", 2)):
+        get_peft_model(tiny_network(), LoraConfig(r=rank)).save_pretrained(tmp_path / name)
+    files.run([request("a")])
+    lines = [request("a"), request("b", model="law")]
+    assert "2 answered" in files.run(lines, "--lora", f"law={tmp_path / 'one'}").err
+    assert "adapter as --lora law" in files.run([*lines, request("c")], "--lora", f"law={tmp_path / 'two'}").err
+
+
+def while_answering(monkeypatch, *actions):
+    """Do one of these after each result is written."""
+    write, left = OutputFile.write, iter(actions)
+    monkeypatch.setattr(OutputFile, "write", lambda *given: (write(*given), next(left, lambda: None)()))
+
+
+def test_lines_added_during_a_run_are_answered_and_half_of_one_is_left_for_the_next(files, monkeypatch):
+    def append(text):
+        return lambda: files.input.write_text(files.input.read_text("utf-8") + text, "utf-8")
+
+    last = jsonl([request("e")])
+    while_answering(monkeypatch, append(jsonl([request("b")])), append(jsonl(map(request, "cd")) + last[:30]))
+    ran = files.run([request("a")])
+    assert (ran.code, "line 5" in ran.err, sorted(files.by_id())) == (1, True, list("abcd"))
+    append(last[30:])()
+    assert "5 answered, 0 failed" in files.run().err
+
+
+def test_an_answered_line_that_is_changed_during_a_run_fails_it(files, monkeypatch):
+    while_answering(monkeypatch, lambda: files.input.write_text(jsonl([request("a", seed=2)]), "utf-8"))
+    ran = files.run([request("a")])
+    assert (ran.code, "was changed" in ran.err, len(files.results())) == (1, True, 1)
+
+
+def test_responses_are_not_kept(files, monkeypatch):
+    kept = []
+    monkeypatch.setattr("tokenloom.server.store.Store.put", lambda *entry: kept.append(entry))
+    lines = [
+        request(str(store), "/v1/responses", input="Hi", max_output_tokens=16, store=store) for store in (None, True)
+    ]
+    assert "2 answered" in files.run(lines, "--chat-template", RELEASED.parent / "tools.jinja").err
+    assert kept == []
+
+
+def test_few_long_lines_are_under_way_at_once_and_short_ones_fill_the_batch(files, monkeypatch):
+    answer, open_lines, counts = answering._answer, set(), {}
+
+    async def counted(app, line):
+        open_lines.add(line.id)
+        counts[line.custom_id] = len(open_lines)
+        result = await answer(app, line)
+        open_lines.remove(line.id)
+        return result
+
+    monkeypatch.setattr(answering, "_answer", counted)
+    monkeypatch.setattr(answering, "_TEXT_UNDER_WAY", 3000)
+    lines = [*(request(name, user="x" * 2000) for name in "abcde"), *(request(str(i)) for i in range(20))]
+    assert "25 answered" in files.run(lines, "--max-running", 4).err
+    assert (max(counts[name] for name in "abcde"), max(counts.values())) == (2, 8)
 
 
 def test_two_runs_cannot_write_one_output(files):

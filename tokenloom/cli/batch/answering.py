@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -12,27 +12,32 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from tokenloom.cli.batch.files import InputFile, Line, OutputFile
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.errors import OverloadedError, RequestError, TokenloomError, UnavailableError
+from tokenloom.errors import OverloadedError, RequestError, UnavailableError
 from tokenloom.runtime import Runtime
 from tokenloom.server.app import create_app
 from tokenloom.server.body import check_json
 from tokenloom.server.run import warm_up
 from tokenloom.server.service import Service
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/responses")
+URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+)
+
+_TEXT_UNDER_WAY = 16 * 2**20  # characters of input, past which no further line is begun
 
 
 def answer_all(engine: EngineConfig, server: ServerConfig, source: InputFile, output: OutputFile) -> None:
     """Write a result for each line that the output lacks, in the order in which they finish."""
 
-    async def answer_in_turn(lines: Iterator[Line]) -> None:
-        for line in lines:
-            output.write(line, *await _answer(app, line))
-            bar.update()
-
-    async def keep_the_batch_full() -> None:
-        lines = (line for line in source if line.id in output.pending)
-        await asyncio.gather(*(answer_in_turn(lines) for _ in range(2 * runtime.policy.max_running)))
+    async def answer(line: Line) -> None:
+        output.write(line, *await _answer(app, line))
+        bar.update()
 
     with closing(Runtime(engine)) as runtime:
         warm_up(runtime)
@@ -41,9 +46,27 @@ def answer_all(engine: EngineConfig, server: ServerConfig, source: InputFile, ou
         app = create_app(service)
         bar = tqdm(total=output.results + len(output.pending), initial=output.results, unit="request", mininterval=0.5)
         with bar, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-            runner.run(keep_the_batch_full())
-    if output.pending:
-        raise TokenloomError(f"--input: {source.path} changed during the run.")
+            while output.pending:
+                bar.total = output.results + len(output.pending)
+                runner.run(_keep_full(answer, source.lines(output.pending), 2 * runtime.policy.max_running))
+                output.catch_up(source)
+
+
+async def _keep_full(answer: Callable[[Line], Coroutine[Any, Any, None]], lines: Iterator[Line], places: int) -> None:
+    sizes: dict[asyncio.Task[None], int] = {}  # of the lines under way
+
+    async def wait_for_some() -> None:
+        done, _ = await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)
+        for task in done:
+            del sizes[task]
+
+    for line in lines:
+        sizes[asyncio.create_task(answer(line))] = len(line.text)
+        while len(sizes) >= places or sum(sizes.values()) >= _TEXT_UNDER_WAY:
+            await wait_for_some()
+    while sizes:
+        await wait_for_some()
 
 
 async def _answer(app: ASGIApp, line: Line) -> tuple[bytes, dict[str, Any] | None]:
@@ -82,6 +105,8 @@ def _request(line: Line) -> tuple[str, bytes]:
         raise RequestError("body", "must be an object.")
     if body.get("stream"):
         raise RequestError("stream", "has no meaning in a batch; leave it out.")
+    if url == "/v1/responses" and body.get("store") in (None, True):  # no later line could know its id
+        body = body | {"store": False}
     return url, json.dumps(body).encode()
 
 

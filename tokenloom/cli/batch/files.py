@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Line:
     text: str
     request: dict[str, Any]  # empty if there is a problem
     problem: str | None = None
+    ended: bool = True  # by a line break
 
     @property
     def custom_id(self) -> str | int | None:
@@ -35,12 +36,13 @@ class Line:
 
 
 class InputFile:
-    """Read once to check it, and again to run it, so that only the ids stay in memory."""
+    """Read to check it, to run it, and to find lines added meanwhile, so that only the ids stay in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unfinished: Line | None = None  # at the latest check: a last line that is no JSON and has no line break
         if path.exists() and not path.is_file():
-            raise TokenloomError(f"--input: {path} must be a regular file, since it is read twice.")
+            raise TokenloomError(f"--input: {path} must be a regular file, since it is read more than once.")
 
     def ids(self) -> set[str]:
         """The id of every line. A file that repeats a custom_id, or is no batch file at all, is refused."""
@@ -48,7 +50,7 @@ class InputFile:
         numbers: dict[str, int] = {}  # by custom_id
         for line in self:
             ids.add(line.id)
-            first = first or line
+            first, self.unfinished = first or line, line if line.problem and not line.ended else None
             if line.custom_id is not None:
                 earlier = numbers.setdefault(str(line.custom_id), line.number)
                 if earlier != line.number:
@@ -64,6 +66,14 @@ class InputFile:
             )
         return ids
 
+    def lines(self, ids: set[str]) -> Iterator[Line]:
+        """The first line with each of these ids."""
+        wanted = set(ids)
+        for line in self:
+            if line.id in wanted:
+                wanted.remove(line.id)
+                yield line
+
     def __iter__(self) -> Iterator[Line]:
         copies: Counter[str] = Counter()
         with _explained("--input", self.path):
@@ -76,10 +86,10 @@ class InputFile:
                         continue
                     request, problem = _parse(text)
                     digest = _digest(text if problem else json.dumps(request, sort_keys=True))
-                    line = Line(number, digest, text, request, problem)
+                    line = Line(number, digest, text, request, problem, saved.endswith("\n"))
                     if line.custom_id is None:  # such lines may be equal, and each gets an error line
                         copies[digest] += 1
-                        line = Line(number, _digest(f"{digest} {copies[digest]}"), text, request, problem)
+                        line = replace(line, id=_digest(f"{digest} {copies[digest]}"))
                     yield line
 
 
@@ -89,7 +99,13 @@ class OutputFile:
     def __init__(self, path: Path, source: InputFile) -> None:
         self.path = path
         self.pending = source.ids()
-        self.results = self.errors = 0
+        self.errors = 0
+        self.origin: dict[str, Any] = {}  # of this run
+        self.origins: list[dict[str, Any]] = []  # of earlier runs
+        self.names: set[str] = set()  # of the models in earlier answers
+        self.names_without_origin: set[str] = set()  # those in version 1 of the format
+        self._answered: set[str] = set()
+        self._torn_at: int | None = None
         self.first_error: str | None = None
         if path.exists() and (not path.is_file() or path.samefile(source.path)):
             raise TokenloomError(f"--output: {path} must be a regular file, and not the input.")
@@ -102,6 +118,36 @@ class OutputFile:
                 self._file.close()
                 raise
 
+    @property
+    def results(self) -> int:
+        return len(self._answered)
+
+    def mend(self) -> None:
+        """End the file with a whole line, once it is known to be this run's to change."""
+        with _explained("--output", self.path):
+            if self._torn_at is not None:
+                self._file.truncate(self._torn_at)
+            elif size := self._file.seek(0, os.SEEK_END):
+                self._file.seek(size - 1)
+                if self._file.read() != b"\n":
+                    self._file.write(b"\n")
+                    self._file.flush()
+
+    def catch_up(self, source: InputFile) -> None:
+        """Take in the lines that were added to the input, or corrected, since it was last checked."""
+        ids = source.ids()
+        if not self._answered <= ids:
+            raise TokenloomError(f"--input: a line of {source.path} was changed or removed after it was answered.")
+        self.pending = ids - self._answered
+        # An error line for half of a request would keep the finished input from being resumed.
+        if source.unfinished and self.pending == {source.unfinished.id}:
+            raise TokenloomError(
+                f"--input: line {source.unfinished.number:,} of {source.path} is still being written. "
+                "Run the same command again when it is whole."
+            )
+        if source.unfinished:
+            self.pending.discard(source.unfinished.id)
+
     def write(self, line: Line, response: bytes, error: dict[str, Any] | None) -> None:
         """`response` is JSON in ASCII, on one line."""
         values = (
@@ -109,9 +155,10 @@ class OutputFile:
             json.dumps(line.custom_id).encode(),
             response,
             json.dumps(error).encode(),
+            json.dumps(self.origin, separators=(",", ":")).encode(),
         )
         with _explained("--output", self.path):
-            self._file.write(b'{"id":%b,"custom_id":%b,"response":%b,"error":%b}\n' % values)
+            self._file.write(b'{"id":%b,"custom_id":%b,"response":%b,"error":%b,"origin":%b}\n' % values)
             self._file.flush()
         self._count(line.id, error)
 
@@ -121,7 +168,7 @@ class OutputFile:
 
     def _count(self, result_id: str, error: dict[str, Any] | None) -> None:
         self.pending.remove(result_id)
-        self.results += 1
+        self._answered.add(result_id)
         if error:
             self.errors += 1
             self.first_error = self.first_error or f"line {error.get('line')}: {error.get('message')}"
@@ -137,14 +184,14 @@ class OutputFile:
                 raise TokenloomError(f"--output: another run is writing {self.path}.") from None
 
     def _resume(self, source: InputFile) -> None:
-        """Count an earlier run's results. Nothing is changed until every line is known to be one."""
+        """Count an earlier run's results, and change nothing."""
         self._file.seek(0)
-        whole, saved = 0, b"\n"
+        whole = 0
         for number, saved in enumerate(self._file, 1):
             if saved.strip():
                 result = _result(saved)
                 if result is None and _is_torn(saved):
-                    self._file.truncate(whole)
+                    self._torn_at = whole
                     return
                 if result is None or result["id"] not in self.pending:
                     cause = "is not a result"
@@ -155,10 +202,17 @@ class OutputFile:
                         "Name another output file or, to run a corrected request again, delete that line."
                     )
                 self._count(result["id"], result.get("error"))
+                self._note_origin(result)
             whole += len(saved)
-        if not saved.endswith(b"\n"):
-            self._file.write(b"\n")
-            self._file.flush()
+
+    def _note_origin(self, result: dict[str, Any]) -> None:
+        if (origin := result.get("origin")) and origin not in self.origins:
+            self.origins.append(origin)
+        match result["response"]:
+            case {"body": {"model": str(name)}}:
+                self.names.add(name)
+                if not origin:
+                    self.names_without_origin.add(name)
 
 
 def _parse(text: str) -> tuple[dict[str, Any], str | None]:
@@ -181,7 +235,9 @@ def _result(saved: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     is_result = isinstance(result, dict) and isinstance(result.get("id"), str) and "response" in result
-    return result if is_result and isinstance(result.get("error"), dict | None) else None
+    return (
+        result if is_result and all(isinstance(result.get(name), dict | None) for name in ("error", "origin")) else None
+    )
 
 
 def _is_torn(saved: bytes) -> bool:

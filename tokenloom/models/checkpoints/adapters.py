@@ -52,6 +52,7 @@ class Adapter:
         path = source.file(CONFIG) and (source.file("adapter_model.safetensors") or source.file("adapter_model.bin"))
         if not path:
             raise StartupError(f"{self.name} is no PEFT adapter: it needs {CONFIG} and adapter_model.safetensors.")
+        self.paths = [each for each in (path, source.file(CONFIG)) if each]
         self.config = source.json(CONFIG)
         self._refuse_variants()
         self.saved: dict[str, StoredTensor] = {}  # whole tensors, such as those of modules_to_save, by common name

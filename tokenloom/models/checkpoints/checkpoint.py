@@ -85,6 +85,10 @@ class Checkpoint:
     def has_adapters(self) -> bool:
         return bool(self._adapters)
 
+    def adapter_files(self) -> list[list[Path]]:
+        """In the order of the adapters' numbers."""
+        return [adapter.paths for adapter in self._adapters]
+
     def file(self, name: str) -> Path | None:
         """A file beside the weights. A GGUF file stands alone."""
         return self.source.file(name) if isinstance(self.format, Pretrained) else None

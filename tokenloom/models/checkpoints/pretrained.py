@@ -38,7 +38,8 @@ class Pretrained:
         self.config = self._read_config()
         self.tensors: dict[str, StoredTensor] = {}
         files = TensorFiles()
-        for path in self._shards():
+        self.paths = self._shards()
+        for path in self.paths:
             self.tensors |= files.index(path)
         self.unread_scheme: str | None = None  # a way of quantizing that is left to transformers
         stated = stated_quantization(self.config)

@@ -48,6 +48,7 @@ class StoredTensor:
 
 class Format(Protocol):
     config: Any  # one of transformers' config objects
+    paths: list[Path]  # of the files that hold the weights
     tensors: dict[str, StoredTensor]  # by the names that they have in transformers' safetensors files
 
     def tokenizer(self) -> Any: ...

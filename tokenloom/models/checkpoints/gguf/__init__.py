@@ -22,7 +22,7 @@ _SAMPLING = {
 
 class Gguf:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._path = paths[0]
+        self.paths, self._path = list(paths), paths[0]
         self._metadata, tensors = read_parts(paths)
         with reading(self._path):
             self.config = read_config(self._metadata, tensors)

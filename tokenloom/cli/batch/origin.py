@@ -1,0 +1,62 @@
+"""What answered a line, so that a run never adds to the answers of another model."""
+
+from os.path import realpath
+from pathlib import Path
+from typing import Any
+
+from tokenloom.cli.batch.files import OutputFile
+from tokenloom.config import EngineConfig, ServerConfig, flag
+from tokenloom.errors import TokenloomError
+
+# Those that change an answer. A limit may be raised, and an adapter added, for the lines that failed without it.
+_SETTINGS = ("attention", "chat_format", "dtype", "model_defaults", "quantize")
+_ADAPTER = "lora "
+
+
+def origin_of(engine: EngineConfig) -> dict[str, Any]:
+    """Digests of the files, and the settings that are not at their defaults. No weights are loaded."""
+    from tokenloom.models.checkpoints.checkpoint import Checkpoint
+    from tokenloom.models.checkpoints.fingerprint import digest, fingerprints
+    from tokenloom.models.checkpoints.stored import reading
+
+    with reading(engine.model):
+        model, adapters = fingerprints(Checkpoint(engine.model, engine.revision, engine.trust_remote_code, engine.lora))
+    origin: dict[str, Any] = {"model": model} | {_ADAPTER + name: each for name, each in adapters.items()}
+    if engine.chat_template:
+        with reading(f"--chat-template {engine.chat_template}"):
+            origin["chat_template"] = digest([Path(engine.chat_template)])
+    return origin | {name: value for name in _SETTINGS if (value := getattr(engine, name)) not in (None, "auto")}
+
+
+def other_names(names: set[str], engine: EngineConfig, server: ServerConfig) -> list[str]:
+    """Those that this run would not put in an answer. A folder's name may be spelt in several ways."""
+    own = server.served_model_name or engine.model
+    adapters = {each.partition("=")[0].strip() for each in engine.lora}
+    return sorted(name for name in names - adapters if realpath(name) != realpath(own))
+
+
+def refuse_mixing(output: OutputFile, origin: dict[str, Any], engine: EngineConfig, server: ServerConfig) -> None:
+    advice = "Run it as before, or name another output file."
+    if others := other_names(output.names_without_origin, engine, server):
+        raise TokenloomError(
+            f"--output: {output.path} holds answers of {others[0]!r:.200}, another model than {engine.model}. {advice} "
+            "If it is the same model, give that name as --served-model-name."
+        )
+    for earlier in output.origins:
+        for name in sorted(earlier.keys() | origin.keys(), key=lambda name: (name != "model", name)):
+            before, now = earlier.get(name), origin.get(name)
+            if before != now and (not name.startswith(_ADAPTER) or (before and now)):
+                cause = _difference(name, before, engine)
+                raise TokenloomError(f"--output: {output.path} was written {cause}. {advice}")
+
+
+def _difference(name: str, before: Any, engine: EngineConfig) -> str:
+    if name == "model":
+        return f"by another model than {engine.model}, or its files have changed"
+    if name.startswith(_ADAPTER):
+        return f"with another adapter as --{name}"
+    if before is None:
+        return f"without {flag(name if getattr(engine, name, None) else f'no_{name}')}"
+    if isinstance(before, bool):
+        return f"with {flag(name if before else f'no_{name}')}"
+    return "with another --chat-template" if name == "chat_template" else f"with {flag(name)} {before!s:.40}"
