@@ -16,8 +16,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+import tokenloom
 from benchmarks.workloads import PROSE
-from tests.checkpoints.files import hub
+from tests.checkpoints.files import assert_close, hub
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of
 from tests.tiny import SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
@@ -290,3 +291,33 @@ def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(
     render, messages = checkpoint.tokenizer().apply_chat_template, [{"role": "user", "content": ""}]
     assert (render(messages, tokenize=False), render(messages, tools=[{}], tokenize=False)) == ("<s>A", "B")
     assert checkpoint.generation_config() == {"temperature": 0.7, "suppress_tokens": [11, 12], "eos_token_id": [2, 9]}
+
+
+def pooling_file(tmp_path, pooling, settings=(), **more):
+    """The path of a file that pools, its tokenizer, and a function that gives transformers' last hidden states."""
+    metadata, tensors = contents(DATA / "llama.gguf")
+    # transformers reads neither rotary scaling nor biases from such a file.
+    metadata |= dict.fromkeys(("llama.rope.scaling.type", "llama.rope.scaling.factor"))
+    tensors = {name: tensor for name, tensor in tensors.items() if name.endswith("weight")}
+    write(tmp_path / "plain.gguf", metadata, tensors)
+    network = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="plain.gguf", dtype=torch.float32).model
+    metadata |= {"llama.pooling_type": pooling, "tokenizer.ggml.add_bos_token": True, **dict(settings)}
+    path = write(tmp_path / "model.gguf", metadata, tensors | more)
+    return path, Checkpoint(str(path)).tokenizer(), lambda ids: network(torch.tensor([ids]))[0][0].detach()
+
+
+@pytest.mark.parametrize(("pooling", "rows"), [(1, slice(None)), (2, slice(1)), (3, slice(-1, None))])
+def test_a_file_with_a_pooling_type_embeds_a_text_between_its_start_and_end_tokens(pooling, rows, tmp_path):
+    path, tokenizer, hidden = pooling_file(tmp_path, pooling, {"tokenizer.ggml.add_eos_token": True})
+    expected = hidden([1, *tokenizer.encode("a b", add_special_tokens=False), 2])[rows].mean(0)
+    with tokenloom.load(path, device="cpu", dtype="float32", cache_tokens=256) as model:
+        assert_close(torch.tensor(model.embed("a b")), expected / expected.norm())
+
+
+def test_a_file_that_ranks_scores_its_template_by_the_probability_of_yes(tmp_path):
+    labels = random_blocks("F32", (2, Checkpoint(str(DATA / "llama.gguf")).config.hidden_size), 0.2)
+    template = {"tokenizer.chat_templates": ["rerank"], "tokenizer.chat_template.rerank": "<s>a{query}b{document}c"}
+    path, tokenizer, hidden = pooling_file(tmp_path, 4, template, **{"cls.output.weight": (labels, Type.F32)})
+    logits = torch.from_numpy(labels) @ hidden(tokenizer.encode("<s>adbec", add_special_tokens=False))[-1]
+    with tokenloom.load(path, device="cpu", dtype="float32", cache_tokens=256) as model:
+        assert_close(torch.tensor(model.rerank("d", ["e"])[0]["relevance_score"]), logits.softmax(0)[0])

@@ -32,6 +32,8 @@ _DTYPES = {
 
 
 class Pretrained:
+    pooling: str | None = None  # sentence-transformers' files say so
+
     def __init__(self, source: Source, trust_remote_code: bool) -> None:
         self.source = source
         self.trust_remote_code = trust_remote_code

@@ -50,6 +50,7 @@ class Format(Protocol):
     config: Any  # one of transformers' config objects
     paths: list[Path]  # of the files that hold the weights
     tensors: dict[str, StoredTensor]  # by the names that they have in transformers' safetensors files
+    pooling: str | None  # of a file that says by itself that it embeds: one of the poolings, or "rank"
 
     def tokenizer(self) -> Any: ...
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,23 +72,27 @@ def read_pipeline(checkpoint: Checkpoint, tokenizer: Any) -> Pipeline | None:
     """None for a model that generates."""
     config, listed = checkpoint.config, _listed_modules(checkpoint)
     classifies = (getattr(config, "architectures", None) or [""])[0].endswith("ForSequenceClassification")
-    if not (listed or classifies or (config.model_type in ENCODERS and not getattr(config, "is_decoder", False))):
+    encodes = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
+    stated = checkpoint.format.pooling
+    if not (listed or classifies or encodes or stated):
         return None
     settings = checkpoint.json("config_sentence_transformers.json")
     transformer = next(filter(None, map(checkpoint.json, _TRANSFORMER_FILES)), {})
     kind = settings.get("model_type") or "SentenceTransformer"
     if kind not in ("SentenceTransformer", "CrossEncoder"):
         raise StartupError(f"{checkpoint.name} is a {kind}. Only dense embeddings and cross-encoders are served.")
-    reranks = kind == "CrossEncoder" or (classifies and not listed)
+    reranks = kind == "CrossEncoder" or (classifies and not listed) or stated == "rank"
 
     head = _Head(checkpoint)
     for name, folder in listed[1:]:
         head.add(name, folder)
+    if stated:
+        head.add_stated(stated)
     if reranks and not head.poolings:
         head.add_classifier()
     if reranks:
         head.modules.append(_activation(checkpoint, _score_activation(config, settings)))
-    elif not listed:
+    elif not (listed or stated):
         logger.warning("%s has no modules.json, so its vectors are the mean of all positions.", checkpoint.name)
         head.poolings = ("mean",)
     elif not head.poolings:
@@ -105,7 +110,9 @@ def read_pipeline(checkpoint: Checkpoint, tokenizer: Any) -> Pipeline | None:
     type_stride = config.vocab_size if reranks and has_types else 0
     return Pipeline(
         task="rerank" if reranks else "embed",
-        inputs=_inputs(tokenizer, transformer, type_stride),
+        inputs=_pair_inputs(checkpoint, tokenizer)
+        if stated == "rank"
+        else _inputs(tokenizer, transformer, type_stride),
         type_stride=type_stride,
         vocabulary_size=config.get_text_config().vocab_size,
         max_length=_max_length(tokenizer, transformer),
@@ -162,6 +169,16 @@ class _Head:
             cause = "is not supported in this form" if config else "is not supported, or lacks its config.json"
             raise StartupError(f"{checkpoint.name}: the {name} module in {folder} {cause}.")
 
+    def add_stated(self, pooling: str) -> None:
+        """A GGUF file's. As llama-server does, it normalizes a vector, and scores a pair by the odds of "yes"."""
+        if pooling != "rank":
+            self.poolings, self.modules = (pooling,), [normalize]
+            return
+        labels = self._tensor("cls.output.weight")
+        if len(labels) != 2:
+            raise StartupError(f"cls.output.weight of {self.checkpoint.name} must have two rows, for yes and no.")
+        self.poolings, self.modules = ("lasttoken",), [Dense(labels[:1] - labels[1:])]
+
     def add_classifier(self) -> None:
         """The head of transformers' model for sequence classification."""
         family = self.checkpoint.config.model_type
@@ -187,6 +204,8 @@ class _Head:
             tensors = torch.load(path, "cpu", weights_only=True)
         else:
             raise StartupError(f"{self.checkpoint.name} lacks {folder}/model.safetensors.")
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise StartupError(f"{path} holds values that are not finite, so it is damaged.")
         return {name: _array(tensor) for name, tensor in tensors.items()}
 
 
@@ -216,6 +235,19 @@ def _inputs(tokenizer: Any, transformer: dict[str, Any], type_stride: int) -> Pl
         in_parts = message.get("format") == "structured"
         return TemplatedInputs(tokenizer, lower_case=lower_case, in_parts=in_parts, variables=variables)
     return PlainInputs(tokenizer, lower_case=lower_case, type_stride=type_stride)
+
+
+def _pair_inputs(checkpoint: Checkpoint, tokenizer: Any) -> TemplatedInputs:
+    """A GGUF reranker's template is no Jinja, but plain text around {query} and {document}."""
+    if not (found := checkpoint.chat_templates().get("rerank")):
+        raise StartupError(f"{checkpoint.name} reranks, and lacks tokenizer.chat_template.rerank. Convert it again.")
+    template = (
+        "{% for part in parts %}"
+        "{{ part if loop.index is odd else messages | selectattr('role', 'eq', part) | join(attribute='content') }}"
+        "{% endfor %}"
+    )
+    variables = {"chat_template": template, "parts": re.split(r"\{(query|document)\}", found[0])}
+    return TemplatedInputs(tokenizer, lower_case=False, in_parts=False, variables=variables)
 
 
 def _max_length(tokenizer: Any, transformer: dict[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """GGUF, llama.cpp's format: one file with the config, the tokenizer and the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
     **{name: name for name in ("penalty_last_n", "mirostat", "xtc_probability")},
 }
+_POOLINGS = {-1: None, 0: None, 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
 
 class Gguf:
@@ -27,6 +28,7 @@ class Gguf:
         with reading(self._path):
             self.config = read_config(self._metadata, tensors)
             self.tensors = rename_tensors(tensors, self._metadata, self.config)
+            self.pooling = _pooling(self._metadata)
 
     def tokenizer(self) -> Any:
         with reading(f"the tokenizer in {self._path}"):
@@ -49,3 +51,10 @@ class Gguf:
             settings["suppress_tokens"] = suppressed
         with reading(f"the tokenizer in {self._path}"):
             return {**settings, "eos_token_id": read_end_tokens(self._metadata)}
+
+
+def _pooling(metadata: Mapping[str, Any]) -> str | None:
+    key = f"{metadata['general.architecture']}.pooling_type"
+    if (stated := metadata.get(key, 0)) not in _POOLINGS:
+        raise ValueError(f"it sets {key} to {stated}, which tokenloom does not read")
+    return _POOLINGS[stated]

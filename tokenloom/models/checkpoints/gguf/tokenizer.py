@@ -59,9 +59,12 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
         ]
     )
     starts = settings.get("add_bos_token", kind != "gpt2" or settings["pre"] in _WHOLE_WORDS_FIRST)
-    if "bos_token" in named and (starts or kind == "gemma4"):  # early files of Gemma 4 wrongly say that it has none
-        start = [("start", settings["bos_token_id"])]
-        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=start)
+    # Early files of Gemma 4 wrongly say that it has no start token. An embedding model may pool at its end token.
+    added = {"bos": starts or kind == "gemma4", "eos": settings.get("add_eos_token")}
+    frame = {key: settings[f"{key}_token_id"] for key, wanted in added.items() if wanted and f"{key}_token" in named}
+    if frame:
+        single = [part for part in ("bos", "$A", "eos") if part in (*frame, "$A")]
+        tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=list(frame.items()))
     return BuiltTokenizer(tokenizer, **named)
 
 
