@@ -1,4 +1,4 @@
-"""lm-eval's `local-completions` against its own `hf` back end, both in float32."""
+"""lm-eval's `local-completions` on a float32 server, against its own `hf` back end in float64."""
 
 import json
 
@@ -41,8 +41,9 @@ def evaluate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(evaluate, model):
+    """torch's float32 `log_softmax` is off by about 2e-5 a token, always the same way, so it is no reference."""
     torch.set_num_threads(1)
-    return evaluate("hf", {"pretrained": model, "dtype": "float32"}, device="cpu")
+    return evaluate("hf", {"pretrained": model, "dtype": "float64"}, device="cpu")
 
 
 @pytest.mark.parametrize(("tokenizer", "batch_size"), [("auto", 1), ("huggingface", 4)])
@@ -55,6 +56,6 @@ def test_lm_eval_scores_and_generates_as_its_hf_back_end_does(evaluate, expected
     pairs = zip([*scores, *found["perplexity"]], [*expected_scores, *expected["perplexity"]], strict=True)
     differences = [abs(ours - theirs) for ours, theirs in pairs]
     print(f"Largest of {len(differences)} differences in log-likelihood: {max(differences):.1e}")
-    assert len(differences) == 16 and all(difference < 1e-3 for difference in differences)
+    assert len(differences) == 16 and all(difference < 2e-4 for difference in differences)
     assert greedy == expected_greedy and set(greedy) == {True, False}
     assert found["generate"] == expected["generate"]
