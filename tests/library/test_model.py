@@ -4,6 +4,8 @@ import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,16 +198,31 @@ def test_a_folder_without_a_model_is_a_startup_error(tmp_path):
         tokenloom.load(tmp_path)
 
 
-def test_a_closed_model_says_so_and_frees_its_weights_as_does_a_forgotten_one(tiny_llama):
-    closed, forgotten = tokenloom.load(tiny_llama, **SMALL), tokenloom.load(tiny_llama, **SMALL)
-    weights = [weakref.ref(each._loaded.model) for each in (closed, forgotten)]
-    forgotten.generate("a", max_length=1)
-    closed.close()
-    del forgotten
-    gc.collect()
-    assert [reference() for reference in weights] == [None, None]
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_a_closed_or_forgotten_model_is_freed_without_a_collection(tiny_llama, kernels, no_collections):
+    template = str(Path(__file__).parents[1] / "data/tools.jinja")
+    for leave in (tokenloom.Model.close, list.clear):
+        held = [tokenloom.load(tiny_llama, kernels=kernels, chat_template=template, **SMALL)]
+        held[0].generate("a", regex="[a-z]+", max_length=4)
+        tools = [{"type": "function", "function": {"name": "now"}}]
+        held[0].chat([{"role": "user", "content": "Hi"}], tools=tools, max_length=4)
+        parts = list(map(weakref.ref, attrgetter("model", "model.kernels", "vocabulary")(held[0]._loaded)))
+        leave(held if leave is list.clear else held[0])
+        assert [part() for part in parts] == [None] * 3
+
+
+def test_a_closed_model_says_so(tiny_llama):
+    with tokenloom.load(tiny_llama, **SMALL) as model:
+        pass
     with pytest.raises(tokenloom.TokenloomError, match="closed"):
-        closed.generate("a")
+        model.generate("a")
 
 
 def test_every_public_name_can_be_imported():

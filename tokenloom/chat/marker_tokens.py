@@ -19,6 +19,7 @@ from tokenloom.chat.scanner import WHITESPACE
 from tokenloom.chat.tokenizing import any_of
 from tokenloom.sampling.guide import Mask
 from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.weak import weakly
 
 SPECIAL = "\ufdd0".encode()
 
@@ -33,9 +34,9 @@ class MarkerTokens:
         self._marked = re.compile(SPECIAL + b"(" + names + rb"|\Z)")  # a stop string may have cut the name off
         ends = (vocabulary.encode(name, start=False) for name in chat_format.end_tokens)
         self.end_tokens = frozenset(tokens[0] for tokens in ends if len(tokens) == 1 and tokens[0] < vocabulary.size)
-        self.token_bytes = lru_cache(2)(self._token_bytes)
-        self.continuing = lru_cache(256)(self._continuing)
-        self.without_completing = lru_cache(256)(self._without_completing)
+        self.token_bytes = lru_cache(2)(weakly(self._token_bytes))
+        self.continuing = lru_cache(256)(weakly(self._continuing))
+        self.without_completing = lru_cache(256)(weakly(self._without_completing))
 
     def marker(self, text: str) -> bytes:
         """A marker as it appears in an answer."""

@@ -3,9 +3,9 @@
 import re
 import secrets
 from array import array
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache, partial
+from itertools import count, groupby
 from os.path import commonprefix
 from typing import Any
 
@@ -126,18 +126,17 @@ def any_of(texts: Iterable[str]) -> str:
 
 def map_text(value: Any, change: Callable[[str], str], field: str) -> Any:
     """A copy of JSON data with every string changed. Its size is bounded, since a template may indent all of it."""
-    left = MAX_VALUES
+    return _map_text(value, change, field, 0, count(1))
 
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal left
-        if (left := left - 1) < 0:
-            raise RequestError(field, f"holds more than {MAX_VALUES:,} values.")
-        if isinstance(value, str):
-            return change(value)
-        if depth > MAX_NESTING:
-            raise RequestError(field, f"is nested too deeply: more than {MAX_NESTING} levels.")
-        if isinstance(value, Mapping):
-            return {copy(key, depth): copy(item, depth + 1) for key, item in value.items()}
-        return [copy(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
-    return copy(value, 0)
+def _map_text(value: Any, change: Callable[[str], str], field: str, depth: int, seen: Iterator[int]) -> Any:
+    if next(seen) > MAX_VALUES:
+        raise RequestError(field, f"holds more than {MAX_VALUES:,} values.")
+    if isinstance(value, str):
+        return change(value)
+    if depth > MAX_NESTING:
+        raise RequestError(field, f"is nested too deeply: more than {MAX_NESTING} levels.")
+    inner = partial(_map_text, change=change, field=field, depth=depth + 1, seen=seen)
+    if isinstance(value, Mapping):
+        return {inner(key, depth=depth): inner(item) for key, item in value.items()}
+    return list(map(inner, value)) if isinstance(value, list | tuple) else value

@@ -23,6 +23,7 @@ from tokenloom.chat.tools import Tool, ToolUse
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError, StartupError
 from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.weak import weakly
 
 if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Compiler, Grammar
@@ -56,7 +57,7 @@ class Chat:
         self._override = FORMATS.get((format_name or "").strip().lower().replace("_", "-"))
         if format_name and not self._override:
             raise StartupError(f"--chat-format must be one of {', '.join(FORMATS)}, not {format_name!r:.80}.")
-        self._call_grammar = lru_cache(_CACHED_TOOL_SETS)(self._compile_calls)
+        self._call_grammar = lru_cache(_CACHED_TOOL_SETS)(weakly(self._compile_calls))
         self._lock = threading.Lock()
 
     @property

@@ -16,6 +16,7 @@ from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.engine.speculation import add_drafts
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.models.model import Model
+from tokenloom.weak import weakly
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Engine:
         self.sequences: dict[int, Sequence] = {}
         self.preemptions = 0
         self.step_rows = 0  # in the latest step
-        self._runner = Runner(model, vocabulary_size, self._fail)
+        self._runner = Runner(model, vocabulary_size, weakly(self._fail))
         self._draft_model = draft
         self._in_flight: Launched | None = None
         self._outputs: list[Output] = []

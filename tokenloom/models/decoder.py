@@ -14,6 +14,7 @@ from tokenloom.models.architecture import Architecture, Head
 from tokenloom.models.layers.part import ForwardPass
 from tokenloom.models.model import Task
 from tokenloom.models.reader import Projection, Reader, TensorSource
+from tokenloom.weak import weakly
 
 
 class Decoder(Generic[Batch, Rows, Matrix, Cache]):
@@ -82,7 +83,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
     def allocate(self, size: CacheSize) -> None:
         self._caches: Sequence[Cache] = ()  # a rehearsal's cache makes way first
         self._caches = self.kernels.allocate(self._cache_specs, size)
-        self._run = self.kernels.compile(self._forward)
+        self._run = self.kernels.compile(weakly(self._forward))
 
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
         return self._run(Step(chunks))

@@ -18,6 +18,7 @@ from tokenloom.sampling.constraints.source import source_of
 from tokenloom.sampling.constraints.spelling import Spelling
 from tokenloom.sampling.guide import Constraint, Guide
 from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.weak import weakly
 
 __all__ = ["Compiler", "Grammar"]
 
@@ -29,7 +30,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.spelling = Spelling(vocabulary)
-        self._cached = lru_cache(_CACHED_GRAMMARS)(self._translate)
+        self._cached = lru_cache(_CACHED_GRAMMARS)(weakly(self._translate))
 
     @staticmethod
     def give_way(is_generating: Callable[[], bool]) -> None:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 
 import numpy as np
 
@@ -159,7 +158,7 @@ class ConstraintGuide:
             healed = spelling.starting_with(owed)
             mask = spelling.mask(t for t in healed if position.matcher.allows(spelling.pieces[t][len(owed) :]))
         else:
-            choices, ends = position.choices(clock), _mask_of(spelling, self._ends)
+            choices, ends = position.choices(clock), spelling.cached_mask(self._ends)
             if choices.fixed:
                 return None
             # An end token may have text of its own, and must not end the answer where that text would be allowed.
@@ -231,8 +230,3 @@ class ConstraintGuide:
             exhausted = not np.count_nonzero(self._position.choices(clock).mask)
             self.steered = self._finish_match and not self._left and not exhausted
             self.finished = exhausted or self.steered
-
-
-@lru_cache(16)
-def _mask_of(spelling: Spelling, tokens: frozenset[int]) -> Mask:
-    return spelling.mask(tokens)

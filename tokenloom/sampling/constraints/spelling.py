@@ -11,6 +11,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenloom.sampling.guide import Mask
 from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.weak import weakly
 
 _MAX_CACHED_TEXT = 1024
 _MAX_SEARCHED_TEXT = 2048
@@ -38,14 +39,15 @@ class Spelling:
         self._longest = max(map(len, self.pieces))
         self.byte_tokens = [self._ids[bytes([byte])] for byte in range(256)]
         self._byte_ids = np.array(self.byte_tokens)
-        self.tokenize, self.fewest = _cached(self._tokenize), _cached(self._fewest)
+        self.tokenize, self.fewest = _cached(weakly(self._tokenize)), _cached(weakly(self._fewest))
+        self.cached_mask = lru_cache(16)(weakly(self.mask))
         # Padding takes fewest tokens in the character with the longest run.
         runs = {chr(piece[0]): len(piece) for piece in sorted(self._ids, key=len) if not piece.strip(piece[:1])}
         self.fillers = "".join(sorted(map(chr, range(128)), key=lambda c: (not c.isprintable(), -runs[c])))
         # To llguidance a leading 0xFF marks a special token. No UTF-8 text holds that byte.
         table = [b"" if piece.startswith(b"\xff") else piece for piece in self.pieces]
         table[self.width] = b"\xff<end>"
-        wrapper = TokenizerWrapper(_Callable(self, tokens=table, eos_token_id=self.width, bos_token_id=None))
+        wrapper = TokenizerWrapper(_Callable(self.tokenize, tokens=table, eos_token_id=self.width, bos_token_id=None))
         self.tokenizer = LLTokenizer(wrapper)
 
     def _tokenize(self, data: bytes) -> tuple[int, ...]:
@@ -140,8 +142,10 @@ def tokens_in(mask: Mask) -> list[int]:
 
 
 class _Callable(SimpleNamespace):
-    def __init__(self, spelling: Spelling, **fields: object) -> None:
-        super().__init__(spelling=spelling, **fields)
+    """llguidance holds it where the collector cannot look, so it must not keep the Spelling alive."""
+
+    def __init__(self, spell: Callable[[bytes], tuple[int, ...]], **fields: object) -> None:
+        super().__init__(spell=spell, **fields)
 
     def __call__(self, data: bytes) -> list[int]:
-        return list(self.spelling.tokenize(data))
+        return list(self.spell(data))
