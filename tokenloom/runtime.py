@@ -2,9 +2,11 @@
 
 import logging
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tokenloom.chat import Chat
+from tokenloom.chat.infill import Infill
 from tokenloom.config import EngineConfig
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.draft_model import DraftModel
@@ -56,6 +58,10 @@ class Runtime:
         drafter = DraftModel(draft, draft_policy[0], self.vocabulary.size) if draft else None
         self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
 
+    @cached_property
+    def infill(self) -> Infill | None:
+        return Infill.of(self.vocabulary)
+
     def require(self, task: str) -> None:
         """Refuse what this kind of model cannot do, and say what it can."""
         if task != self.task:
@@ -81,6 +87,7 @@ class Runtime:
             "chat_template": self.chat.template is not None,
             "chat_format": self.chat.format_name,
             "model_defaults": self.defaults.settings,
+            "infill_format": self.infill and self.infill.name,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,
             "limits": {

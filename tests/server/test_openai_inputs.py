@@ -210,7 +210,7 @@ def test_a_special_token_s_text_is_that_token_in_a_prompt_and_plain_in_a_message
         ({"n": 0}, "1"),
         ({"n": 129}, "128"),
         ({"best_of": 2}, "equals n"),
-        ({"suffix": "end"}, "not supported"),
+        ({"suffix": "end"}, "not supported|no tokens to fill"),
         ({"modalities": ["audio"]}, "not supported"),
         ({"reasoning_effort": "some"}, "not supported|one of none"),
         ({"min_tokens": 3, "max_tokens": 2}, "more than max_tokens"),

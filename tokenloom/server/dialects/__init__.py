@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tokenloom.server.dialects import embeddings
 from tokenloom.server.dialects.anthropic import routes as anthropic
 from tokenloom.server.dialects.anthropic.answers import AnthropicErrors
+from tokenloom.server.dialects.llama_cpp import routes as llama_cpp
 from tokenloom.server.dialects.openai import routes as openai
 from tokenloom.server.dialects.openai import tokenizer
 from tokenloom.server.dialects.openai.answers import ChatErrors
@@ -12,7 +13,7 @@ from tokenloom.server.dialects.responses import routes as responses
 from tokenloom.server.dialects.responses.answers import ResponsesErrors
 from tokenloom.server.errors import ErrorFormat
 
-ROUTERS = (openai.router, tokenizer.router, responses.router, anthropic.router, embeddings.router)
+ROUTERS = (openai.router, tokenizer.router, responses.router, anthropic.router, llama_cpp.router, embeddings.router)
 
 
 def error_format(path: str, headers: Mapping[str, str], request_id: str | None = None) -> ErrorFormat:

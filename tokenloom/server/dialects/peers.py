@@ -2,6 +2,8 @@
 
 from typing import Any
 
+NO_LIMIT = (-1, -2)  # as a number of new tokens
+
 # These steer caches, memory, logs or speed, or ask for statistics.
 HINTS = frozenset(
     {

@@ -1,19 +1,21 @@
 """From a dialect's body to the engine's requests, and from the engine's refusals back to the body's field names."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
 from tokenloom.chat import Conversation, Turn
+from tokenloom.chat.infill import Infill, overrun_stops
 from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.intake import random_seed
 from tokenloom.engine.output import Finish
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.sampling.params import MAX_STOP_STRINGS, as_list
 from tokenloom.server.dialects import peers
 from tokenloom.server.errors import PASS_OVER, UNKNOWN_FIELD
 from tokenloom.server.events import Json
@@ -87,10 +89,30 @@ class Translation:
         self.set("max_length", tokens, name)
         self._may_shrink = True
 
-    async def complete(self, prompts: list[Any]) -> Job:
-        """Queue n answers to each prompt."""
+    def end_at(self, own: Iterable[int], more: Iterable[int] = ()) -> None:
+        self.set("eos", [*own, *more], "stop_token_ids")
+
+    def infill(self, suffix: str, name: str, ignore_eos: bool, more_ends: Iterable[int] = ()) -> Infill:
+        """End the answer with the gap before `suffix`, the body's field `name`. Returns what writes the prompt."""
+        if (infill := self.runtime.infill) is None:
+            problem = "cannot be served, because this model has no tokens to fill in the middle. Serve one that has"
+            raise RequestError(name, f"{problem}, such as Granite, Qwen Coder or StarCoder.")
+        if ignore_eos:
+            self.end_at((), more_ends)
+        elif not self.body.constraints():  # a constraint decides for itself where its match ends
+            self.end_at(infill.end_tokens, more_ends)
+            given = as_list(self.body.stop) or []
+            if not self.body.include_stop_str_in_output:
+                self.fields["stop"] = given + overrun_stops(suffix)[: max(0, MAX_STOP_STRINGS - len(given))]
+        self.names["messages"] = self.names.get("prompt", "prompt")
+        return infill
+
+    async def complete(self, prompts: list[Any], write: Callable[[Any], list[int]] | None = None) -> Job:
+        """Queue n answers to each prompt, or to the tokens that `write` makes of it."""
 
         def tokenized(prompt: Any) -> Request:
+            if write:
+                return self._within_context(Request(prompt=write(prompt), **self.fields))
             request = Request(prompt=prompt, **self.fields)
             if self.n == 1:
                 return request
@@ -98,7 +120,7 @@ class Translation:
                 request, prompt=self.runtime.intake.tokenize(prompt, self.body.add_special_tokens is not False)
             )
 
-        return await self._start(len(prompts), lambda: list(map(tokenized, prompts)), plain=True)
+        return await self._start(len(prompts), lambda: list(map(tokenized, prompts)), plain=not write)
 
     async def chat(self, conversation: Callable[[], Conversation]) -> tuple[Job, Turn]:
         """Queue n answers to a conversation, which is put together off the event loop."""

@@ -9,6 +9,7 @@ from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.dialects import peers
 from tokenloom.server.dialects.openai.formats import FormatFields
 from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.schemas import Body, agreed
@@ -52,9 +53,9 @@ class OpenAIBody(FormatFields, DialectBody):
 
     @property
     def limit(self) -> tuple[int | None, str]:
-        """The most new tokens, and the caller's name for that. llama.cpp and Ollama write no limit as -1 or -2."""
+        """The most new tokens, and the caller's name for that."""
         tokens, name = self.either(*self.LIMIT_NAMES)
-        return None if tokens in (-1, -2) else tokens, name
+        return None if tokens in peers.NO_LIMIT else tokens, name
 
     @property
     def wants_compact_json(self) -> bool:
@@ -78,6 +79,7 @@ class CompletionBody(OpenAIBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
 
     prompt: str | list[int] | list[str | list[int]] = Field(description="Text or token ids, or a list of either.")
+    suffix: str | None = Field(None, description="The text after the answer, which then fills in the middle.")
     echo: bool | None = Field(None, description="Put the prompt first, with its log-probabilities if logprobs is set.")
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives to list for each token.")
 

@@ -1,11 +1,12 @@
 """Completions, chat completions and models."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from tokenloom.errors import RequestError
+from tokenloom.errors import FieldName, RequestError
 from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, Writer
 from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
@@ -27,7 +28,7 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
     translation.fields |= {"logprobs": scored, "top_logprobs": body.logprobs or 0}
     translation.fields["prompt_logprobs"] = scored and bool(body.echo)
     prompts, n = body.prompts, translation.n
-    job = await translation.complete(prompts)
+    job = await translation.complete(prompts, _gap_writer(body, translation))
     echoes = [""] * len(prompts)
     if body.echo:
         echoes = await service.offload(lambda: [p if isinstance(p, str) else vocabulary.decode(p) for p in prompts])
@@ -75,6 +76,16 @@ async def model(name: str, service: TheService) -> dict[str, Any]:
 def _translation(body: OpenAIBody, service: Service) -> Translation:
     translation = Translation(body, service, body.n or 1)
     if body.ignore_eos or body.stop_token_ids:
-        own = () if body.ignore_eos else service.runtime.vocabulary.end_tokens
-        translation.set("eos", [*own, *(body.stop_token_ids or ())], "stop_token_ids")
+        translation.end_at(() if body.ignore_eos else service.runtime.vocabulary.end_tokens, body.stop_token_ids or ())
     return translation
+
+
+def _gap_writer(body: CompletionBody, translation: Translation) -> Callable[[Any], list[int]] | None:
+    """With a suffix, each prompt is the text before a gap."""
+    if not (suffix := body.suffix):
+        return None
+    infill = translation.infill(suffix, "suffix", bool(body.ignore_eos), body.stop_token_ids or ())
+    if body.echo:
+        raise RequestError("echo", "cannot be combined with ", FieldName("suffix"), "; leave one of the two out.")
+    context, start = translation.runtime.context, body.add_special_tokens is not False
+    return lambda prefix: infill.whole(prefix, suffix, context, start)

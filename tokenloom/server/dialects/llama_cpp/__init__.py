@@ -1,0 +1,1 @@
+"""The route that editors' plug-ins for llama.cpp's server call."""
