@@ -138,6 +138,31 @@ def test_a_conversation_past_the_context_is_counted(served):
     assert count("a" * 100_000) == count("a") + 99_999
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "Pet", "schema": {"enum": ["cat"]}}}},
+        {"structured_outputs": {"json": '{"enum": ["cat"]}'}},
+    ],
+)
+def test_tokenize_gives_the_prompt_that_is_answered_with_its_schema_or_without(served, fields):
+    def prompt(**more):
+        body = {"messages": HI} | fields | more
+        tokens = served.client.post("/tokenize", json=body).json()["tokens"]
+        assert post(served, body | {"return_token_ids": True}).json()["prompt_token_ids"] == tokens
+        return served.runtime.vocabulary.decode(tokens)
+
+    assert "cat" in prompt() and prompt(schema_in_prompt=False) == "user: Hi<|end|>\nassistant:"
+
+
+def test_the_model_sees_a_format_s_name_and_description_beside_the_schema_s_own(served):
+    schema = {"title": "Animal", "description": "Kept at home.", "enum": ["cat"]}
+    form = {"type": "json_schema", "json_schema": {"name": "pet_v2", "description": "The owner's.", "schema": schema}}
+    with writing(served, '"cat"') as prompts:
+        assert text(served, {"messages": HI, "response_format": form}) == '"cat"'
+    assert all(words in prompts[0] for words in ("Animal", "Kept at home.", "pet_v2", "The owner's."))
+
+
 def weather(*results):
     calls = [{"id": city[0], "function": {"name": "weather", "arguments": {"in": city}}} for city in ("paris", "cairo")]
     answers = [{"role": "tool", "tool_call_id": call_id, "content": content} for call_id, content in results]
