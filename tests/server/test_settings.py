@@ -181,6 +181,7 @@ def test_by_default_other_protocols_sample_as_the_makers_say_and_no_answer_is_cu
     chat, native = {"messages": HI, "min_tokens": 2, "stop": "e"}, {"prompt": "Hi", "eos": []}
     with serving_sdk(folder) as default:
         assert default.client.get("/info").json()["model_defaults"] == sampling
+        assert default.sdk.responses.create(model=MODEL, input="Hi", max_output_tokens=1).temperature == 0.4
         assert len(choice_of(default, chat)["text"]) > 3
         for body in (chat, {"prompt": "Hi"}):
             assert choice_of(default, body) == choice_of(served, body | sampling) != choice_of(served, body)

@@ -68,10 +68,12 @@ class Writer:
         reader: Reader,
         scores: ChatScores | None,
         tools: Tools,
+        defaults: Json,
         on_end: Callable[[Json], None],
     ) -> None:
+        """`defaults` are the checkpoint's sampling settings."""
         self._digits = secrets.token_hex(_ID_DIGITS // 2)
-        self.response = _opening(f"resp_{self._digits}", body, model)
+        self.response = _opening(f"resp_{self._digits}", body, model, defaults)
         self._reader, self._scores, self._on_end, self._streams = reader, scores, on_end, body.stream
         self._tools = tools
         self._numbers = itertools.count()
@@ -204,7 +206,7 @@ class Writer:
         return b"".join(events)
 
 
-def _opening(name: str, body: ResponsesBody, model: str) -> Json:
+def _opening(name: str, body: ResponsesBody, model: str, defaults: Json) -> Json:
     """A response with no output yet. It repeats the request's settings."""
     text = body.text.model_dump(by_alias=True, exclude_none=True) if body.text else {}
     if text.setdefault("format", {"type": "text"})["type"] == "json_schema":
@@ -220,8 +222,8 @@ def _opening(name: str, body: ResponsesBody, model: str) -> Json:
         "output": [],
         **dict.fromkeys(("usage", "error", "incomplete_details", "completed_at")),
         **{field: getattr(body, field) for field in repeated},
-        "temperature": 1.0 if body.temperature is None else body.temperature,
-        "top_p": 1.0 if body.top_p is None else body.top_p,
+        "temperature": defaults.get("temperature", 1.0) if body.temperature is None else body.temperature,
+        "top_p": defaults.get("top_p", 1.0) if body.top_p is None else body.top_p,
         "tools": [_as_given(tool) for tool in body.tools or () if not is_hosted(tool)],  # those may hold credentials
         "tool_choice": _as_given(choice) if isinstance(choice, ToolChoice) else choice,
         "parallel_tool_calls": body.parallel_tool_calls is not False,

@@ -36,7 +36,8 @@ async def create_response(body: ResponsesBody, service: TheService) -> Response:
     translation.fields |= {"logprobs": scored, "top_logprobs": body.top_logprobs or 0}
     job, turn = await translation.chat(context.conversation)
     scores = ChatScores(service.runtime.vocabulary) if scored else None
-    writer = Writer(body, translation.model, turn.reader(), scores, context.tools, context.keep)
+    defaults = service.runtime.defaults.settings
+    writer = Writer(body, translation.model, turn.reader(), scores, context.tools, defaults, context.keep)
     if body.stream:
         current_ticket.get().last_events = writer.fail
         return EventResponse(job, lambda _, output: writer.write(output), bytes)
