@@ -16,6 +16,10 @@ services:
       - TOKENLOOM_API_KEY # one for each colleague, between commas
       - TOKENLOOM_KEY_MAX_REQUESTS
       - TOKENLOOM_KEY_TOKENS_PER_MINUTE
+      - TOKENLOOM_SHARE_PREFIX_CACHE
+      - TOKENLOOM_IGNORE_FIELD
+      # The server cannot see that it is published on loopback. Naming its hosts keeps other sites' pages out.
+      - &hosts TOKENLOOM_ALLOWED_HOST=tokenloom,embeddings,reranker${TOKENLOOM_ALLOWED_HOST:+,$TOKENLOOM_ALLOWED_HOST}
       - HF_TOKEN
       - TOKENLOOM_LOG_FORMAT=json
       - TOKENLOOM_SHUTDOWN_GRACE=30
@@ -41,6 +45,9 @@ services:
     environment: &search-environment
       - TOKENLOOM_API_KEY
       - TOKENLOOM_KEY_MAX_REQUESTS
+      - TOKENLOOM_TRUNCATE_INPUTS
+      - TOKENLOOM_IGNORE_FIELD
+      - *hosts
       - HF_TOKEN
       - TOKENLOOM_THREADS=1
       - TOKENLOOM_LOG_FORMAT=json

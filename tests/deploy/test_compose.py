@@ -9,6 +9,8 @@ import yaml
 from tests.commands import ROOT, run
 from tests.deploy.image import Builder
 from tests.deploy.settings import settings_from
+from tokenloom.server.errors import HttpError
+from tokenloom.server.sites import Sites
 
 COMMAND = ["docker-compose", "-f", ROOT / "deploy/compose/compose.yaml"]
 GPU = ["-f", ROOT / "deploy/compose/compose.gpu.yaml"]
@@ -67,6 +69,19 @@ def test_the_search_profile_adds_two_servers_with_the_same_keys_and_none_of_the_
         engine, config = settings_from({name: value for name, value in stack[name]["environment"].items() if value})
         assert (config.api_key, engine.lora) == (("one", "two"), ())
     assert len({service["ports"][0]["published"] for service in stack.values()}) == len(stack)
+
+
+@pytest.mark.parametrize("more", [{}, {"TOKENLOOM_ALLOWED_HOST": "llm.example"}])
+def test_with_no_key_each_server_answers_the_host_and_prometheus_and_no_other_site(more):
+    stack, scope = services("--profile=search", **more), {"method": "GET", "server": ("172.18.0.3", 8000)}
+    for name in ("tokenloom", "embeddings", "reranker"):
+        _, config = settings_from({name: value for name, value in stack[name]["environment"].items() if value})
+        sites = Sites(config, keyed=False)
+        sites.address = "0.0.0.0"
+        for host in ("localhost", "127.0.0.1", name, "172.18.0.3", *more.values()):
+            sites.check(scope, {"host": f"{host}:8000"})
+        with pytest.raises(HttpError):
+            sites.check(scope, {"host": "rebound.example:8000"})
 
 
 def test_grafana_has_no_default_password():
