@@ -14,8 +14,10 @@ from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
 from tests.server.serving import serving
 from tests.tiny import END, byte_tokenizer, generate, save, tiny_network
+from tokenloom.config import ServerConfig
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
+from tokenloom.server.service import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -256,10 +258,22 @@ def test_an_adapter_that_is_damaged_or_for_another_model_is_named(activation, tm
     assert_refused("v_proj of the adapter .* both lora_A and lora_B")
     edit_weights(train(network, folder), lambda tensors: tensors[min(tensors)].fill_(torch.nan), WEIGHTS)
     assert_refused("not finite")
+    edit_weights(train(network, folder), lambda each: each.update({min(each): each[min(each)].char()}), WEIGHTS)
+    assert_refused(rf"{WEIGHTS} is torch\.int8")
+    for module, weight in [("lm_head", "lm_head"), ("mlp", r"layers\.0\.mlp\.down_proj")]:
+        edit_config(train(network, folder), "adapter_config.json", modules_to_save=["score", module])
+        assert_refused(f"lists {module} in modules_to_save, and its weights lack {weight}")
+    train(network, folder)
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
     assert_refused(rf"{WEIGHTS}, which may be truncated")
     (folder / WEIGHTS).unlink()
     assert_refused("is no PEFT adapter")
+
+
+def test_an_adapter_may_not_hide_the_model_by_taking_its_name(three_adapters, load):
+    _, base, adapters = three_adapters
+    with pytest.raises(StartupError, match="adapter 'a', which would hide the model"):
+        Service(ServerConfig(served_model_name="a")).attach(load(base, lora=adapters))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from jinja2 import TemplateSyntaxError
 
 from tokenloom.chat.conversation import EFFORTS, Conversation
 from tokenloom.errors import RequestError, StartupError
+from tokenloom.models.checkpoints.templates import is_a_name, try_template
 
 # Made up, to learn what a template does.
 PROBE_MESSAGE = {"role": "user", "content": "probe_text"}
@@ -38,19 +39,16 @@ class Template:
         if file is not None:
             try:
                 self._override = Path(file).read_text(encoding="utf-8-sig")
-                if "probe_text" not in self._apply([PROBE_MESSAGE]) + self._apply([_in_parts(PROBE_MESSAGE)]):
-                    raise StartupError(f"--chat-template {file} never writes a message's content.")
-            except (OSError, UnicodeError, TemplateSyntaxError) as error:
-                line = f" (line {error.lineno})" if isinstance(error, TemplateSyntaxError) else ""
+            except (OSError, UnicodeError) as error:
                 reason = getattr(error, "strerror", None) or error
-                raise StartupError(f"Cannot use --chat-template {file}{line}: {reason}") from None
-            except TemplateRefusal:
-                pass  # it may want another kind of conversation
+                raise StartupError(f"Cannot use --chat-template {file}: {reason}") from None
+            try_template(tokenizer, self._override, f"--chat-template {file}")
 
     @property
     def source(self) -> str | None:
         templates = self._override or self._tokenizer.chat_template
-        return (templates.get("default") if isinstance(templates, dict) else templates) or None
+        source = templates.get("default") if isinstance(templates, dict) else templates
+        return source if source and not is_a_name(source) else None
 
     def mentions(self, word: str) -> bool:
         """Whether the word is a string in the template's source, as a role or a level that it knows is."""
@@ -144,10 +142,6 @@ def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {
         "function": function | {"description": told(function.get("description"), rest), "parameters": parameters}
     }
-
-
-def _in_parts(message: Mapping[str, str]) -> dict[str, Any]:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 @contextmanager

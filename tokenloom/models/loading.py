@@ -16,6 +16,7 @@ from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import one_line, reading
+from tokenloom.models.checkpoints.templates import is_a_name, try_template
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback
 from tokenloom.models.families import describe
@@ -50,6 +51,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         tokenizer = checkpoint.tokenizer()
         end_tokens = checkpoint.end_tokens(tokenizer)  # the faults of both show before a long load
         pipeline = read_pipeline(checkpoint, tokenizer)
+        _check_tokenizer(checkpoint, tokenizer, chats=not (pipeline or config.chat_template))
         return LoadedModel(
             _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config),
             tokenizer,
@@ -76,6 +78,26 @@ def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limi
     ends = as_token_list(getattr(generation, "eos_token_id", None))
     defaults = getattr(generation, "to_diff_dict", dict)()
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, ends, sampling_defaults=defaults)
+
+
+def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Any, *, chats: bool) -> None:
+    """Its template must run, and the model must have a row for each token that a text or a chat can come to."""
+    written = "".join(
+        try_template(tokenizer, text, place, "Mend it, or give another with --chat-template FILE.")
+        for use, (text, place) in checkpoint.chat_templates().items()
+        if chats and use in ("default", "tool_use") and not is_a_name(text)
+    )
+    width = getattr(checkpoint.config.get_text_config(), "vocab_size", 0)
+    if width and (size := len(tokenizer)) > width:
+        # Makers do leave a special token past the end that no text needs, such as a pad or a picture's place.
+        needed, added = {*tokenizer.encode(written), tokenizer.eos_token_id}, tokenizer.added_tokens_decoder
+        for token in range(width, size):
+            if token in needed or token not in added or not added[token].special:
+                raise StartupError(
+                    f"The tokenizer of {checkpoint.name} is for another model: its files, such as tokenizer.json, have "
+                    f"{size:,} tokens, and vocab_size in config.json is {width:,}, which leaves out "
+                    f"{tokenizer.convert_ids_to_tokens(token)!r}."
+                )
 
 
 def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:

@@ -16,7 +16,7 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
-from tokenloom.errors import DeadlineError, UnavailableError
+from tokenloom.errors import DeadlineError, StartupError, UnavailableError
 from tokenloom.server.access import Keys
 from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
@@ -54,6 +54,8 @@ class Service:
 
     def attach(self, runtime: "Runtime") -> None:
         """Begin to serve a model. Until then, the routes that need one answer 503."""
+        if (name := self.config.served_model_name or runtime.config.model) in runtime.intake.adapters:
+            raise StartupError(f"--lora names an adapter {name!r}, which would hide the model of that name. Rename it.")
         runtime.worker.on_step = self.metrics.iteration_tokens.observe
         runtime.worker.watch(self.config.step_timeout)
         self.metrics.worker = runtime.worker

@@ -12,7 +12,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank
 from tokenloom.models.checkpoints.pretrained import TensorFiles
 from tokenloom.models.checkpoints.source import Source
-from tokenloom.models.checkpoints.stored import StoredTensor, reading
+from tokenloom.models.checkpoints.stored import FLOATS, StoredTensor, check_finite, reading
 
 CONFIG = "adapter_config.json"
 
@@ -36,6 +36,7 @@ _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _ROOTS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
 _TABLE = re.compile(r"(decoder\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
 _HEAD = "lm_head.weight"
+_WITH_HEAD = (None, "CAUSAL_LM")  # PEFT's task types. A tied head is in no file.
 _RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
 
 
@@ -60,6 +61,8 @@ class Adapter:
         self._tables: set[str] = set()
         for name, stored in TensorFiles().index(path).items():
             if factor := _FACTOR.fullmatch(name.removeprefix("base_model.model.")):
+                if stored.dtype not in FLOATS:
+                    raise StartupError(f"{name} of {path} is {stored.dtype}, and a LoRA factor must be floats.")
                 self._factors[factor[1], factor[3]] = stored
                 if factor[2]:
                     self._tables.add(factor[1])
@@ -107,8 +110,8 @@ class Adapter:
             if module in self._tables:
                 a, b = b.T, a.T  # a table has a row for each token, and PEFT has a column
             a, b = (each.to(torch.float32, copy=True, memory_format=torch.contiguous_format) for each in (a, b))
-            if not (a.isfinite().all() and b.isfinite().all()):
-                raise ValueError("it holds values that are not finite")
+            check_finite(a)
+            check_finite(b)
             alpha = self._setting("lora_alpha", "alpha_pattern", module)
             return LowRank(a, b * (alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)))
 
@@ -128,8 +131,11 @@ class Adapter:
 
         PEFT also saves tables that it did not train. Those equal the base's, and are no obstacle to sharing the base.
         """
-        names = {common_name(name): name for name in tensors} if self.saved else {}
+        listed = self.config.get("modules_to_save") or ()
+        names = {common_name(name): name for name in tensors} if self.saved or listed else {}
         table = next((stored for name, stored in names.items() if _TABLE.fullmatch(name)), None)
+        for module in listed:
+            self._require_saved(module, [*names, _HEAD] if self.config.get("task_type") in _WITH_HEAD else [*names])
         changed = {}
         for saved, stored in self.saved.items():
             name = names.get(saved, saved)
@@ -147,13 +153,21 @@ class Adapter:
             text = config.get_text_config()
             if _HEAD not in names and _HEAD not in changed:
                 # PEFT trains a copy of a module to save, so a tied head keeps the values that the table had.
-                copied = table.split(".")[-2] in (self.config.get("modules_to_save") or ())
+                copied = table.split(".")[-2] in listed
                 changed[_HEAD] = (
                     tensors[table] if copied and not self.config.get("ensure_weight_tying") else changed[table]
                 )
             text.vocab_size = changed.get(table, tensors[table]).shape[0]
             config.tie_word_embeddings = text.tie_word_embeddings = False
         tensors |= changed
+
+    def _require_saved(self, module: str, names: list[str]) -> None:
+        """PEFT passes over a listed module that the base lacks, and saves every weight of the others."""
+        inside = re.compile(rf"(^|\.){re.escape(common_name(module))}\.(.+\.)?weight$")
+        if missing := [name for name in names if inside.search(name) and name not in self.saved]:
+            raise StartupError(
+                f"{CONFIG} of {self.name} lists {module} in modules_to_save, and its weights lack {missing[0]}."
+            )
 
     def _setting(self, option: str, patterns: str, module: str) -> Any:
         key = self._parameter(module) if self._is_target(self._parameter(module)) else module

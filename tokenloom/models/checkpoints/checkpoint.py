@@ -17,7 +17,15 @@ from tokenloom.models.checkpoints.ends import turn_ends
 from tokenloom.models.checkpoints.naming import find_gguf
 from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights
 from tokenloom.models.checkpoints.progress import Progress
-from tokenloom.models.checkpoints.stored import ChatTemplates, Format, StoredTensor, dense, reading
+from tokenloom.models.checkpoints.stored import (
+    FLOATS,
+    ChatTemplates,
+    Format,
+    StoredTensor,
+    check_finite,
+    dense,
+    reading,
+)
 from tokenloom.models.checkpoints.tokenizer import has_vocabulary, read_chat_templates, read_tokenizer
 
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
@@ -29,7 +37,6 @@ _HARMLESS = (
     r"^(model\.)?(mtp|v_head|multiple_choice_head|cls\.seq_relationship)\.",
     r"(^|\.)pooler\.",
 )
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def as_token_list(ids: int | list[int] | None) -> list[int]:
@@ -148,10 +155,12 @@ class Checkpoint:
         """Mapped from its file for only as long as it is held, so a packed weight is never in memory twice."""
         stored = self._stored(name)
         self.refuse_unscaled([name])
-        with reading(f"the weight {name} of {self.name}"):
+        with reading(f"the weight {name} of {stored.path}"):
             weight = stored.read()
             if isinstance(weight, QuantizedWeight):
                 _check_quantized(weight, stored.shape)
+            elif weight.dtype in FLOATS and not self._ignored.search(name):
+                check_finite(weight.exp() if name.endswith(".A_log") else weight)  # a decay rate may be 0
         if self._progress is not None and name not in self._read:
             self._progress.update(stored.size)
         self._read.add(name)
@@ -181,8 +190,14 @@ class Checkpoint:
     def refuse_unscaled(self, names: Iterable[str]) -> None:
         """Stop if one of these weights is integers or FP8, and was not joined with its scales."""
         for name in names:
-            if (dtype := self._tensors[name].dtype) not in (*_FLOATS, None) and not self._ignored.search(name):
+            if (dtype := self._tensors[name].dtype) not in (*FLOATS, None) and not self._ignored.search(name):
                 raise StartupError(f"{name} of {self.name} is {dtype}, and no quantization config gives its scales.")
+
+    def refuse_damaged_weights(self) -> None:
+        """Read each dense weight for its checks alone, as transformers makes none."""
+        for name, stored in self._tensors.items():
+            if stored.dtype in FLOATS and not self._ignored.search(name):
+                self.weight(name)
 
     def refuse_unread(self, unread: Iterable[str] | None = None) -> None:
         """Stop if a tensor was neither read nor ignored. transformers gives its own list of those it did not read."""
@@ -223,7 +238,7 @@ class Checkpoint:
         """The types of the dense weights, whatever the config claims. The one with the most values comes first."""
         counts: Counter[torch.dtype] = Counter()
         for stored in self._weights():
-            if stored.dtype in _FLOATS:
+            if stored.dtype in FLOATS:
                 counts[torch.float32 if stored.dtype == torch.float64 else stored.dtype] += stored.count
         return [dtype for dtype, _ in counts.most_common()]
 
@@ -275,5 +290,5 @@ def _check_quantized(weight: QuantizedWeight, shape: tuple[int, ...]) -> None:
     for part in (weight.scales, weight.offsets):
         if part is not None and part.shape != groups:
             raise ValueError(f"its scales have the shape {tuple(part.shape)}, and should have {groups}")
-        if part is not None and not torch.stack(part.aminmax()).isfinite().all():
-            raise ValueError("its scales are not finite, so the file is damaged")
+        if part is not None:
+            check_finite(part)

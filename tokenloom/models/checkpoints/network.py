@@ -42,7 +42,9 @@ def _load(checkpoint: Checkpoint, loader: Any, options: dict[str, Any], device: 
     checkpoint.refuse_unscaled(name for name in checkpoint.names() if name.endswith(".weight"))
     # On a GPU, transformers can keep quantized weights small, if their makers' package is installed.
     quantized = checkpoint.is_quantized()
-    if not (checkpoint.has_adapters or files.quantized_aside or (quantized and device.type == "cpu")):
+    misread = checkpoint.has_adapters or files.quantized_aside or files.has_stale_copies
+    if not (misread or (quantized and device.type == "cpu")):
+        checkpoint.refuse_damaged_weights()
         try:
             return loader.from_pretrained(files.source.name, **options, **files.options)
         except ImportError:

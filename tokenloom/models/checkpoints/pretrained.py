@@ -1,5 +1,6 @@
 """The format that transformers saves: config.json, tokenizer files, and safetensors or pickled weights."""
 
+import json
 import math
 import zipfile
 from functools import partial
@@ -10,10 +11,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.quantized import quantization_aside, read_quantized, stated_quantization
 from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.checkpoints.stored import ChatTemplates, StoredTensor, UnreadSchemeError, reading, refuse_pointer
 from tokenloom.models.checkpoints.tokenizer import read_chat_templates, read_tokenizer
+from tokenloom.models.checkpoints.zeros import Extent, refuse_unfinished
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _RESIDENT_SHARE = 0.05  # of a pickle
@@ -38,11 +41,9 @@ class Pretrained:
         self.source = source
         self.trust_remote_code = trust_remote_code
         self.config = self._read_config()
-        self.tensors: dict[str, StoredTensor] = {}
-        files = TensorFiles()
-        self.paths = self._shards()
-        for path in self.paths:
-            self.tensors |= files.index(path)
+        self.paths, listed = self._shards()
+        self.has_stale_copies = False  # of tensors, in shards that the index does not name for them
+        self.tensors = self._read_tensors(listed)
         self.unread_scheme: str | None = None  # a way of quantizing that is left to transformers
         stated = stated_quantization(self.config)
         settings = stated or quantization_aside(self.tensors, source)
@@ -77,17 +78,36 @@ class Pretrained:
             with source.plain_copy(["config.json"]) as folder:
                 return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
-    def _shards(self) -> list[Path]:
+    def _read_tensors(self, listed: dict[str, Path]) -> dict[str, StoredTensor]:
+        files = TensorFiles()
+        copies: dict[str, list[StoredTensor]] = {}
+        for path in self.paths:
+            for name, stored in files.index(path).items():
+                copies.setdefault(name, []).append(stored)
+        for name, found in copies.items():
+            if len(found) > 1:
+                self.has_stale_copies = True
+                copies[name] = [stored for stored in found if stored.path == listed.get(name)]
+                if not copies[name]:
+                    raise StartupError(
+                        f"{found[0].path} and {found[1].path} both hold {name}, and the index names neither."
+                    )
+        return {name: found[0] for name, found in copies.items()}
+
+    def _shards(self) -> tuple[list[Path], dict[str, Path]]:
+        """The files of weights, and the one that an index names for each tensor."""
         source = self.source
         for name in _WEIGHT_FILES:
             if whole := source.file(name):
-                return [whole]
+                return [whole], {}
             if source.file(index := f"{name}.index.json"):
                 with reading(f"{index} of {source.name}"):
-                    shards = {shard: source.file(shard) for shard in source.json(index)["weight_map"].values()}
-                if missing := [shard for shard, path in shards.items() if path is None]:
+                    listed = source.json(index)["weight_map"]
+                    found = {shard: source.file(shard) for shard in dict.fromkeys(listed.values())}
+                shards = {shard: path for shard, path in found.items() if path}
+                if missing := [shard for shard in found if shard not in shards]:
                     raise source.lacks(missing[0])
-                return [path for path in shards.values() if path]
+                return list(shards.values()), {tensor: shards[shard] for tensor, shard in listed.items()}
         raise source.lacks("model.safetensors or pytorch_model.bin, whole or sharded")
 
 
@@ -109,10 +129,13 @@ class TensorFiles:
                 with safe_open(path, "pt") as file:
                     slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
                     found = [(name, s.get_shape(), _DTYPES.get(s.get_dtype(), torch.uint8)) for name, s in slices]
+                refuse_unfinished(path, _extents(path))
             else:
                 found = [(name, tensor.shape, tensor.dtype) for name, tensor in self._unpickle(path).items()]
         return {
-            name: StoredTensor(tuple(shape), dtype, math.prod(shape) * dtype.itemsize, partial(self._read, path, name))
+            name: StoredTensor(
+                tuple(shape), dtype, math.prod(shape) * dtype.itemsize, partial(self._read, path, name), path
+            )
             for name, shape, dtype in found
         }
 
@@ -133,3 +156,13 @@ class TensorFiles:
             self._touched = 0
             self._pickle = (path, torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
         return self._pickle[1]
+
+
+def _extents(path: Path) -> list[Extent]:
+    """The safetensors package does not tell where a tensor lies."""
+    with path.open("rb") as file:
+        header, data = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    header.pop("__metadata__", None)
+    return [
+        Extent(data + t["data_offsets"][0], data + t["data_offsets"][1], name, t["shape"]) for name, t in header.items()
+    ]

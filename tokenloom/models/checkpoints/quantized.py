@@ -80,8 +80,8 @@ def _join(
     if missing := [part for part in parts if part and part not in tensors]:
         raise StartupError(f"The quantized weight {name} lacks its {missing[0]}.")
     stored = [tensors.pop(part) if part else None for part in parts]
-    size = sum(part.size for part in stored if part)
-    tensors[name] = StoredTensor(shape, None, size, lambda: make(*(part and part.dense() for part in stored)))
+    size, path = sum(part.size for part in stored if part), next(part.path for part in stored if part)
+    tensors[name] = StoredTensor(shape, None, size, lambda: make(*(part and part.dense() for part in stored)), path)
 
 
 def _optional(tensors: Tensors, name: str) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import QuantizedWeight, Weight
 
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 ChatTemplates = dict[str, tuple[str, str]]  # by use, such as "default": the text, and where it was found
 
 
@@ -28,6 +29,7 @@ class StoredTensor:
     dtype: torch.dtype | None  # None if it is quantized
     size: int  # bytes in the file
     read: Callable[[], Weight]
+    path: Path
 
     @property
     def count(self) -> int:
@@ -39,11 +41,11 @@ class StoredTensor:
     def rows(self, index: Tensor) -> "StoredTensor":
         """Some of the rows, in the order given."""
         size = self.size * len(index) // self.shape[0]
-        return StoredTensor((len(index), *self.shape[1:]), self.dtype, size, lambda: self.read()[index])
+        return replace(self, shape=(len(index), *self.shape[1:]), size=size, read=lambda: self.read()[index])
 
     def expert(self, number: int) -> "StoredTensor":
         """One of the matrices or vectors that a dense tensor stacks."""
-        return StoredTensor(self.shape[1:], self.dtype, self.size // self.shape[0], lambda: self.dense()[number])
+        return replace(self, shape=self.shape[1:], size=self.size // self.shape[0], read=lambda: self.dense()[number])
 
 
 class Format(Protocol):
@@ -62,6 +64,12 @@ class Format(Protocol):
 
 def dense(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+
+
+def check_finite(values: Tensor) -> None:
+    """One pass that copies nothing. It also brings into memory the pages that packing reads next."""
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise ValueError("it holds values that are not finite, so the file is damaged")
 
 
 def refuse_pointer(path: Path) -> None:

@@ -14,6 +14,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import Weight
 from tokenloom.models.checkpoints.gguf import blocks
 from tokenloom.models.checkpoints.stored import StoredTensor, reading, refuse_pointer
+from tokenloom.models.checkpoints.zeros import Extent, refuse_unfinished
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class GgufTensor:
         return replace(self, offset=self.offset + number * size, size=size, shape=self.shape[1:])
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.size, self.read)
+        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.size, self.read, self.path)
 
     def read(self) -> Weight:
         return blocks.unpack(
@@ -67,13 +68,15 @@ def read_parts(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, GgufTen
     """The metadata, which is in the first part of a split file, and the tensors of all parts."""
     parts = [_read_part(path) for path in paths]
     metadata, tensors = parts[0][0], {name: tensor for _, index in parts for name, tensor in index.items()}
-    for number, (path, (own, _)) in enumerate(zip(paths, parts, strict=True)):
+    for number, (path, (own, own_tensors)) in enumerate(zip(paths, parts, strict=True)):
         part, count = own.get("split.no", 0), own.get("split.count") or 1
         if (part, count) != (number, len(paths)):
             raise StartupError(
                 f"{path} is part {part + 1} of {count}, and its name makes it part {number + 1} of {len(paths)}. "
                 "The names of a split file's parts end like -00001-of-00003.gguf."
             )
+        if twice := [name for name, tensor in own_tensors.items() if tensors[name] is not tensor]:
+            raise StartupError(f"{path} and {tensors[twice[0]].path} both hold the tensor {twice[0]}.")
     if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise StartupError(f"{paths[0]} and its other parts hold {len(tensors)} tensors, and should hold {stated}.")
     return metadata, tensors
@@ -96,6 +99,13 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     for (name, tensor), (other, following) in pairwise(sorted(tensors.items(), key=lambda item: item[1].offset)):
         if tensor.offset + tensor.size > following.offset:
             raise StartupError(f"{path} is damaged: the tensors {name} and {other} overlap.")
+    extents = [Extent(each.offset, each.offset + each.size, name, each.shape) for name, each in tensors.items()]
+    if extents and (extra := path.stat().st_size - max(extents).end) > int(reader.alignment):
+        raise StartupError(
+            f"{path} is damaged: {extra:,} bytes follow its last tensor, as when a download began again and was "
+            "appended. Download it again."
+        )
+    refuse_unfinished(path, extents)
     for name, tensor in tensors.items():
         if tensor.type not in blocks.TYPES:
             raise StartupError(
