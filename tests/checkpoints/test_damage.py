@@ -51,7 +51,7 @@ def test_zeros_that_follow_the_shape_of_their_tensors_are_no_damage(tmp_path):
             tensors[name] = torch.zeros(64, 48, dtype=generator.choice([torch.float32, torch.bfloat16]))
             tensors[name][slice(*rows), slice(*columns)].normal_()
         save_file(tensors, path)
-        assert TensorFiles().index(path).keys() == tensors.keys()
+        assert TensorFiles().index(path)["a"].dense().equal(tensors["a"])
 
 
 @both_backends

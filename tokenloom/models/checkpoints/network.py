@@ -59,6 +59,7 @@ def _by_transformers_quantizer(checkpoint: Checkpoint, files: Pretrained, loader
     refusal = f"{checkpoint.name} is quantized by {files.unread_scheme}, which tokenloom does not read."
     if files.quantized_aside:
         raise StartupError(refusal)
+    checkpoint.refuse_damaged_weights()
     try:
         network, report = loader.from_pretrained(files.source.name, **options, **files.options)
     except Exception as error:

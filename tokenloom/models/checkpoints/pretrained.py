@@ -121,6 +121,7 @@ class TensorFiles:
     def __init__(self) -> None:
         self._pickle: tuple[Path, dict[str, Tensor]] | None = None
         self._touched = 0  # bytes read from it since it was opened
+        self._checked: set[Path] = set()
 
     def index(self, path: Path) -> dict[str, StoredTensor]:
         refuse_pointer(path)
@@ -129,7 +130,6 @@ class TensorFiles:
                 with safe_open(path, "pt") as file:
                     slices = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
                     found = [(name, s.get_shape(), _DTYPES.get(s.get_dtype(), torch.uint8)) for name, s in slices]
-                refuse_unfinished(path, _extents(path))
             else:
                 found = [(name, tensor.shape, tensor.dtype) for name, tensor in self._unpickle(path).items()]
         return {
@@ -147,6 +147,9 @@ class TensorFiles:
             if self._touched > path.stat().st_size * _RESIDENT_SHARE and zipfile.is_zipfile(path):
                 self._pickle = None
             return pickled
+        if path not in self._checked:  # not before, so that a model that cannot fit is refused with nothing read
+            refuse_unfinished(path, _extents(path))
+            self._checked.add(path)
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
