@@ -1,5 +1,6 @@
 """Anthropic's Messages API, checked against its SDK's own types and against chat completions."""
 
+from itertools import islice
 from typing import Literal, get_type_hints
 
 import anthropic
@@ -11,6 +12,7 @@ from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, named_events, serving_sdk, writing
 from tests.server.watching import braked
 from tests.tiny import END
+from tokenloom.server import responses
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Rome", "Zürich"]}}, "required": ["city"]}
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -306,6 +308,12 @@ def test_errors_have_the_protocols_shape_before_a_stream_and_in_one(served):
         (404, "not_found_error"),
         (408, "timeout_error"),
     ]
+
+
+def test_a_silent_stream_begins_and_gets_pings(served, monkeypatch):
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    with braked(served), served.client.stream("POST", "/v1/messages", json=BODY | {"stream": True}) as stream:
+        assert list(islice(stream.iter_lines(), 0, 9, 3)) == ["event: message_start", "event: ping", "event: ping"]
 
 
 def test_the_sdks_tool_runner_is_refused_a_thread_and_goes_on_without_one(served):

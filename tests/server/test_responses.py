@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import ExitStack
 from typing import Annotated, Literal, get_type_hints
 
 import openai
@@ -12,6 +13,7 @@ from openai.types.responses import Response, ResponseStreamEvent, response_creat
 from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, named_events, serving_sdk, writing
 from tests.server.watching import braked
 from tests.tiny import END
+from tokenloom.server import responses
 from tokenloom.server.store import Store, Stored
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Rome", "Zürich"]}}, "required": ["city"]}
@@ -256,6 +258,20 @@ def test_a_stream_that_fails_ends_with_the_protocols_events_and_the_sdk_raises(s
             list(create(served, stream=True, extra_body={"timeout": 0.3}))
     names = [EVENT.validate_python(event).type for event in events]
     assert names == ["response.created", "response.in_progress", "error", "response.failed"]
+
+
+def test_a_silent_stream_gets_events_since_codex_does_not_count_comments(served, monkeypatch):
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    with ExitStack() as stack, writing(served, "Hello"):
+        with braked(served):
+            stream = stack.enter_context(
+                served.sdk.responses.stream(model=MODEL, input="Hi", extra_body={"timeout": 60})
+            )
+            events = list(itertools.islice(stream, 4))
+        events += stream
+    assert [event.type for event in events[:4]] == ["response.created", *3 * ["response.in_progress"]]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert events[-1].response.output_text == "Hello"
 
 
 def test_null_in_every_field_of_the_sdk_and_hints_change_nothing(served):

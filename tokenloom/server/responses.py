@@ -43,12 +43,18 @@ class EventResponse(Response):
     """`write` turns an output, given with its answer's index, into events. `end` gives those that follow the last.
 
     While the client keeps up, each step's events go straight to its socket. Otherwise outputs wait in the job, and
-    this task sends them when it can.
+    this task sends them when it can. `heartbeat` gives what is sent after a silence.
     """
 
-    def __init__(self, job: Job, write: Callable[[int, Output], bytes], end: Callable[[], bytes]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        write: Callable[[int, Output], bytes],
+        end: Callable[[], bytes],
+        heartbeat: Callable[[], bytes] = lambda: b": keep-alive\n\n",
+    ) -> None:
         super().__init__()
-        self.job, self._write, self._end = job, write, end
+        self.job, self._write, self._end, self._heartbeat = job, write, end, heartbeat
         self._backlog = b""
         self._silent = True
 
@@ -92,7 +98,7 @@ class EventResponse(Response):
 
     def _keep_alive(self) -> None:
         if self._silent and not self._backlog:
-            self._backlog = b": keep-alive\n\n"
+            self._backlog = self._heartbeat()
             self.job.wake()
         self._silent = True
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)

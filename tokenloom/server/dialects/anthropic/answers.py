@@ -76,8 +76,11 @@ class Writer:
                 self._add(event)
             elif output.finish:
                 self._end(event, output.finish)
-        events, self._events = self._events, []
-        return b"".join(events)
+        return self._flush()
+
+    def heartbeat(self) -> bytes:
+        self._emit("ping")
+        return self._flush()
 
     def _add(self, event: Reasoning | Text | ToolCall) -> None:
         block: Json
@@ -135,6 +138,10 @@ class Writer:
     def _emit(self, name: str, **fields: Any) -> None:
         if self._body.stream:
             self._events.append(named_event({"type": name, **fields}))
+
+    def _flush(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events)
 
 
 def _usage(prompt_tokens: int, cached_tokens: int, new_tokens: int) -> Json:

@@ -36,7 +36,7 @@ async def create_message(body: MessagesBody, service: TheService) -> Response:
     job, turn = await prompt.start()
     writer = Writer(body, translation.model, turn.reader(), job.prompt_tokens, prompt.tools, prompt.edits)
     if body.stream:
-        return EventResponse(job, lambda _, output: writer.write(output), bytes)
+        return EventResponse(job, lambda _, output: writer.write(output), bytes, writer.heartbeat)
 
     def whole(answers: list[Output]) -> Json:
         writer.write(answers[0])

@@ -98,6 +98,13 @@ class Writer:
                 self._end(event, output.finish)
         return self._flush()
 
+    def heartbeat(self) -> bytes:
+        """Codex gives up on a stream that has had no event for five minutes, and a comment does not count."""
+        if self._begun and self.response["status"] == "in_progress":
+            self._emit("in_progress", response=self.response)
+        self._begin()
+        return self._flush()
+
     def fail(self, error: TokenloomError) -> bytes:
         self._begin()
         self._events.append(ResponsesErrors().last_events(error, next(self._numbers)))

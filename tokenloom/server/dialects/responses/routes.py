@@ -40,7 +40,7 @@ async def create_response(body: ResponsesBody, service: TheService) -> Response:
     writer = Writer(body, translation.model, turn.reader(), scores, context.tools, defaults, context.keep)
     if body.stream:
         current_ticket.get().last_events = writer.fail
-        return EventResponse(job, lambda _, output: writer.write(output), bytes)
+        return EventResponse(job, lambda _, output: writer.write(output), bytes, writer.heartbeat)
 
     def whole(answers: list[Output]) -> Json:
         writer.write(answers[0])
