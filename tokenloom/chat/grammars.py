@@ -1,18 +1,19 @@
 """The grammar of a turn's calls, from a format and a set of tools. Importing this loads llguidance."""
 
-import math
 import string
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from tokenloom.chat.calls import DELIMITERS
 from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
-from tokenloom.chat.tools import ANY_OBJECT, Tool
+from tokenloom.chat.tools import INPUT, Tool
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import Compiler, Grammar, nodes, schema
+from tokenloom.sampling.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex
+from tokenloom.sampling.constraints.arguments import Translation
 from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, CompileClock, ConstraintError
+from tokenloom.sampling.constraints.limits import Clock, CompileClock, blaming
 from tokenloom.sampling.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
+from tokenloom.sampling.constraints.source import check_text
 from tokenloom.sampling.constraints.syntax import Syntax, bare, quoted
 
 _TRANSLATE_SECONDS = 10.0  # for all of a request's tools
@@ -36,38 +37,49 @@ _TAGGED_KEY = repeat(_other_than("<>\n"), 1)
 
 
 def call_grammar(
-    compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool, cache_scope: str
+    compiler: Compiler, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool
 ) -> Grammar:
     """From the marker that opens the calls to the end of the turn."""
     syntax, clock = _syntax(calls, compact), CompileClock(_TRANSLATE_SECONDS)
     after_name = _any_piece(*calls.after_name)
-    each = (chain(text(tool.name * calls.named), after_name, _arguments(tool, syntax, clock)) for tool in tools)
+    translated = {tool.name: _arguments(tool, syntax, clock) for tool in tools}
+    each = (chain(text(name * calls.named), after_name, root) for name, (root, _) in translated.items())
+    warnings = tuple(
+        f"The schema of the tool {name} is not enforced {problem}"
+        for name, (_, left_out) in translated.items()
+        for problem in left_out
+    )
     call = chain(_any_piece(*calls.before_name), either(each), _any_piece(*calls.after_arguments))
     more = repeat(chain(_any_piece(calls.separator), call)) if parallel and calls.separator is not None else EMPTY
     start = chain(_any_piece(*calls.starts or [""]), _any_piece(calls.open))
     trailing = repeat(text("\n"), 0, 1) if calls.starts else EMPTY
-    return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools")
+    return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools", warnings)
 
 
-def may_begin(source: str, members: str) -> bool:
-    """Whether some object of this schema begins with this JSON text, which ends with a whole member."""
-    clock = Clock(BURST_SECONDS)
+def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Translation:
     try:
-        automaton = Automaton(schema.translate(source, Syntax(any_order=True), strict=False), clock)
-        state = automaton.read(automaton.start, members, clock)
-        return any(automaton.read(state, mark, clock).distance < math.inf for mark in ",}")
-    except ConstraintError:
-        return True
+        with blaming("tools"):
+            clock.check()
+            if tool.input_format:
+                return Translation(_input(*tool.input_format, syntax, tool.cache_scope))
+            return arguments.translate(tool.schema, syntax, tool.strict, tool.cache_scope)
+    except RequestError as error:
+        what = f"{tool.name} is strict, and its schema" if tool.strict else f"the schema of {tool.name}"
+        what = f"the format of {tool.name}" if tool.input_format else what
+        raise RequestError("tools", f"{what} cannot be enforced: {error.problem}") from None
 
 
-def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Node:
-    try:
-        clock.check()
-        return schema.translate(tool.schema, syntax, strict=tool.strict)
-    except ConstraintError as error:
-        if tool.strict:
-            raise RequestError("tools", f"{tool.name} is strict, and its schema cannot be enforced: {error}") from None
-        return schema.translate(ANY_OBJECT, syntax)
+@lru_cache(64)
+def _input(kind: str, definition: str, syntax: Syntax, cache_scope: str) -> Node:
+    """The arguments of a custom tool. `cache_scope` is here as a part of the cache's key."""
+    check_text(definition)
+    clock = CompileClock.for_text(definition)
+    contents = lark_nodes.translate(definition, clock) if kind == "lark" else regex.fullmatch(definition, clock)
+    root = syntax.object(syntax.member(text(INPUT), syntax.inner.string(contents)), may_be_empty=False)
+    # Here its faults can still be laid at this tool's door.
+    clock = CompileClock.for_text(definition)
+    lark_writer.write(root, Automaton(root, clock), clock)
+    return root
 
 
 @cache
@@ -180,7 +192,9 @@ class _TaggedValue(_Python):
 
     def string(self, contents: Node) -> Node:
         if (padding := text(self.tags.padding)) is not EMPTY and contents is not ANYTHING:
-            contents = either([chain(contents, padding), nodes.overlap([contents], [chain(ANYTHING, padding)])])
+            # Whether a recursive grammar can end without the padding's text could take for ever to find out.
+            unpadded = NOTHING if nodes.has_rule(contents) else nodes.overlap([contents], [chain(ANYTHING, padding)])
+            contents = either([chain(contents, padding), unpadded])
         return bare(contents, self.tags.end)
 
     def word(self, value: bool | None) -> Node:

@@ -78,7 +78,8 @@ class Chat:
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
-        use, request = ToolUse.of(conversation), Request(prompt="", **fields)
+        request = Request(prompt="", **fields)
+        use = ToolUse.of(conversation, request.cache_scope)
         prompt = self._prompt(conversation, request.json_schema, request.cache_scope, self._context)
         request = replace(request, prompt=prompt.tokens)
         if use.forced and request.constraint:
@@ -171,7 +172,7 @@ class Chat:
         )
         grammar = None
         if calls and use.mode != "none":
-            grammar = self._call_grammar(calls, use.tools, use.parallel, compact, request.cache_scope)
+            grammar = self._call_grammar(calls, use.tools, use.parallel, compact)
         return Rules(
             markers=markers,
             tokens=tokens,
@@ -197,14 +198,12 @@ class Chat:
     def _drops_first_space(self, conversation: Conversation) -> bool:
         return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
 
-    def _compile_calls(
-        self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool, cache_scope: str
-    ) -> "Grammar":
+    def _compile_calls(self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool) -> "Grammar":
         from tokenloom.chat.grammars import call_grammar
 
         with self._lock:
             compiler = self._call_compiler if calls.starts else self._compiler()
-        return call_grammar(compiler, calls, tools, parallel, compact, cache_scope)
+        return call_grammar(compiler, calls, tools, parallel, compact)
 
     @cached_property
     def _call_compiler(self) -> "Compiler":

@@ -56,25 +56,28 @@ class Compiler:
 
     def grammar(self, constraint: Constraint) -> Grammar:
         with blaming(constraint.kind):
-            return self._cached(constraint.kind, source_of(constraint), constraint.json_whitespace == "compact")
+            compact = constraint.json_whitespace == "compact"
+            return self._cached(constraint.kind, source_of(constraint), compact, constraint.cache_scope)
 
-    def grammar_of(self, root: Node, name: str) -> Grammar:
+    def grammar_of(self, root: Node, name: str, warnings: tuple[str, ...]) -> Grammar:
         """Compile a graph that joins translated schemas, as tool calls do. Errors name the field `name`."""
         with blaming(name):
-            return self._compile(name, root, CompileClock(limits.JOINED_SECONDS), scale=limits.JOINED_SCALE)
+            return self._compile(name, root, CompileClock(limits.JOINED_SECONDS), warnings, limits.JOINED_SCALE)
 
-    def _translate(self, kind: str, source: str, compact: bool) -> Grammar:
+    def _translate(self, kind: str, source: str, compact: bool, cache_scope: str) -> Grammar:
+        """`cache_scope` is here as a part of the cache's key."""
         clock = CompileClock.for_text(source if kind == "json_schema" else "")
         if kind == "grammar":
-            lark = lark_reader.translate(source, clock)
+            lark = lark_reader.read(source, clock).lark
             try:
                 return Grammar(kind, self.spelling, lark)
             except ConstraintError as error:
                 raise ConstraintError(lark_reader.located(source, str(error))) from None
         if kind == "json_schema":
             layout = syntax.COMPACT if compact else syntax.JSON
-            translation = schema.translation(source, layout, True)
-            return self._compile(kind, nodes.chain(layout.lead, translation.root), clock, translation.warnings)
+            document = schema.read(source, clock)
+            root = nodes.chain(layout.lead, schema.translate(document, document.root, layout, clock))
+            return self._compile(kind, root, clock, tuple(document.warnings()))
         root = regex.fullmatch(source, clock) if kind == "regex" else nodes.one_of(json.loads(source))
         return self._compile(kind, nodes.lexeme(root), clock)
 

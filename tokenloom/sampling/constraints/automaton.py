@@ -15,7 +15,18 @@ from typing import Any
 
 from tokenloom.sampling.constraints.any_order import AnyOrder, Progress
 from tokenloom.sampling.constraints.limits import MAX_NODES, MAX_SHORTEST_MATCH, Clock, ConstraintError, at_most
-from tokenloom.sampling.constraints.nodes import Chain, Chars, Distinct, Node, Overlap, Repeat, Text, Unseen, bottom_up
+from tokenloom.sampling.constraints.nodes import (
+    Chain,
+    Chars,
+    Distinct,
+    Node,
+    Overlap,
+    Repeat,
+    Text,
+    Unseen,
+    bottom_up,
+    lexical,
+)
 
 _MAX_CACHED = 20_000
 _LEAVES = (Text, Chars, Overlap)  # which read characters themselves
@@ -78,10 +89,15 @@ class Automaton:
             clock.check()
             order.append(node)
         self._wide = {node for node in order if isinstance(node, AnyOrder) and node.is_wide}
-        # Whether it rules out texts that llguidance allows.
-        self.is_stricter = bool(self._wide) or any(isinstance(node, Distinct) for node in order)
-        while self._measure(order, clock):  # until recursive rules settle
-            pass
+        self.lexical = lexical(order)
+        # Whether it rules out texts that llguidance allows. That can take an overlap only in its lexer.
+        self.is_stricter = bool(self._wide) or any(
+            isinstance(node, Distinct) or (isinstance(node, Overlap) and node not in self.lexical) for node in order
+        )
+        for node in order:
+            if isinstance(node, Overlap) and node not in self.lexical:  # it is measured once, by reading its parts
+                self._settle([each for part in node.parts for each in bottom_up(part, limit)], clock)
+        self._settle(order, clock)
         self.start = self._start(root, clock)
 
     def check_matches(self) -> None:
@@ -145,6 +161,10 @@ class Automaton:
 
     def _size(self, text: str | None) -> float:
         return len(data) if text is not None and self._missing.isdisjoint(data := text.encode()) else math.inf
+
+    def _settle(self, order: list[Node], clock: Clock) -> None:
+        while self._measure(order, clock):
+            pass
 
     def _measure(self, order: list[Node], clock: Clock) -> bool:
         """Shorten what can be shortened, and say whether a cycle calls for another round."""

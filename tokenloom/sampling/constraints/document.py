@@ -75,15 +75,17 @@ _SHAPES: list[tuple[str, str, Callable[[Any], bool]]] = [
     ("dependencies", "an object of schemas or names", _is_map(lambda v: _is_schema(v) or _is_names(_listed(v)))),
 ]
 _SHAPE = {keyword: (shape, fits) for keywords, shape, fits in _SHAPES for keyword in keywords.split()}
+_MAX_LEFT_OUT = 8  # that are listed
 _NO_BOUND = 2**31  # schemas give the largest integer of some type to mean that there is no limit
 
 
 class Document:
-    """Unless `strict`, whatever cannot be enforced is left out rather than refused."""
+    """Unless `strict`, whatever cannot be enforced is left out rather than refused, and listed in `left_out`."""
 
     def __init__(self, root: Any, clock: Clock, *, strict: bool) -> None:
         self.root, self.strict, self._clock = root, strict, clock
         self._read: dict[int, Keywords] = {}
+        self.left_out: dict[str, None] = {}
         named = re.search(r"draft-0([3467])|(2019)-09", str(root.get("$schema")) if isinstance(root, dict) else "")
         self._draft = int(named[1] or named[2]) if named else _LATEST
 
@@ -117,9 +119,22 @@ class Document:
         return tuple(found.values()) if all(add(schema, above) for schema in schemas) else None
 
     def refuse(self, schema: Any, keyword: str, problem: str) -> None:
-        if self.strict:
-            pointer = next((pointer for each, pointer, _ in self._walk() if each is schema), None)
-            raise ConstraintError(f"at {pointer:.200}{keyword and '/'}{keyword}: {problem}" if pointer else problem)
+        if self.strict or len(self.left_out) < _MAX_LEFT_OUT:
+            pointer = self.pointer(schema)
+            problem = f"at {pointer:.200}{keyword and '/'}{keyword}: {problem}" if pointer else problem
+            if self.strict:
+                raise ConstraintError(problem)
+            self.left_out[problem] = None
+
+    def pointer(self, schema: Any) -> str | None:
+        return next((pointer for each, pointer, _ in self._walk() if each is schema), None)
+
+    def keep_only_type(self, pointer: str, kinds: frozenset[str], problem: str) -> None:
+        """Leave out everything else that one subschema says."""
+        schema = next(each for each, at, _ in self._walk() if at == pointer)
+        self.refuse(schema, "", problem)
+        self._read[id(schema)] = Keywords(type=kinds)
+        self._read[id(schema)].source = schema
 
     def warnings(self) -> Iterator[str]:
         """A schema that says nothing is usually an example of the answer, or properties with nothing around them."""

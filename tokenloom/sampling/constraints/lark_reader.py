@@ -1,6 +1,6 @@
 """A caller's Lark grammar, held to the bounds of a regex before llguidance sees it, and given Python's regexes.
 
-The grammar is parsed only as far as those bounds need. llguidance reports what is wrong with its syntax.
+The grammar is parsed on the assumption that it is well formed. llguidance reports what is wrong with its syntax.
 """
 
 import math
@@ -13,14 +13,16 @@ from graphlib import CycleError, TopologicalSorter
 from tokenloom.sampling.constraints import lark_writer, limits, nodes, regex
 from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.limits import Clock, ConstraintError, OutOfTimeError, at_most
-from tokenloom.sampling.constraints.nodes import Chain, Either, Node, Repeat, Text
+from tokenloom.sampling.constraints.nodes import Chain, Either, Node, Repeat
 
 _OPAQUE = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?:#|//)[^\n]*|/(?P<regex>(?:\\.|[^/\\])*+)/?(?P<flags>[imsux]*)', re.S)
 _DEFINITION = re.compile(r"^[ \t?!]*+(?:(?P<name>[\w-]++)[^:\n]*+:++|%ignore\b)(?P<body>(?:.|\n\s*+\|)*+)", re.M)
 _TOKEN = re.compile(
-    r'->\s*[\w-]+|"(?P<text>x*)"(?:\s*\.\.\s*"x*")?i?|(?P<name>[\w-]+)|(?P<sign>[][()|?*+])'
+    r'->\s*[\w-]+|(?P<text>"x*")(?:\s*\.\.\s*(?P<last>"x*"))?(?P<caseless>i)?'
+    r"|(?P<name>[\w-]+)|(?P<sign>[][()|?*+])"
     r"|(?:\{|~(?=\s*\d))\s*(?P<least>\d*)\s*(?P<range>,|\.\.)?\s*(?P<most>\d*)"
 )
+IGNORED = "%IGNORE"
 _LABEL = "REGEX__{:05}"
 _COUNTS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _REFUSED = {
@@ -31,8 +33,25 @@ _REFUSED = {
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class _Name(Node):
+class Name(Node):
     name: str
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Literal(Node):
+    """A string, or a range from it to `last`. Both are as written, with quotes and escapes."""
+
+    text: str
+    last: str | None
+    caseless: bool
+
+
+@dataclass(frozen=True)
+class Definitions:
+    lark: str  # for llguidance
+    bare: str  # the caller's text with no comments, its strings blanked out, and labels for its regexes
+    bodies: dict[str, Node]  # by name; that of an %ignore begins with IGNORED
+    regexes: dict[str, Node]  # by label
 
 
 @dataclass(frozen=True)
@@ -44,10 +63,11 @@ class _Size:
     count: int = 1  # the largest product of nested repeats
 
 
-def translate(grammar: str, clock: Clock) -> str:
+def read(grammar: str, clock: Clock) -> Definitions:
     at_most(len(grammar), limits.MAX_GRAMMAR_LENGTH, "characters")
     labels: dict[str, str] = {}
     definitions: list[str] = []
+    regexes: dict[str, Node] = {}
     shortest: dict[str, float] = {}
     sizes: dict[str, _Size] = {}
 
@@ -57,28 +77,36 @@ def translate(grammar: str, clock: Clock) -> str:
         pattern = f"(?{found['flags']}){found['regex']}" if found["flags"] else found["regex"]
         if pattern not in labels:
             label = labels[pattern] = _LABEL.format(len(labels))
-            lines, shortest[label], sizes[label] = _terminal(pattern, label, found, clock)
+            regexes[label], lines, shortest[label], sizes[label] = _terminal(pattern, label, found, clock)
             definitions.append(lines)
         return " " + labels[pattern]
 
     source, grammar = grammar, _OPAQUE.sub(replace, grammar)
     # With each string blanked out to its length, nothing inside one can be taken for syntax.
     bare = _OPAQUE.sub(lambda found: '"' + "x" * (len(found[0]) - 2) + '"', grammar)
-    for pattern, what in _REFUSED.items():
-        if found := re.search(pattern, bare):
-            raise ConstraintError(
-                f"{what} ({found[0]:.40}) at {_place_before(source, found.start())} is not supported."
-            )
+    refuse(_REFUSED, source, bare)
     at_most(sum(map(bare.count, ":([")), limits.MAX_DEPTH, "definitions and brackets")
     bodies = {
-        found["name"] or f"%IGNORE-{index}": _parse(_TOKEN.finditer(found["body"]), 0)
+        found["name"] or f"{IGNORED}-{index}": _parse(_TOKEN.finditer(bare, *found.span("body")), grammar, 0)
         for index, found in enumerate(_DEFINITION.finditer(bare))
     }
     _check_sizes(bodies, sizes, clock)
     _check_shortest(bodies, shortest, clock)
     grammar = "\n".join([grammar, *definitions])
     at_most(len(grammar), limits.MAX_LARK_LENGTH, "characters once its regexes are written out")
-    return grammar
+    return Definitions(grammar, bare, bodies, regexes)
+
+
+def refuse(constructs: dict[str, str], source: str, bare: str) -> None:
+    """`constructs` says what each pattern finds."""
+    for pattern, what in constructs.items():
+        if found := re.search(pattern, bare):
+            place = _place_before(source, found.start())
+            raise ConstraintError(f"{what} ({found[0]:.40}) at {place} is not supported.")
+
+
+def is_terminal(name: str) -> bool:
+    return name.lstrip("_%")[:1].isupper()
 
 
 def located(source: str, problem: str) -> str:
@@ -113,10 +141,10 @@ def _place(source: str, offset: int) -> str:
     return f"line {len(before)}, column {len(before[-1]) + 1}"
 
 
-def _terminal(pattern: str, label: str, found: re.Match[str], clock: Clock) -> tuple[str, float, _Size]:
-    """A regex's definitions, the length of its shortest match, and its size."""
+def _terminal(pattern: str, label: str, found: re.Match[str], clock: Clock) -> tuple[Node, str, float, _Size]:
+    """A regex's nodes, its definitions, the length of its shortest match, and its size."""
     try:
-        root = nodes.lexeme(regex.fullmatch(pattern, clock, lookahead=False))
+        root = nodes.lexeme(texts := regex.fullmatch(pattern, clock, lookahead=False))
         automaton = Automaton(root, clock)
         lines, shortest = lark_writer.write(root, automaton, clock, label), automaton.shortest[root]
     except OutOfTimeError:
@@ -124,21 +152,22 @@ def _terminal(pattern: str, label: str, found: re.Match[str], clock: Clock) -> t
     except ConstraintError as error:
         raise ConstraintError(f"/{pattern:.60}/ at {_place(found.string, found.start())}: {error}") from None
     pieces = max(len(automaton.shortest), int(shortest))
-    return lines, shortest, _Size(pieces, lines.count("{0,") + lines.count('""'))
+    return texts, lines, shortest, _Size(pieces, lines.count("{0,") + lines.count('""'))
 
 
-def _parse(tokens: Iterator[re.Match[str]], depth: int) -> Node:
-    """The alternatives up to a closing bracket, or up to the definition's end."""
+def _parse(tokens: Iterator[re.Match[str]], grammar: str, depth: int) -> Node:
+    """The alternatives up to a closing bracket, or up to the definition's end. `grammar` has the strings' text."""
     at_most(depth, limits.MAX_NESTING, "levels of nesting")
     branches: list[list[Node]] = [[]]
     for token in tokens:
         sign, parts = token["sign"], branches[-1]
         if token["text"] is not None:
-            parts.append(Text(text=token["text"]))
+            text, last = (grammar[slice(*token.span(name))] for name in ("text", "last"))
+            parts.append(Literal(text=text, last=last or None, caseless=bool(token["caseless"])))
         elif token["name"]:
-            parts.append(_Name(name=token["name"]))
+            parts.append(Name(name=token["name"]))
         elif sign in ("(", "["):
-            inner = _parse(tokens, depth + 1)
+            inner = _parse(tokens, grammar, depth + 1)
             parts.append(inner if sign == "(" else Repeat((inner,), least=0, most=1))
         elif sign in (")", "]") and depth:
             break
@@ -155,13 +184,13 @@ def _counts(token: re.Match[str]) -> tuple[int, int | None]:
     return least or 0, most if token["range"] else least
 
 
-def _names(node: Node) -> Iterator[str]:
-    return (part.name for part in nodes.bottom_up(node) if isinstance(part, _Name))
+def names_in(node: Node) -> Iterator[str]:
+    return (part.name for part in nodes.bottom_up(node) if isinstance(part, Name))
 
 
 def _check_sizes(bodies: dict[str, Node], sizes: dict[str, _Size], clock: Clock) -> None:
     """llguidance writes terminals out in full, so a few that each name the next twice would exhaust it."""
-    terminals = {name: Counter(_names(body)) for name, body in bodies.items() if name.lstrip("_%")[:1].isupper()}
+    terminals = {name: Counter(names_in(body)) for name, body in bodies.items() if is_terminal(name)}
     try:
         for name in filter(terminals.__contains__, TopologicalSorter(terminals).static_order()):
             clock.check()
@@ -179,10 +208,10 @@ def _check_sizes(bodies: dict[str, Node], sizes: dict[str, _Size], clock: Clock)
 
 
 def _size(node: Node, sizes: dict[str, _Size]) -> _Size:
-    if isinstance(node, _Name):
+    if isinstance(node, Name):
         return sizes.get(node.name, _Size())
     if not node.parts:
-        return _Size(optionals=int(not (isinstance(node, Text) and node.text)))
+        return _Size(optionals=int(not (isinstance(node, Literal) and node.text != '""')))
     parts = [_size(part, sizes) for part in node.parts]
     size = _Size(sum(p.pieces for p in parts), sum(p.optionals for p in parts), max(p.count for p in parts))
     if not isinstance(node, Repeat):
@@ -195,7 +224,7 @@ def _check_shortest(bodies: dict[str, Node], shortest: dict[str, float], clock: 
     shortest |= dict.fromkeys(bodies, math.inf)
     users: dict[str, dict[str, None]] = {}
     for name, body in bodies.items():
-        for used in _names(body):
+        for used in names_in(body):
             users.setdefault(used, {})[name] = None
     todo = dict.fromkeys(bodies)
     while todo:
@@ -216,10 +245,10 @@ def _check_shortest(bodies: dict[str, Node], shortest: dict[str, float], clock: 
 def _shortest(node: Node, shortest: dict[str, float], lengths: list[float]) -> float:
     """The length of a node's shortest match. That of each of its parts is added to `lengths`."""
     parts = [_shortest(part, shortest, lengths) for part in node.parts]
-    if isinstance(node, _Name):
+    if isinstance(node, Name):
         length = shortest.get(node.name, 1)  # an imported terminal, or a mistake that llguidance will name
-    elif isinstance(node, Text):
-        length = len(node.text)
+    elif isinstance(node, Literal):
+        length = len(node.text) - 2
     elif isinstance(node, Repeat):
         length = node.least and node.least * parts[0]
     else:

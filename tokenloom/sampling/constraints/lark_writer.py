@@ -27,7 +27,7 @@ def write(root: Node, automaton: Automaton, clock: Clock, label: str = "start", 
         if isinstance(node, Text):
             # The lexer is greedy and never backs up, so texts outside a lexeme are read a character at a time.
             return _literal(node.text) if terminal else f"({' '.join(map(_literal, node.text))})"
-        if isinstance(node, Distinct):
+        if isinstance(node, Distinct) or (isinstance(node, Lexeme | Overlap) and node not in automaton.lexical):
             return name(node.parts[0], terminal)
         key = (node.parts[0], True) if isinstance(node, Lexeme) else (node, terminal)
         if isinstance(key[0], Text):

@@ -118,6 +118,12 @@ class Matcher:
         return result
 
 
+def check_syntax(lark: str) -> None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark), limits=_LIMITS)
+    if failed:
+        raise ConstraintError(f"is invalid or too complex: {messages[0].splitlines()[0]:.300}")
+
+
 def _checked(matcher: LLMatcher) -> LLMatcher:
     if not matcher.is_error():
         return matcher

@@ -4,8 +4,8 @@ Nodes compare by identity and may be shared, so a grammar is a graph, with cycle
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 from os.path import commonprefix
@@ -62,7 +62,10 @@ class Overlap(Node):
 
 
 class Lexeme(Node):
-    """Its part, read by llguidance's lexer. Whatever lies above the lexemes goes to its slower parser."""
+    """Its part, read by llguidance's lexer. Whatever lies above the lexemes goes to its slower parser.
+
+    So does a lexeme with a `Rule` in it, a character at a time.
+    """
 
 
 class Rule(Node):
@@ -184,6 +187,31 @@ def bottom_up(root: Node, limit: int = MAX_NODES) -> Iterator[Node]:
         else:
             seen.add(part)
             path.append((part, iter(part.parts)))
+
+
+def lexical(order: Iterable[Node]) -> set[Node]:
+    """Of some nodes in `bottom_up`'s order, those with no `Rule` in them."""
+    found: set[Node] = set()
+    for node in order:
+        if found.issuperset(node.parts) and not isinstance(node, Rule):
+            found.add(node)
+    return found
+
+
+def has_rule(root: Node) -> bool:
+    return any(isinstance(node, Rule) for node in bottom_up(root))
+
+
+def rebuilt(root: Node, change: Callable[[Node], Node]) -> Node:
+    """A copy of a graph, in which each node is changed after its parts. A new `Rule` closes each cycle."""
+    done: dict[Node, Node] = {}
+    rules: dict[Node, Rule] = {}
+    for node in bottom_up(root):
+        parts = tuple(done.get(part) or rules.setdefault(part, Rule()) for part in node.parts)
+        done[node] = change(replace(node, parts=parts) if parts else node)
+    for node, rule in rules.items():
+        rule.parts = (done[node],)
+    return done[root]
 
 
 ANY = chars(UNICODE)

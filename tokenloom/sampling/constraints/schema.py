@@ -3,20 +3,19 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from itertools import combinations, pairwise
 from typing import Any
 
 from tokenloom.sampling.constraints import keywords, layouts, nodes, numbers
-from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.cases import Cases
 from tokenloom.sampling.constraints.document import Document
 from tokenloom.sampling.constraints.keywords import KINDS, NUMBERS, Case, Keywords, bounds, keyed, kind_of
 from tokenloom.sampling.constraints.limits import (
     MAX_DOCUMENT_LENGTH,
     MAX_NESTING,
+    MAX_SHORTEST_MATCH,
     Clock,
-    CompileClock,
     ConstraintError,
     at_most,
 )
@@ -24,7 +23,7 @@ from tokenloom.sampling.constraints.members import Members, applying
 from tokenloom.sampling.constraints.nodes import NOTHING, Node, Rule, either, text
 from tokenloom.sampling.constraints.source import check_text
 from tokenloom.sampling.constraints.strings import Strings
-from tokenloom.sampling.constraints.syntax import JSON, Syntax
+from tokenloom.sampling.constraints.syntax import Syntax
 
 _MAX_JOINT_PATTERNS = 4  # with more `patternProperties`, a key may match only one of them
 _MAX_CONTAINED = 100
@@ -32,52 +31,12 @@ _APPLIED = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencie
 _SCALARS = Keywords(type=frozenset(KINDS) - {"array", "object"})
 
 
-@dataclass(frozen=True)
-class Translation:
-    root: Node
-    warnings: tuple[str, ...] = ()
+def translate(document: Document, schema: Any, syntax: Syntax, clock: Clock) -> Node:
+    """The values of a document's root, or of one of its subschemas."""
+    return _Translator(document, clock).value([schema], _Style(syntax))
 
 
-@lru_cache(512)
-def translate(source: str, syntax: Syntax = JSON, *, strict: bool = True) -> Node:
-    """The values of a schema that is given as JSON text, as a part of a larger grammar.
-
-    Unless `strict` it never fails: what cannot be enforced is left out, and at worst any object is allowed.
-    """
-    try:
-        root = translation(source, syntax, strict).root
-        Automaton(root, CompileClock.for_text(source)).check_matches()
-    except (ConstraintError, RecursionError) as error:
-        if not strict:
-            return translate('{"type": "object"}', syntax)
-        if isinstance(error, RecursionError):
-            raise ConstraintError(f"is nested more than {MAX_NESTING} levels deep.") from None
-        raise
-    return root
-
-
-def translation(source: str, syntax: Syntax, strict: bool) -> Translation:
-    clock = CompileClock.for_text(source)
-    document = _document(source, clock, strict)
-    root = _Translator(document, clock).value([document.root], _Style(syntax))
-    return Translation(root, tuple(document.warnings()))
-
-
-@lru_cache(1024)
-def member_types(source: str, name: str) -> frozenset[str]:
-    """The JSON types that a member of a schema's objects may have. All of them, if the schema cannot be read."""
-    clock = CompileClock.for_text(source)
-    try:
-        document = _document(source, clock, False)
-        members = Members(Strings(document, clock))
-        cases = Cases(document, members, clock)
-        values = [value for case in cases.of([document.root]) for value in cases.of(members.schemas(case, name))]
-    except (ConstraintError, RecursionError):
-        values = [()]
-    return frozenset("number" if kind == "fraction" else kind for value in values for kind in keywords.kinds(value))
-
-
-def _document(source: str, clock: Clock, strict: bool) -> Document:
+def read(source: str, clock: Clock, *, strict: bool = True) -> Document:
     at_most(len(source), MAX_DOCUMENT_LENGTH, "characters as JSON")
     try:
         root = json.loads(source)
@@ -141,6 +100,7 @@ class _Translator:
         if not NUMBERS.isdisjoint(kinds):
             options.append(style.syntax.number(self._number(case, kinds, style.one_spelling)))
         if "string" in kinds:
+            at_most(bounds(case, "Length")[0], MAX_SHORTEST_MATCH, "characters in the shortest match of a string")
             options.append(style.syntax.string(style.contents(self._strings.contents(case))))
         # One array or object cannot be taken out of the rest, so ruling one out takes a size that it does not have.
         for kind, noun, build in (("array", "Items", self._array), ("object", "Properties", self._object)):
@@ -222,7 +182,7 @@ class _Translator:
             firsts = [self.value(each + earlier[:index], inner) for index, each in enumerate(schemas)]
             return layouts.items(firsts, NOTHING, separator, least, most)
         item = self.value(schemas[0], inner)
-        if least > 1 and any(isinstance(node, Rule) for node in nodes.bottom_up(item)):
+        if least > 1 and nodes.has_rule(item):
             item = self.value([*schemas[0], _SCALARS], inner)  # the automaton must list some items before it starts
         return nodes.distinct(item, separator, least, most)
 

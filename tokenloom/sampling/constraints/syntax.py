@@ -1,7 +1,7 @@
 """How values are written. A schema says which values are allowed, and a `Syntax` spells them: as JSON by default."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from tokenloom.sampling.constraints import nodes
@@ -92,7 +92,11 @@ def _mark(mark: str, before: Node, after: Node) -> Node:
 
 def bare(contents: Node, closer: str) -> Node:
     """A string with no quotes or escapes, and then the text that closes it, which it therefore cannot hold."""
-    return lexeme(nodes.overlap([chain(contents, text(closer))], [_past(closer)]))
+    closed = chain(contents, text(closer))
+    if nodes.has_rule(contents):
+        # The search for an ending gives up only where a wanted part fails, and these contents never run out of states.
+        return nodes.overlap([closed, bare(ANYTHING, closer)])
+    return lexeme(nodes.overlap([closed], [_past(closer)]))
 
 
 @lru_cache
@@ -107,21 +111,18 @@ def quoted(contents: Node, quote: str = '"') -> Node:
         return NOTHING
     if isinstance(contents, nodes.Text):
         return lexeme(text(quote + _escaped(contents.text, quote) + quote))
-    order = list(nodes.bottom_up(contents))
     # Where texts are ruled out, a second spelling of one would slip past.
     one_spelling = quote != '"' or any(
         isinstance(node, nodes.OneSpelling) or (isinstance(node, nodes.Overlap) and node.wanted < len(node.parts))
-        for node in order
+        for node in nodes.bottom_up(contents)
     )
-    spelled = {EMPTY: EMPTY, NOTHING: NOTHING}
-    for node in order:
-        if isinstance(node, nodes.Text):
-            spelled[node] = text(_escaped(node.text, quote))
-        elif isinstance(node, nodes.Chars):
-            spelled[node] = _ANY_CHARACTER if node is ANY and not one_spelling else _character(node, quote)
-        elif node not in spelled:
-            spelled[node] = replace(node, parts=tuple(spelled[part] for part in node.parts))
-    return lexeme(chain(text(quote), spelled[contents], text(quote)))
+
+    def spelled(node: Node) -> Node:
+        if isinstance(node, nodes.Chars):
+            return _ANY_CHARACTER if node is ANY and not one_spelling else _character(node, quote)
+        return text(_escaped(node.text, quote)) if isinstance(node, nodes.Text) else node
+
+    return lexeme(chain(text(quote), nodes.rebuilt(contents, spelled), text(quote)))
 
 
 def _escaped(value: str, quote: str) -> str:
