@@ -1,5 +1,8 @@
 """/v1/embeddings and /v1/rerank, over a real socket."""
 
+import gc
+import weakref
+
 import numpy as np
 import openai
 import pytest
@@ -8,8 +11,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from tests.commands import wait_for
 from tests.embeddings.tiny import LIMIT, LONG, TEXTS, save_embedder, save_network
 from tests.server.serving import serving
+from tokenloom.server import gate
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +62,17 @@ def test_ids_without_the_models_own_frame_are_refused_with_the_way_out(embedder)
         error = embedder.client.post("/v1/embeddings", json={"input": [ids, foreign]}).json()["error"]
         assert error["param"] == "input" and "index 1" in error["message"]
         assert f"[{ids[0]}, ..., {ids[-1]}]" in error["message"] and "check_embedding_ctx_length" in error["message"]
+
+
+def test_a_refused_body_is_freed_without_a_collection(embedder, monkeypatch):
+    bodies, parse = [], gate.parse_body
+    monkeypatch.setattr(gate, "parse_body", lambda *given: bodies.append(weakref.ref(body := parse(*given))) or body)
+    gc.disable()
+    try:
+        assert embedder.client.post("/v1/embeddings", json={"input": LONG * 100}).status_code == 400
+        wait_for(lambda: bodies[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_value_that_is_no_text_is_blamed_at_its_own_index(embedder):

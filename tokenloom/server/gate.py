@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -83,6 +84,8 @@ class _Exchange:
                 await self.errors.response(error)(self.scope, self._receive, self.send)
             elif not self.complete:
                 await self.send(body_part(self.ticket.last_events(error), more=False))
+            # An error from a thread is in a cycle with its future, so its frames would keep the body for long.
+            traceback.clear_frames(error.__traceback__)
         finally:
             current_ticket.reset(token)
             self.ticket.close()
