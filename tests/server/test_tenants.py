@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.embeddings.tiny import save_embedder
 from tests.server.sdk import serving_sdk
+from tests.server.serving import serving
 from tests.server.watching import metrics
 
 KEYS = {"api_key": "ada,bob"}
@@ -75,3 +77,9 @@ def test_the_draft_model_reads_another_keys_prompt_afresh(tiny_llama, monkeypatc
             return starts[0]
 
         assert [resumes_at(key) > 0 for key in ("ada", "ada", "bob")] == [False, True, False]
+
+
+def test_texts_to_embed_are_kept_apart_too(tmp_path):
+    with serving(save_embedder(tmp_path, "qwen3", "lasttoken"), KEYS) as server:
+        found = [hits(server, key, "/v1/embeddings", {"input": TEXT[:50]}) > 0 for key in ("ada", "bob", "ada")]
+        assert found == [False, False, True]
