@@ -191,3 +191,38 @@ def test_with_overlap_a_step_is_launched_on_placeholders_and_no_token_past_the_e
     assert [token for output in outputs for token in output.token_ids] == [0, 0, 0, 1]
     assert outputs[-1].finish.usage.completion_tokens == 4
     assert len(engine.model.steps) == 5 and engine.idle
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("sizes", [{"states": 8}, {"window": 128, "window_blocks": 100}], ids=["states", "window"])
+def test_the_end_of_the_user_s_turn_outlasts_a_long_run_of_tools_and_side_requests(sizes, overlap):
+    engine, rng = engine_for(blocks=400, max_running=1, step_tokens=256, overlap=overlap, **sizes), random.Random(0)
+    engine.model._check = lambda chunks: None  # too slow at this length
+    # Its last block ends within the four tokens that open the answer.
+    asked = rng.choices(range(3), k=2046)
+    run_all(engine, turn := sequence([*asked, 0, 0, 0, 0], 20))
+    for _ in range(12):
+        read = len(turn.tokens)
+        run_all(engine, sequence(rng.choices(range(3), k=500), 5))
+        run_all(engine, turn := sequence(turn.tokens + rng.choices(range(3), k=200), 20, after_tool=True))
+        assert turn.answer.cached_tokens > read - 4 * BLOCK
+    run_all(engine, rewritten := sequence([*asked, 1, *turn.tokens[2100:]]))
+    assert (rewritten.answer.cached_tokens, rewritten.answer.parted_at) == (2032, 2046)
+
+
+def test_the_states_of_a_conversation_that_has_ended_make_way_for_shorter_ones():
+    engine, rng = engine_for(blocks=999, max_running=1, step_tokens=256, states=6), random.Random(0)
+    engine.model._check = lambda chunks: None
+    run_all(engine, long := sequence(rng.choices(range(3), k=1500)))
+    for _ in range(25):
+        run_all(engine, sequence(rng.choices(range(3), k=300)))
+    run_all(engine, again := sequence(long.tokens[:1500]))
+    assert (again.answer.cached_tokens, again.answer.parted_at) == (0, 1500)
+
+
+def test_blocks_that_are_computed_again_are_not_evicted_before_those_that_follow_them():
+    engine = engine_for(blocks=12, max_running=1, step_tokens=256, states=20)
+    for tokens in ([0] * 48 + [1] * 48, [0] * 48 + [2] * 49, [1] * 112):
+        run_all(engine, sequence(tokens))
+    run_all(engine, again := sequence([0] * 48 + [2] * 49))
+    assert again.answer.cached_tokens == 80

@@ -27,6 +27,7 @@ _UNTIMED_MESSAGES = 64  # no template is slow for so few, and the time limit has
 class Prompt:
     tokens: list[int]
     tail: str  # the text after the last message, or that message's own if the answer continues it
+    after_tool: bool  # the last message is a tool's result
 
 
 class Prompts:
@@ -55,7 +56,7 @@ class Prompts:
         template = self._template
         messages, tools = check_messages(conversation.messages), check_tools(conversation.tools)
         messages = pair_results(messages, last_may_wait=not conversation.opens_a_turn)
-        continued = "".join(texts_of(messages[-1]))
+        continued, after_tool = "".join(texts_of(messages[-1])), messages[-1]["role"] == "tool"
         if instruction := self._instruction(conversation, messages, tools or [], json_schema):
             whole = len(messages) - conversation.continue_final_message
             messages[:whole] = instructions.with_instruction(messages[:whole], instruction)
@@ -79,7 +80,7 @@ class Prompts:
         start = self._vocabulary.start_tokens
         if conversation.add_special_tokens and tokens[: len(start)] != start:
             tokens = start + tokens
-        return Prompt(tokens, continued if conversation.continue_final_message else text[-64:])
+        return Prompt(tokens, continued if conversation.continue_final_message else text[-64:], after_tool)
 
     def _instruction(
         self, conversation: Conversation, messages: list[Message], tools: list[dict[str, Any]], json_schema: Any

@@ -81,7 +81,7 @@ class Chat:
         request = Request(prompt="", **fields)
         use = ToolUse.of(conversation, request.cache_scope)
         prompt = self._prompt(conversation, request.json_schema, request.cache_scope, self._context)
-        request = replace(request, prompt=prompt.tokens)
+        request = replace(request, prompt=prompt.tokens, after_tool=prompt.after_tool)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
                 raise RequestError(

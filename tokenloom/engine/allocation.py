@@ -41,21 +41,39 @@ class Allocation:
         self.hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
         self.cached_blocks = 0  # how many have been offered to the prefix cache
         self.fork = 0  # how many blocks it has in common with an earlier sequence, so a later one may resume there
-        self.latest_state: bytes | None = None  # the hash of a saved state that is kept only until the next is
+        self.latest_state = 0  # the position of the latest state that it has cached
+        self.inherited: set[int] = set()  # positions before its own where its conversation may resume
+        # Where the prompt that ended with the user's latest message resumes. At the user's next, many templates
+        # write all that follows it anew, without the reasoning.
+        self.user_turn = 0
+        self.shared = 0  # tokens in common with the closest earlier sequence
+        self.continues = False  # that one was an earlier turn of its conversation
+        self.expected = 0  # tokens that the cache would have, if it had kept all and that one's prompt had not changed
 
     @property
     def position(self) -> int:
         """Where its next chunk starts."""
         return self.launched.stop if self.launched else self.computed
 
+    @property
+    def prompt_ends(self) -> tuple[int, int]:
+        """Where the next turn resumes, if its template opens this answer differently, and where this prompt does."""
+        last = (self.prompt_length - 1) // BLOCK * BLOCK
+        return max(0, last - BLOCK), last
+
     def hash_blocks(self, count: int) -> list[bytes]:
         """At least `count` hashes. Each stands for all tokens up to the end of its block."""
         hashes = self.hashes
         for index in range(len(hashes), count):
-            parent = hashes[-1] if hashes else self._root()
+            parent = hashes[-1] if hashes else self.root()
             hashes.append(chain(parent, self.tokens[index * BLOCK : (index + 1) * BLOCK]))
         return hashes
 
-    def _root(self) -> bytes:
+    def hash_at(self, position: int) -> bytes:
+        """Of the tokens before a position at which a block ends."""
+        return self.hash_blocks(position // BLOCK)[position // BLOCK - 1]
+
+    def root(self) -> bytes:
+        """The hash of all that is not a token. Sequences share nothing unless it is equal."""
         tenant = chain(b"tenant", map(ord, self.salt))
         return chain(tenant, [-1, self.adapter, self.rotary_offset, *self.tokens[: self.prefix]])

@@ -27,6 +27,7 @@ class Answer:
     min_tokens: int = 0
     length: int = 0  # tokens published
     cached_tokens: int = 0  # of the prompt
+    parted_at: int | None = None  # if it missed the cache: its tokens in common with an earlier one of its scope
     started: float | None = None
     first_token: float | None = None
 

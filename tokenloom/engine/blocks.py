@@ -38,7 +38,7 @@ class BlockPool:
             block = self._untouched
             self._untouched += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
+            block = self._evict()
             del self.by_hash[self._hash_of.pop(block)]
         self._holders[block] = 1
         return block
@@ -65,12 +65,19 @@ class BlockPool:
                 self.forget(self._hash_of[block])
 
     def cache(self, block: int, key: bytes) -> bool:
-        """Let a held block be found by its hash, unless another has that hash already."""
-        if key in self.by_hash or block in self._hash_of:
+        """Let a held block be found by its hash, unless another held block has that hash already."""
+        if block in self._hash_of or self.by_hash.get(key) in self._holders:
             return False
+        # An older copy would be evicted before the blocks that follow this one, and leave a hole among them.
+        self.forget(key)
         self.by_hash[key] = block
         self._hash_of[block] = key
         return True
+
+    def renew(self, key: bytes) -> None:
+        """Count the block with this hash, if there is one, as just used."""
+        if (block := self.by_hash.get(key, -1)) in self._evictable:
+            self._evictable.move_to_end(block)
 
     def forget(self, key: bytes) -> None:
         if (block := self.by_hash.pop(key, None)) is not None:
@@ -78,3 +85,29 @@ class BlockPool:
             if block in self._evictable:
                 del self._evictable[block]
                 self._blank.append(block)
+
+    def _evict(self) -> int:
+        return self._evictable.popitem(last=False)[0]
+
+
+class StatePool(BlockPool):
+    """Evicts by GreedyDual, since one state may stand for a whole conversation and the next for a few tokens.
+
+    A state's credit is its worth above a floor. The one with the least is evicted and the floor rises to it, so that
+    a state which nobody values again goes in the end, whatever it was worth.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._credit = [0] * size
+        self._floor = 0
+
+    def value(self, key: bytes, worth: int) -> None:
+        if key in self.by_hash:
+            self._credit[self.by_hash[key]] = self._floor + worth
+
+    def _evict(self) -> int:
+        slot = min(self._evictable, key=self._credit.__getitem__)
+        del self._evictable[slot]
+        self._floor = max(self._floor, self._credit[slot])
+        return slot

@@ -8,9 +8,11 @@ rejected draft or a failed step goes back to the slot that it came from.
 
 from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tokenloom.engine.allocation import Allocation, ScheduledChunk
-from tokenloom.engine.blocks import BlockPool
+from tokenloom.engine.blocks import BlockPool, StatePool
+from tokenloom.engine.lineage import LONG, Lineage
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import BLOCK
 
@@ -19,6 +21,7 @@ STATE_INTERVAL = 256  # positions between the saved states that stay in the pref
 _WINDOW_LAG = 2
 # A prompt with another ending can resume anywhere in this many last positions of a cached one.
 WINDOW_REUSE = 512
+_LIKELIER = 8  # how much more a conversation's states count once it has had a second turn, as a side request never does
 
 
 def blocks_for(positions: int) -> int:
@@ -36,7 +39,8 @@ class CacheManager:
     ) -> None:
         self.blocks = BlockPool(size.blocks)
         self.window_blocks = BlockPool(size.window_blocks)
-        self.states = BlockPool(size.states)
+        self.states = StatePool(size.states)
+        self._lineage = Lineage()
         self._window = window
         self._prefix_cache = prefix_cache
         self._rotary_switch = rotary_switch
@@ -62,6 +66,33 @@ class CacheManager:
             return True
         self.free(allocation)
         return False
+
+    def trace(self, allocation: Allocation, after_tool: bool) -> None:
+        """Find the conversation that a newly admitted prompt goes on with, and take over its resume points."""
+        resumed = allocation.computed
+        allocation.inherited, allocation.user_turn = {resumed}, allocation.prompt_ends[0]
+        if not self._prefix_cache or allocation.prompt_length < LONG:
+            return
+        if closest := self._lineage.closest(allocation):
+            allocation.shared, ancestor = closest
+            changed = allocation.shared < ancestor.prompt_length - BLOCK
+            allocation.expected = allocation.prompt_length if changed else allocation.shared
+            allocation.continues = ancestor.user_turn <= allocation.shared
+            if allocation.continues and after_tool:
+                allocation.user_turn = ancestor.user_turn
+            if passed := [position for position in ancestor.resume_points if position <= resumed]:
+                allocation.inherited.add(passed[0])  # other conversations are the most likely to share the first
+            for position in passed:
+                self.states.value(allocation.hash_at(position), STATE_INTERVAL)
+        self._keep_resume_points(allocation)
+
+    def retire(self, allocation: Allocation) -> None:
+        """Free a sequence that has run, and favour what its conversation's next turn will need."""
+        if self._prefix_cache and allocation.computed >= BLOCK:
+            points = self._keep_resume_points(allocation)
+            if allocation.computed >= LONG:
+                self._lineage.add(allocation, points)
+        self.free(allocation)
 
     def reuse(self, allocation: Allocation, reusable: int) -> int:
         """Skip ahead over what the prefix cache has of the first `reusable` positions. Returns how far."""
@@ -252,23 +283,41 @@ class CacheManager:
             return False
         if self._prefix_cache and stop - start > 1:
             regular = range(stop - stop % STATE_INTERVAL, start, -STATE_INTERVAL)
-            wanted = {*self._resume_points(allocation), stop - stop % BLOCK, *regular} - needed
-            needed.update(sorted((n for n in wanted if start < n < stop), reverse=True)[: (self.states.free - 1) // 2])
+            wanted = dict.fromkeys([*self._own_points(allocation), stop - stop % BLOCK, *regular])
+            needed.update([n for n in wanted if start < n < stop and n not in needed][: (self.states.free - 1) // 2])
         chunk.saves = [(position, self.states.take()) for position in sorted(needed)]
         return True
 
     @staticmethod
-    def _resume_points(allocation: Allocation) -> tuple[int, int]:
-        """Where the same prompt would resume, and where it left an earlier one."""
-        return (allocation.prompt_length - 1) // BLOCK * BLOCK, allocation.fork * BLOCK
+    def _own_points(allocation: Allocation) -> tuple[int, ...]:
+        """The end of its prompt, and where that left an earlier one. The most useful comes first."""
+        next_turn, same_prompt = allocation.prompt_ends
+        return next_turn, allocation.fork * BLOCK, same_prompt
+
+    def _keep_resume_points(self, allocation: Allocation) -> tuple[int, ...]:
+        """Hold off the eviction of its states and windows at these positions, which it returns in order."""
+        points = {*allocation.inherited, allocation.user_turn, *self._own_points(allocation), allocation.latest_state}
+        kept = sorted(position for position in points if 0 < position <= allocation.computed)
+        if self.states.size:
+            kept = [position for position in kept if allocation.hash_at(position) in self.states.by_hash]
+        weight = _LIKELIER if allocation.continues else 1
+        # Each is worth the tokens that it saves over the one before. The first saves the most, so it is renewed last.
+        for position, before in pairwise([*reversed(kept), 0]):
+            self.states.value(allocation.hash_at(position), weight * (position - before))
+            if self._window:
+                for key in allocation.hashes[self._first_visible(position) : position // BLOCK]:
+                    self.window_blocks.renew(key)
+        return tuple(kept)
 
     def _cache_state(self, allocation: Allocation, position: int, slot: int) -> None:
-        key = allocation.hash_blocks(position // BLOCK)[position // BLOCK - 1]
+        key, previous = allocation.hash_at(position), allocation.latest_state
         if self.states.cache(slot, key):
-            if allocation.latest_state:
-                self.states.forget(allocation.latest_state)
-            lasting = position % STATE_INTERVAL == 0 or position in self._resume_points(allocation)
-            allocation.latest_state = None if lasting else key
+            if previous % STATE_INTERVAL and previous != position and previous not in self._own_points(allocation):
+                self.states.forget(allocation.hash_at(previous))
+            allocation.latest_state = position
+            self.states.value(key, STATE_INTERVAL)
+            if position in self._own_points(allocation):
+                self._keep_resume_points(allocation)
 
     def _set_state(self, allocation: Allocation, slot: int) -> None:
         if allocation.state >= 0:

@@ -109,6 +109,7 @@ class Intake:
             bidirectional=self.bidirectional,
             salt=request.cache_scope,
             adapter=adapter,
+            after_tool=request.after_tool,
         )
 
     def _pooling(self, request: Request, arrived: float) -> Sequence:

@@ -52,6 +52,7 @@ class Request(SamplingParams):
     token_bytes: Sequence[bytes] | None = None  # each token's text, in place of the vocabulary's
     line_limits: LineLimits | None = None
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
+    after_tool: bool = False  # the prompt ends with a tool's result, so the user's next turn may part from it far back
     pooled_rows: int = 0  # if not 0, the answer is the vector that the model pools from this many last positions
 
     def __post_init__(self) -> None:
@@ -118,6 +119,7 @@ INTERNAL_FIELDS = frozenset(
     {
         "top_logprobs",
         "prompt_logprobs",
+        "after_tool",
         "default_max_length",
         "default_do_sample",
         "guide",

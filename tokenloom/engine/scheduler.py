@@ -4,6 +4,7 @@ import time
 
 from tokenloom.engine.allocation import ScheduledChunk
 from tokenloom.engine.fairness import Holdings, Share, charge, fair_order
+from tokenloom.engine.lineage import LONG
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.waiting import WaitingQueue
@@ -47,7 +48,7 @@ class Scheduler:
         del self.running[sequence]
         sequence.party.running -= 1
         sequence.request.running -= 1
-        self.cache.free(sequence.allocation)
+        self.cache.retire(sequence.allocation)
         self._out_of_room = False
 
     def retract(self, sequence: Sequence, chunk: ScheduledChunk) -> None:
@@ -193,6 +194,7 @@ class Scheduler:
         if sequence.answer.started is None:
             sequence.answer.started = time.monotonic()
             self.cache_queries += sequence.prompt_length * self.policy.prefix_cache
+            self.cache.trace(sequence.allocation, sequence.after_tool)
         self._count_hits(sequence, sequence.allocation.computed)
 
     def _count_hits(self, sequence: Sequence, tokens: int) -> None:
@@ -201,6 +203,9 @@ class Scheduler:
             tokens = max(0, tokens - max(0, sequence.allocation.computed - sequence.prompt_length))
             sequence.answer.cached_tokens += tokens
             self.cache_hits += tokens
+            allocation, cached = sequence.allocation, sequence.answer.cached_tokens
+            missed = cached <= allocation.shared and allocation.expected - cached >= LONG
+            sequence.answer.parted_at = allocation.shared if missed else None
 
     def restart_if_rotated(self, sequence: Sequence) -> None:
         """A sequence that has grown past LongRoPE's switch is computed again."""

@@ -43,6 +43,7 @@ class Sequence:
     bidirectional: bool = False
     salt: str = ""
     adapter: int = 0
+    after_tool: bool = False
 
     def __post_init__(self) -> None:
         self.id = next(_ids)

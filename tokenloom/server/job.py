@@ -85,6 +85,8 @@ class Job:
             "cached_tokens": sum(answer.cached_tokens for answer in self._answers),
             "completion_tokens": self.generated,
         }
+        if parted := [answer.parted_at for answer in self._answers if answer.parted_at is not None]:
+            fields["parted_at"] = min(parted)
         if self.finishes:
             fields["finish_reason"] = ",".join(sorted({finish.finish_reason for finish in self.finishes}))
         return fields
