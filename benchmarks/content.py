@@ -1,179 +1,114 @@
-"""Does a constraint cost facts? Models copy the fields of short records into JSON: free, and under each constraint.
+"""Is a schema as good as asking well? Models extract the fields of short records, through OpenAI's SDK.
 
-Exits 1 if a constraint costs more than one field in thirty. Other flags go to the server.
-The records are invented and model-written.
+Every other record goes in the strict form that the SDK's `parse()` sends, and the rest as pydantic writes the schema,
+with optional properties. Exits 1 if the default falls more than one field in thirty behind the best other way.
+Other flags go to the server.
 """
 
 import argparse
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import openai
 
 from benchmarks.comparison import heading, row
+from benchmarks.records import TASKS
 from benchmarks.served import served
-from benchmarks.workloads import chat
-from tokenloom.cli.load import first_model, send_all
 
-MODELS = [
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "ibm-granite/granite-4.0-350m",
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-]
-RECORDS = {
-    "Account of Bob: the balance is -7 USD.": {"name": "Bob", "balance": -7.0},
-    "Marta Ruiz is 34 years old and lives in Seville.": {"name": "Marta Ruiz", "age": 34, "city": "Seville"},
-    "Invoice 5821 from Norwood Paper comes to 219.50 euros.": {
-        "invoice_number": 5821,
-        "seller": "Norwood Paper",
-        "total": 219.5,
-    },
-    "Flight QX410 leaves Oslo for Lisbon from gate 12.": {
-        "flight": "QX410",
-        "origin": "Oslo",
-        "destination": "Lisbon",
-        "gate": 12,
-    },
-    "The novel Salt Roads by Ines Okafor was published in 1998 and has 412 pages.": {
-        "title": "Salt Roads",
-        "author": "Ines Okafor",
-        "year": 1998,
-        "pages": 412,
-    },
-    "In Tromsø it is -12 degrees, with a humidity of 81 percent.": {
-        "city": "Tromsø",
-        "temperature": -12.0,
-        "humidity": 81,
-    },
-    "Write to Priya Nair at priya.nair@example.org. She works for Helix Labs.": {
-        "name": "Priya Nair",
-        "email": "priya.nair@example.org",
-        "company": "Helix Labs",
-    },
-    "The kettle costs 24.99 dollars. It is red, and it is in stock.": {
-        "product": "kettle",
-        "price": 24.99,
-        "color": "red",
-        "in_stock": True,
-    },
-    "Biscuit is a beagle who weighs 11.5 kg. He is not vaccinated.": {
-        "name": "Biscuit",
-        "breed": "beagle",
-        "weight_kg": 11.5,
-        "vaccinated": False,
-    },
-    "The server db-3 listens on port 5433 and runs Debian.": {"host": "db-3", "port": 5433, "system": "Debian"},
-    "Kenji Mori booked room 207 for 3 nights.": {"guest": "Kenji Mori", "room": 207, "nights": 3},
-    "The recipe for pancakes serves 4. Its ingredients are flour, milk and eggs.": {
-        "dish": "pancakes",
-        "servings": 4,
-        "ingredients": ["flour", "milk", "eggs"],
-    },
-    "The Otters beat the Falcons in Leeds, before 8300 spectators.": {
-        "winner": "Otters",
-        "loser": "Falcons",
-        "city": "Leeds",
-        "spectators": 8300,
-    },
-    "For sale: a blue 2016 Volvo with 88000 km on the clock.": {
-        "make": "Volvo",
-        "year": 2016,
-        "color": "blue",
-        "kilometers": 88000,
-    },
-    "Ticket 77 is assigned to Zoë, and its priority is high.": {"ticket": 77, "assignee": "Zoë", "priority": "high"},
-    "Omar Haddad speaks Arabic and French, and works as a nurse.": {
-        "name": "Omar Haddad",
-        "languages": ["Arabic", "French"],
-        "job": "nurse",
-    },
-    "Parcel ZK-9042 weighs 2.4 kg and is on its way to Dublin.": {
-        "parcel_id": "ZK-9042",
-        "weight_kg": 2.4,
-        "destination": "Dublin",
-    },
-    "Lena Fischer got a score of 92 in chemistry, so she passed.": {
-        "student": "Lena Fischer",
-        "score": 92,
-        "subject": "chemistry",
-        "passed": True,
-    },
-}
-TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
+MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"]
+RECORDS = [(instruction, text, right) for instruction, texts in TASKS.items() for text, right in texts.items()]
 
 
-def schema_of(fields):
-    properties = {
-        key: {"type": TYPES[type(value)]} | ({"items": {"type": "string"}} if type(value) is list else {})
-        for key, value in fields.items()
+def function_of(kind, strict):
+    if strict:
+        return dict(openai.pydantic_function_tool(kind)["function"])
+    return {"name": kind.__name__, "parameters": kind.model_json_schema()}
+
+
+def messages_of(system, user):
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def by_default(system, user, function):
+    described = {"name": function["name"], "schema": function["parameters"], "strict": function.get("strict", False)}
+    return {"messages": messages_of(system, user), "response_format": {"type": "json_schema", "json_schema": described}}
+
+
+def unseen(system, user, function):
+    return by_default(system, user, function) | {"extra_body": {"schema_in_prompt": False}}
+
+
+def pasted(text, function):
+    return f"{text}\n\nAnswer with JSON that fits this schema:\n{json.dumps(function['parameters'])}"
+
+
+def forced_call(system, user, function):
+    return {
+        "messages": messages_of(system, user),
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": {"type": "function", "function": {"name": function["name"]}},
     }
-    return {"type": "object", "properties": properties, "required": list(fields), "additionalProperties": False}
 
 
-def with_schema(fields):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "record", "schema": schema_of(fields)}}}
-
-
-MODES = {
-    "free": lambda fields: {},
-    "schema": with_schema,
-    "json_object": lambda fields: {"response_format": {"type": "json_object"}},
-    "schema, compact": lambda fields: with_schema(fields) | {"json_whitespace": "compact"},
+WAYS = {
+    "default": by_default,
+    "pasted after the instruction": lambda system, user, function: unseen(pasted(system, function), user, function),
+    "pasted after the text": lambda system, user, function: unseen(system, pasted(user, function), function),
+    "a forced call": forced_call,
+    "`schema_in_prompt: false`": unseen,
 }
 
 
-def question(text, fields):
-    *others, last = (f'"{key}" ({TYPES[type(value)]})' for key, value in fields.items())
-    return f"{text} Answer only with JSON with the keys {', '.join(others)} and {last}."
-
-
-def first_object(answer):
-    """A free answer may stand in a code fence or among words, or lack its last brace. That is not held against it."""
-    try:
-        return json.JSONDecoder().raw_decode(answer + "}", answer.index("{"))[0]
-    except ValueError:
-        return {}
-
-
-def plain(value):
-    """Nor is the case of a word, or a number in quotes."""
+def leaves(value, path=()):
+    """Each field by its path. The case of a word is not held against an answer."""
+    if isinstance(value, dict):
+        return {at: leaf for key, item in value.items() for at, leaf in leaves(item, (*path, key)).items()}
     if isinstance(value, list):
-        return list(map(plain, value))
-    return str(value).strip().casefold().removesuffix(".0")
+        return {path: sorted(str(item).casefold() for item in value)}
+    return {path: value.strip().casefold() if isinstance(value, str) else value}
 
 
-def right(answer, fields):
-    given = first_object(answer)
-    return sum(key in given and plain(given[key]) == plain(value) for key, value in fields.items())
+def fields_right(answer, right):
+    """A field that is left out counts as null. An answer that was cut off has none."""
+    try:
+        given = leaves(json.loads(answer))
+    except ValueError:
+        return 0
+    return sum(given.get(path) == value for path, value in leaves(right.model_dump()).items())
 
 
-def answers_of(url, mode):
-    model = first_model(url)
-    bodies = [chat(question(text, fields), 100, model=model, **mode(fields)) for text, fields in RECORDS.items()]
-    replies = send_all(url, bodies, len(bodies))[1]
-    for reply in replies:
-        if reply.error:
-            sys.exit(reply.error)
-    return [reply.text for reply in replies]
+def answer_of(client, model, way, index):
+    system, user, right = RECORDS[index]
+    body = way(system, user, function_of(type(right), strict=index % 2 == 0))
+    message = client.chat.completions.create(model=model, temperature=0, max_tokens=150, **body).choices[0].message
+    return message.tool_calls[0].function.arguments if message.tool_calls else message.content or ""
+
+
+def score(client, model, way, show=False):
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(partial(answer_of, client, model, way), range(len(RECORDS))))
+    scores = [fields_right(answer, right) for answer, (*_, right) in zip(answers, RECORDS, strict=True)]
+    for answer, count, (_, text, right) in zip(answers, scores, RECORDS, strict=True):
+        if show and count < len(leaves(right.model_dump())):
+            print(f"{text!r}: {answer!r}", file=sys.stderr)
+    return sum(scores)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--show", action="store_true", help="print each answer that differs from the free one")
+    parser.add_argument("--show", action="store_true", help="print each answer that has a wrong field")
     arguments, flags = parser.parse_known_args()
-    total, missed = sum(map(len, RECORDS.values())), False
-    heading(f"fields right, of {total}", *MODES, "answers as when free: schema", "json_object")
+    total, missed = sum(len(leaves(right.model_dump())) for *_, right in RECORDS), False
+    heading(f"fields right, of {total}", *WAYS)
     for model in arguments.models:
-        with served(model, ["--cache-tokens", "8192", *flags]) as server:
-            answers = {name: answers_of(server.url, mode) for name, mode in MODES.items()}
-        scores = {name: sum(map(right, texts, RECORDS.values())) for name, texts in answers.items()}
-        held = ("schema", "json_object")
-        same = (sum(a == b for a, b in zip(answers["free"], answers[name], strict=True)) for name in held)
-        row(model, *map(str, scores.values()), *(f"{count} of {len(RECORDS)}" for count in same))
-        missed |= any(scores["free"] - scores[name] > total / 30 for name in held)
-        for name in held if arguments.show else ():
-            for free, text in zip(answers["free"], answers[name], strict=True):
-                if text != free:
-                    print(f"free: {free!r}\n{name}: {text!r}", file=sys.stderr)
+        with served(model, ["--cache-tokens", "16384", *flags]) as server:
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+            scores = {name: score(client, model, way, arguments.show) for name, way in WAYS.items()}
+        row(model, *map(str, scores.values()))
+        missed |= max(scores.values()) - scores["default"] > total / 30
     sys.exit(missed)
 
 
