@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from tokenloom.host import usable_cores
-from tokenloom.kernels.cpu.packing import pages
+from tokenloom.kernels.cpu.memory import pages
 
 
 @cache
@@ -38,11 +38,12 @@ def _rate(work: Callable[[int], float]) -> float:
 
 def read_bandwidth(size: int) -> float:
     """Bytes a second, over as much memory as a model's weights take, by the best of several ways to read it."""
-    memory, share, read = pages(size).fill_(1), size // usable_cores() // 4096 * 4096, _probe().read_memory
+    memory, share, read = pages((size,)), size // usable_cores() // 4096 * 4096, _probe().read_memory
+    memory.fill(1)
     passes = 1 + 2**31 // size
 
     def rate(streams: int) -> float:
-        return _rate(lambda core: sum(read(memory.data_ptr() + core * share, share, streams) for _ in range(passes)))
+        return _rate(lambda core: sum(read(memory.ctypes.data + core * share, share, streams) for _ in range(passes)))
 
     return max(map(rate, (1, 2, 4, 8)))
 

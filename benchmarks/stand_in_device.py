@@ -8,12 +8,12 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from transformers import AutoTokenizer
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.draws import Draws, PendingPicks, Picks
+from tokenloom.kernels.ops import Precision
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.models.loading import LoadedModel
 from tokenloom.runtime import Runtime
@@ -26,7 +26,7 @@ STEP_SECONDS = 0.008
 class StandInDevice:
     """Both the model and its kernels. Every step takes the same time, and picks tokens at random."""
 
-    task, name, device, dtype = "generate", "stand-in", torch.device("cpu"), torch.bfloat16
+    task, name, device_type, precision = "generate", "stand-in", "cpu", Precision("bfloat16", 2)
     context, token_bytes, cache_layout, rotary_switch = 4096, 1, CacheLayout(token_bytes=1), None
     paged = chunkable = asynchronous = True
     bidirectional = repeatable = False

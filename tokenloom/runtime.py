@@ -74,8 +74,8 @@ class Runtime:
             "model": self.config.model,
             "task": self.task,
             "backend": "decoder" if self.model.paged else "fallback",
-            "device": kernels.device.type,
-            "dtype": str(kernels.dtype).removeprefix("torch."),
+            "device": kernels.device_type,
+            "dtype": kernels.precision.name,
             "quantize": self.config.quantize,
             "attention": "prefix" if self.model.bidirectional else "causal",
             "kernels": kernels.name,
@@ -115,6 +115,6 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> Model:
         differing = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1], default=None)
         example = f", first at token {differing[1]:,} ({differing[0]!r})" if differing else ""
         raise StartupError(f"--draft-model {name} has another vocabulary than {config.model}{example}.")
-    if not (draft.model.paged and draft.model.chunkable) or draft.model.task != "generate":
+    if not draft.model.paged or draft.model.bidirectional or draft.model.task != "generate":
         raise StartupError(f"--draft-model {name} must be a causal model that runs on the decoder.")
     return draft.model

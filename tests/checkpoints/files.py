@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.models.steps import model_of
+from tests.models.steps import logits_after, model_of
 from tests.tiny import byte_tokenizer, tiny_config
 from tokenloom.kernels.step import Chunk
 
@@ -49,7 +49,7 @@ def recorded(case, folder):
 @torch.inference_mode()
 def logits_of(name, tokens, adapter=0, **settings):
     chunk = Chunk(0, tokens, 0, len(tokens), range(64), outputs=len(tokens), adapter=adapter)
-    return model_of(name, threads=1, **settings).extend([chunk]).clone()
+    return logits_after(model_of(name, threads=1, **settings), chunk)
 
 
 def assert_close(actual, expected):

@@ -142,7 +142,7 @@ def test_one_float32_matrix_neither_widens_the_others_nor_is_rounded(tmp_path):
     edit_weights(
         tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].float() * nudge})
     )
-    assert model_of(tmp_path).kernels.dtype == torch.bfloat16
+    assert model_of(tmp_path).kernels.precision.name == "bfloat16"
     assert (logits_of(tmp_path, TOKENS) - rounded * nudge).norm() < (rounded - rounded * nudge).norm() / 4
 
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from tokenloom.engine.answer import Answer
 from tokenloom.engine.engine import Engine
@@ -33,7 +32,7 @@ def resolved(chunk, picked):
 class RecordingModel:
     """Every slot of its cache records what it was computed from, and every read checks that."""
 
-    task, device = "generate", torch.device("cpu")
+    task = "generate"
 
     def __init__(self, window=0, choose=next_token):
         self.kernels, self.window, self.choose = self, window, choose
@@ -42,6 +41,9 @@ class RecordingModel:
 
     def allocate(self, size):
         self.size, self.full, self.windowed, self.states = size, {}, {}, {}
+
+    def recover(self):
+        pass
 
     def release(self, sequence):
         pass
@@ -62,14 +64,18 @@ class RecordingModel:
         texts = {chunk.sequence: bytes(chunk.tokens) for chunk in chunks}
 
         def content(chunk, count):
-            return chunk.adapter, chunk.rotary_offset, chunk.prefix, texts[chunk.sequence][: max(count, chunk.prefix)]
+            spans = [span for span in chunk.spans if span.start < count]
+            seen = max([count, *(span.stop for span in spans if span.two_way)])
+            described = [(span.start, span.stop, span.two_way, span.digest) for span in spans]
+            return chunk.adapter, chunk.rotary_offset, described, texts[chunk.sequence][:seen]
 
         def places(chunk, start, window_start):
             yield from ((self.full, chunk.blocks, p) for p in range(start, chunk.stop))
             yield from ((self.windowed, chunk.window_blocks, p) for p in range(window_start, chunk.stop) if self.window)
 
         for chunk in chunks:
-            assert chunk.start < chunk.stop >= chunk.prefix
+            assert chunk.start < chunk.stop
+            assert not any(span.two_way and span.start < chunk.stop < span.stop for span in chunk.spans)
             for pool, table, p in places(chunk, chunk.start, chunk.start):
                 pool[table[p // BLOCK], p % BLOCK] = content(chunk, p + 1)
         for chunk in chunks:

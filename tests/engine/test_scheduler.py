@@ -7,7 +7,7 @@ import pytest
 from tests.engine.stand_in import engine_for, next_token, run_all, run_step, sequence
 from tokenloom.engine.cache import STATE_INTERVAL
 from tokenloom.engine.fairness import Share
-from tokenloom.kernels.step import BLOCK
+from tokenloom.kernels.step import BLOCK, Span
 from tokenloom.sampling.sampler import Sampler
 
 KINDS = {
@@ -55,6 +55,12 @@ def expected_tokens(prompt, max_length, guided):
     return tokens
 
 
+def random_spans(rng, length):
+    """Few kinds, so that prompts with the same tokens often differ only in them."""
+    places = [(start, stop) for start, stop in ((3, 10), (12, 33), (40, 48)) if stop <= length and rng.random() < 0.15]
+    return tuple(Span(*place, rng.random() < 0.5, digest=rng.choice([b"a", b"b"])) for place in places)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(16))
 def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_no_request_starves(seed, kind):
@@ -66,7 +72,6 @@ def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_
         step_tokens=rng.choice([1, 7, 64, 64]),
         draft_rows=rng.choice([0, 7]),
         prefix_cache=seed % 3 > 0,
-        chunkable=not bidirectional,
         overlap=rng.random() < 0.5,
         rotary_switch=None if bidirectional else rng.choice([None, 50]),
         **KINDS[kind],
@@ -84,7 +89,7 @@ def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_
             fields = {
                 "adapter": rng.choice([0, 0, 1]),
                 "priority": rng.choice([0, 0, 1]),
-                "bidirectional": bidirectional,
+                "spans": (Span(0, len(prompt), two_way=True),) if bidirectional else random_spans(rng, len(prompt)),
             }
             new = sequence(prompt, length, guide=guide, sampler=Sampler(logprobs=logprobs), **fields)
             new.party = rng.choice([*parties, new.party])

@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from tokenloom.kernels.cuda import attention as kernels
 from tokenloom.kernels.cuda.batch import LANES, SPLIT, Capacity, upload
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
-from tokenloom.kernels.step import BLOCK, Chunk, Step
+from tokenloom.kernels.step import AXES, BLOCK, Chunk, Span, Step
 
 NOWHERE = 2**24  # a block far outside any cache
 
@@ -43,7 +44,7 @@ def scene(attention, dtype, spans, **fields):
         oldest = max(0, start + 1 - attention.window) if attention.window else 0
         written = range(oldest, stop if attention.shares_cache else start)
         unused[[table[position // BLOCK] * BLOCK + position % BLOCK for position in written]] = False
-        chunk = Chunk(0, [0] * stop, start, stop, table, prefix, **fields)
+        chunk = Chunk(0, [0] * stop, start, stop, table, [Span(0, prefix, two_way=True)] if prefix else (), **fields)
         if attention.window:
             chunk.blocks = [NOWHERE] * len(table)
             chunk.window_blocks = chunk.blocks[: oldest // BLOCK] + table[oldest // BLOCK :]
@@ -109,6 +110,14 @@ def test_attention_matches_for_each_kind_of_layer(kind):
 def test_a_bidirectional_prompt_is_seen_whole_and_what_follows_it_is_causal(capacity):
     attention = layer(heads=1, kv_heads=1)
     compare(attention, *scene(attention, torch.float16, [(0, 37, 30), (0, 3, 3), (20, 22, 20), (0, 5, 9)]), capacity)
+
+
+@pytest.mark.parametrize("capacity", [None, Capacity(48, 48, 8, 300)])
+def test_each_frequency_turns_with_its_own_axis_of_a_position(capacity):
+    attention = layer(80, heads=2, kv_heads=1, rotated=20, rotary_axes=torch.arange(10, device=DEVICE).int() % AXES)
+    step, qkv, cache = scene(attention, torch.float16, [(0, 37, 0), (20, 21, 0)])
+    picture = Span(4, 16, True, coordinates=np.indices((1, 3, 4), np.int32).reshape(AXES, -1), digest=b"1")
+    compare(attention, Step([replace(chunk, spans=[picture]) for chunk in step.chunks]), qkv, cache, capacity)
 
 
 @pytest.mark.parametrize("window", [0, 1100])

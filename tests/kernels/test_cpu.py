@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 
+from tests.kernels.on_tensors import OnTensors
 from tokenloom.kernels.cache import CacheSize
-from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.kernels.step import BLOCK, Chunk, Step
+from tokenloom.kernels.step import BLOCK, Chunk, Span, Step
 from tokenloom.kernels.weights import Linear
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2, "int8": 3e-2}
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.parametrize("isa", instruction_sets() or ["the extensio
 
 
 def kernels(isa, dtype, threads=2):
-    return CpuKernels(isa, torch.float32 if dtype == "int8" else dtype, threads, "int8" if dtype == "int8" else None)
+    return OnTensors(isa, torch.float32 if dtype == "int8" else dtype, threads, "int8" if dtype == "int8" else None)
 
 
 def random_norm(size, centered):
@@ -122,7 +123,10 @@ def test_attention_matches_the_reference(isa, dtype, case):
     table, attention = attention_case(**case)
     rng = random.Random(0)
     tokens, blocks = rng.choices(range(97), k=600), rng.sample(range(200), 60)
-    chunks = [Chunk(0, tokens, 0, 600, blocks[:40]), Chunk(1, tokens[9:], 0, 70, blocks[40:], prefix=50)]
+    chunks = [
+        Chunk(0, tokens, 0, 600, blocks[:40]),
+        Chunk(1, tokens[9:], 0, 70, blocks[40:], [Span(0, 50, two_way=True)]),
+    ]
     ours = Attender(kernels(isa, dtype), table, attention)
     assert_near(ours(*chunks), Attender(REFERENCE, table, attention)(*chunks), dtype)
 

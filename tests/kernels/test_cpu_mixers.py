@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.on_tensors import OnTensors
 from tokenloom.kernels.cache import CacheSize
-from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
@@ -32,7 +33,7 @@ def compiled(ops, table, specs, operation):
 
 def assert_like_the_reference(isa, table, specs, operation, chunk):
     ours, theirs = (
-        compiled(ops, table, specs, operation)(chunk) for ops in (CpuKernels(isa, torch.float32, 2), REFERENCE)
+        compiled(ops, table, specs, operation)(chunk) for ops in (OnTensors(isa, torch.float32, 2), REFERENCE)
     )
     torch.testing.assert_close(ours, theirs, atol=3e-5 * theirs.abs().max(), rtol=0)
 
@@ -88,7 +89,7 @@ def test_a_recurrent_mixer_matches_the_reference(isa, mixer, first, second):
 @pytest.mark.parametrize(("mixer", "first", "second"), RECURRENT)
 def test_a_state_saved_at_any_position_goes_on_with_the_same_bits(isa, mixer, first, second):
     torch.manual_seed(0)
-    run = compiled(CpuKernels(isa, torch.float32, 3), *mixer(first, second))
+    run = compiled(OnTensors(isa, torch.float32, 3), *mixer(first, second))
     stops = [1, 2, 17, 38]
     whole = run(Chunk(0, TOKENS, 0, 40, [], saves=[(stop, slot) for slot, stop in enumerate(stops)]))
     # Each goes on by one position into its own slot, and then to the end.

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels.on_tensors import OnTensors
 from tokenloom.errors import StartupError
-from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.ops import Norm, Routing
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
@@ -116,9 +117,9 @@ def assert_near(actual, expected, dtype, products=1):
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_quantized_projection_matches_the_reference_and_is_bit_equal_among_any_rows(isa, dtype, form):
     table, parts = rows(55, 600), [linear(70, 600, form)]
-    whole = projection(CpuKernels(isa, dtype, 1), table, parts)((0, range(55)))
+    whole = projection(OnTensors(isa, dtype, 1), table, parts)((0, range(55)))
     assert_near(whole, projection(REFERENCE, table, parts)((0, range(55))), dtype)
-    run = projection(CpuKernels(isa, dtype, 3), table, parts)
+    run = projection(OnTensors(isa, dtype, 3), table, parts)
     for count in (1, 2, 3, 4, 5, 6, 8):
         assert run((0, range(5, 5 + count))).equal(whole[5 : 5 + count])
 
@@ -128,21 +129,21 @@ def test_integer_sums_are_exact_at_the_extremes_of_codes_and_inputs(isa, form):
     weight = quantized(4, 256, **FORMATS[form])
     weight.codes[:2], weight.codes[2:] = 0, 2**weight.bits - 1
     table = Linear(torch.stack([torch.ones(256), -torch.ones(256), torch.randn(256).sign()]))
-    ours = projection(CpuKernels(isa, torch.bfloat16, 1), table, [Linear(weight)])((0, range(3)))
+    ours = projection(OnTensors(isa, torch.bfloat16, 1), table, [Linear(weight)])((0, range(3)))
     assert_near(ours, table.weight @ weight.dequantize().T, torch.float32)
 
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_quantized_table_gives_its_own_values(isa, form):
     weight = quantized(70, 300, **FORMATS[form])
-    ours = runner(CpuKernels(isa, torch.bfloat16, 2), Linear(weight), lambda batch, x: x)((0, range(70)))
+    ours = runner(OnTensors(isa, torch.bfloat16, 2), Linear(weight), lambda batch, x: x)((0, range(70)))
     assert_near(ours, weight.dequantize(), torch.float32)
 
 
 @pytest.mark.parametrize("form", ["Q4_0", "Q4_K", "Q6_K", "MXFP4", "GPTQ, reordered"])
 def test_a_packed_weight_is_within_a_bit_of_its_codes_size(isa, form):
     weight = quantized(64, 512, **FORMATS[form])
-    memory = CpuKernels(isa, torch.bfloat16, 1).pack([Linear(weight)]).memory[0]
+    memory = OnTensors(isa, torch.bfloat16, 1).pack([Linear(weight)]).memory[0]
     assert 8 * memory.nbytes / (64 * 512) <= weight.bits + 0.625
 
 
@@ -152,7 +153,7 @@ def test_the_parts_of_a_matrix_may_differ_in_format_and_order(isa, gated):
     table, parts = rows(9, 256), [linear(outputs, 256, form) for outputs, form in shapes[: 2 if gated else None]]
     ours, theirs = (
         projection(ops, table, parts, gated, activation="silu")((0, range(9)))
-        for ops in (CpuKernels(isa, torch.bfloat16, 2), REFERENCE)
+        for ops in (OnTensors(isa, torch.bfloat16, 2), REFERENCE)
     )
     assert_near(ours, theirs, torch.bfloat16)
 
@@ -161,7 +162,7 @@ def test_the_parts_of_a_matrix_may_differ_in_format_and_order(isa, gated):
 def test_a_bad_value_spoils_its_own_row_of_a_quantized_product(isa, fault):
     table = rows(3, 100)
     table.weight[1, 40] = fault
-    result = projection(CpuKernels(isa, torch.bfloat16, 1), table, [linear(40, 100, "Q4_0")])((0, range(3)))
+    result = projection(OnTensors(isa, torch.bfloat16, 1), table, [linear(40, 100, "Q4_0")])((0, range(3)))
     assert result[1].isnan().all()
     assert result[[0, 2]].isfinite().all()
 
@@ -177,12 +178,12 @@ def test_a_bad_value_spoils_its_own_row_of_a_quantized_product(isa, fault):
 )
 def test_a_weight_that_c_cannot_read_is_refused(isa, change, message):
     with pytest.raises(StartupError, match=message):
-        CpuKernels(isa, torch.bfloat16, 1).pack([Linear(replace(quantized(4, 64, 4), **change))])
+        OnTensors(isa, torch.bfloat16, 1).pack([Linear(replace(quantized(4, 64, 4), **change))])
 
 
 def test_a_float32_matrix_keeps_its_precision_among_bfloat16_ones(isa):
     table, parts = rows(5, 100), [linear(30, 100)]
-    ours = projection(CpuKernels(isa, torch.bfloat16, 1, keep_float32=True), table, parts)((0, range(5)))
+    ours = projection(OnTensors(isa, torch.bfloat16, 1, keep_float32=True), table, parts)((0, range(5)))
     assert_near(ours, projection(REFERENCE, table, parts)((0, range(5))), torch.float32)
 
 
@@ -198,7 +199,7 @@ def assert_bit_equal_alone(run, whole):
 def test_each_row_gets_its_own_adapter_in_the_table_and_in_projections(isa, dtype, form):
     table = replace(linear(50, 130, form, ranks=(3, 0, 20)), bias=None)
     parts = [linear(70, 130, form, ranks=(16, 1, 0)), linear(70, 130, form, ranks=(0, 40, 8))]
-    run = projection(CpuKernels(isa, dtype, 3), table, parts, True, activation="silu")
+    run = projection(OnTensors(isa, dtype, 3), table, parts, True, activation="silu")
     expected = projection(REFERENCE, table, parts, True, activation="silu")(*CROWD)
     assert_near(run(*CROWD), expected, torch.bfloat16 if form and dtype == torch.float16 else dtype)
     assert_bit_equal_alone(run, run(*CROWD))
@@ -210,7 +211,7 @@ def test_the_head_uses_the_adapters_of_the_rows_that_need_logits(isa):
         return runner(ops, table, lambda batch, x: ops.project(ops.outputs(batch, x), matrix))(*CROWD)
 
     table, head = rows(50, 20), linear(30, 20, ranks=(2, 4, 6))
-    assert_near(logits(CpuKernels(isa, torch.float32, 2)), logits(REFERENCE), torch.float32)
+    assert_near(logits(OnTensors(isa, torch.float32, 2)), logits(REFERENCE), torch.float32)
 
 
 ROUTINGS = {
@@ -245,14 +246,14 @@ def merged_mixture(table, router, routing, ups, downs, *rest):
 @pytest.mark.parametrize("activation", ["silu", "clamped_swiglu"])
 def test_experts_match_the_reference(isa, routing, activation):
     case = (*experts(ROUTINGS[routing], (None, "Q4_K"), ranks=(4, 0, 9)), activation)
-    ours = mixture(CpuKernels(isa, torch.float32, 2), *case)(*CROWD)
+    ours = mixture(OnTensors(isa, torch.float32, 2), *case)(*CROWD)
     assert_near(ours, merged_mixture(*case), torch.float32)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_an_experts_result_does_not_depend_on_the_other_rows_that_chose_it(isa, routing):
     case = experts(ROUTINGS[routing], (None, "Q4_K", "MXFP4", "FP8 E4M3"), ranks=(4,))
-    run = mixture(CpuKernels(isa, torch.bfloat16, 3, keep_float32=True), *case)
+    run = mixture(OnTensors(isa, torch.bfloat16, 3, keep_float32=True), *case)
     assert_near(run(*CROWD), merged_mixture(*case), torch.bfloat16, products=3)
     assert_bit_equal_alone(run, run(*CROWD))
 
@@ -260,6 +261,6 @@ def test_an_experts_result_does_not_depend_on_the_other_rows_that_chose_it(isa, 
 def test_a_row_of_nan_is_routed_somewhere_and_spoils_no_other(isa):
     table, *rest = experts(ROUTINGS["groups"])
     table.weight[1] = math.nan
-    result = mixture(CpuKernels(isa, torch.float32, 2), table, *rest)((0, range(3)))
+    result = mixture(OnTensors(isa, torch.float32, 2), table, *rest)((0, range(3)))
     assert result[1].isnan().all()
     assert result[[0, 2]].isfinite().all()

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tests.kernels.on_tensors import OnTensors
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.reference import ReferenceKernels
 
@@ -18,7 +19,7 @@ def sample(request):
     kernels = (
         ReferenceKernels(torch.device("cpu"), torch.float32)
         if reference
-        else CpuKernels(request.param, torch.float32, 2)
+        else OnTensors(request.param, torch.float32, 2)
     )
     return lambda logits, size, rows, **arrays: kernels.sample(logits, size, Draws.of(rows, **arrays))()
 

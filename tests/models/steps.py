@@ -20,13 +20,16 @@ def model_of(folder, **settings):
     return model
 
 
-@torch.inference_mode()
-def logits_in_steps(model, tokens, stops):
+def logits_after(model, *chunks):
+    return torch.tensor(model.kernels.to_host(model.extend(chunks)))
+
+
+def logits_in_steps(model, tokens, stops, spans=()):
     chunks = [
-        Chunk(0, tokens, start, stop, range(64), outputs=stop - start, state=0 if start else -1, saves=[(stop, 0)])
+        Chunk(0, tokens, start, stop, range(64), spans, stop - start, state=0 if start else -1, saves=[(stop, 0)])
         for start, stop in zip([0, *stops], stops, strict=False)
     ]
-    return torch.cat([model.extend([chunk]).clone() for chunk in chunks])
+    return torch.cat([logits_after(model, chunk) for chunk in chunks])
 
 
 @torch.inference_mode()

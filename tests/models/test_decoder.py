@@ -75,9 +75,9 @@ def edit_config(folder, **changes):
 def test_auto_dtype_follows_the_stored_weights_and_not_the_config(tmp_path):
     save(tiny_network().half(), tmp_path)
     edit_config(tmp_path, dtype="bfloat16")
-    assert model_of(tmp_path).kernels.dtype == torch.float16
+    assert model_of(tmp_path).kernels.precision.name == "float16"
     edit_weights(tmp_path, lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].bfloat16()}))
-    assert model_of(tmp_path).kernels.dtype == torch.float32
+    assert model_of(tmp_path).kernels.precision.name == "float32"
 
 
 def test_a_missing_or_misshapen_weight_is_refused_by_name(tmp_path):
@@ -196,7 +196,7 @@ def test_int8_stays_close_to_float32():
 
 def test_the_rotary_table_is_correctly_rounded_so_that_every_start_has_the_same(tiny_llama):
     rotary = model_of(tiny_llama).architecture.layers[0].mixer.rotary
-    table = rotary.table(1024)
-    angles = torch.arange(len(table))[:, None] * rotary.frequencies
+    table = torch.from_numpy(rotary.table(1024))
+    angles = torch.arange(len(table))[:, None] * torch.from_numpy(rotary.frequencies)
     exact = [[list(map(function, row)) for function in (math.cos, math.sin)] for row in angles.tolist()]
     assert torch.equal(table, torch.tensor(exact))

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from benchmarks.workloads import PROSE
 from tests.families import GRANITE_4, TINY, rope
-from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of, random_tokens
+from tests.models.steps import KERNELS, expected_logits, logits_after, logits_in_steps, model_of, random_tokens
 from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network
 from tokenloom.errors import StartupError
 from tokenloom.kernels.step import Chunk
@@ -53,7 +53,7 @@ def test_logits_are_bit_equal_in_any_chunks_beside_any_neighbour(checkpoint, set
         own = Chunk(
             0, tokens, start, stop, [9, 3, 7, 1, 5], outputs=stop - start, window_blocks=[2, 8, 4, 6, 1], **state
         )
-        assert model.extend([neighbour, own])[1:].equal(whole[start:stop])
+        assert logits_after(model, neighbour, own)[1:].equal(whole[start:stop])
 
 
 SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -6,10 +6,11 @@ import torch
 import transformers
 from scipy import stats
 
+from tests.kernels.on_tensors import OnTensors
 from tests.tiny import byte_tokenizer
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import Request
-from tokenloom.kernels.cpu import CpuKernels, instruction_sets
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.sampling.sampler import DrawBuilder, uniforms
 from tokenloom.sampling.vocabulary import Vocabulary
@@ -49,7 +50,7 @@ CASES = [
 @pytest.mark.parametrize(("fields", "processors"), CASES, ids=["+".join(fields) for fields, _ in CASES])
 def test_sampled_frequencies_fit_the_expected_distribution(name, fields, processors):
     cpu = torch.device("cpu")
-    kernels = ReferenceKernels(cpu, torch.float32) if name == "reference" else CpuKernels(name, torch.float32, 2)
+    kernels = ReferenceKernels(cpu, torch.float32) if name == "reference" else OnTensors(name, torch.float32, 2)
     torch.manual_seed(0)
     scores = logits = torch.cat([torch.tensor([2, -1, 1.5, 1]), torch.randn(WIDTH - 4)])[None]
     for processor in processors:

@@ -1,10 +1,11 @@
 """A sequence's place in the cache. Only the cache manager changes it."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenloom.engine.blocks import chain
-from tokenloom.kernels.step import BLOCK, Chunk
+from tokenloom.kernels.step import BLOCK, Chunk, Span
 
 
 @dataclass(slots=True)
@@ -20,14 +21,14 @@ class Allocation:
     """`tokens` is the sequence's own list. The rest is what the KV cache depends on beside them."""
 
     def __init__(
-        self, sequence: int, tokens: list[int], *, salt: str = "", adapter: int = 0, bidirectional: bool = False
+        self, sequence: int, tokens: list[int], *, salt: str = "", adapter: int = 0, spans: Sequence[Span] = ()
     ) -> None:
         self.sequence = sequence
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.salt = salt
         self.adapter = adapter
-        self.prefix = len(tokens) if bidirectional else 0
+        self.spans = spans
         self.rotary_offset = 0
 
         self.computed = 0  # positions in the cache, as of the last step that was collected
@@ -61,11 +62,22 @@ class Allocation:
         last = (self.prompt_length - 1) // BLOCK * BLOCK
         return max(0, last - BLOCK), last
 
+    def cut(self, stop: int) -> int:
+        """The nearest place where its next chunk may stop, which is never inside a two-way span."""
+        for span in self.spans:
+            if span.two_way and span.start < stop < span.stop:
+                return span.start if span.start > self.position else span.stop
+        return stop
+
     def hash_blocks(self, count: int) -> list[bytes]:
-        """At least `count` hashes. Each stands for all tokens up to the end of its block."""
+        """At least `count` hashes. Each stands for all that the keys up to the end of its block depend on."""
         hashes = self.hashes
         for index in range(len(hashes), count):
             parent = hashes[-1] if hashes else self.root()
+            for span in self.spans:
+                if span.start // BLOCK == index:
+                    seen = self.tokens[span.start : span.stop] if span.two_way else ()
+                    parent = chain(chain(parent, [-2, *span.digest]), [span.start, span.stop, span.two_way, *seen])
             hashes.append(chain(parent, self.tokens[index * BLOCK : (index + 1) * BLOCK]))
         return hashes
 
@@ -74,6 +86,6 @@ class Allocation:
         return self.hash_blocks(position // BLOCK)[position // BLOCK - 1]
 
     def root(self) -> bytes:
-        """The hash of all that is not a token. Sequences share nothing unless it is equal."""
+        """The hash of all that is neither a token nor a span. Sequences share nothing unless it is equal."""
         tenant = chain(b"tenant", map(ord, self.salt))
-        return chain(tenant, [-1, self.adapter, self.rotary_offset, *self.tokens[: self.prefix]])
+        return chain(tenant, [-1, self.adapter, self.rotary_offset])

@@ -143,7 +143,7 @@ class CacheManager:
             launched.stop if launched else allocation.computed,
             stop,
             allocation.blocks,
-            allocation.prefix,
+            allocation.spans,
             outputs,
             allocation.window_blocks if self._window else None,
             launched.saves[-1][1] if launched and launched.saves else allocation.state,

@@ -4,8 +4,6 @@ import logging
 import time
 from typing import NamedTuple
 
-import torch
-
 from tokenloom.engine.allocation import ScheduledChunk
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.output import Output
@@ -15,6 +13,7 @@ from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.engine.speculation import add_drafts
 from tokenloom.errors import GenerationError, RequestError
+from tokenloom.kernels.ops import Floats
 from tokenloom.models.model import Model
 from tokenloom.weak import weakly
 
@@ -72,7 +71,6 @@ class Engine:
             self._limited.pop(sequence, None)
             self._release(sequence)
 
-    @torch.inference_mode()
     def step(self) -> list[Output]:
         """Launch the next forward pass, collect the step before it, and launch the new step's draws.
 
@@ -133,8 +131,7 @@ class Engine:
         return error if len(batch) == 1 else None
 
     def _recover(self, batch: Batch, failure: Exception | None) -> None:
-        if self.model.kernels.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self.model.kernels.recover()
         if failure is None:
             for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
                 for sequence, chunk in half:
@@ -194,8 +191,8 @@ class Engine:
         if sequence.guide and sequence.tokens[chunk.start : chunk.start + 1] != [token]:
             self.scheduler.cache.cancel(sequence.allocation)
 
-    def _collect_vectors(self, batch: Batch, vectors: torch.Tensor) -> None:
-        rows = iter(vectors.numpy())
+    def _collect_vectors(self, batch: Batch, vectors: Floats) -> None:
+        rows = iter(vectors)
         for sequence, chunk in batch:
             self.scheduler.cache.commit(sequence.allocation, chunk, chunk.stop)
             if chunk.outputs:
@@ -223,8 +220,7 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, GenerationError | RequestError):
             logger.error("A request failed", exc_info=error)
-            if self.model.kernels.device.type == "cuda":
-                torch.cuda.synchronize()  # raises if the device is lost to every request, which ends the worker
+            self.model.kernels.recover()  # raises if the device is lost, which ends the worker
             error = GenerationError(f"The model failed on this request ({type(error).__name__}).")
         self._outputs.append(Output(sequence.id, error=error))
         self.abort(sequence.id)

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from tokenloom.engine.answer import Answer
 from tokenloom.engine.defaults import ModelDefaults
+from tokenloom.engine.prompt import Prompt
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import ContextLengthError, FieldName, RequestError
+from tokenloom.kernels.step import Span
 from tokenloom.sampling.sampler import Sampler, best_share
 from tokenloom.sampling.text import TextStream
 from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
@@ -97,6 +99,7 @@ class Intake:
             )
         return Sequence(
             tokens=tokens,
+            spans=self._spans(request, tokens),
             max_length=max_length,
             answer=self._answer(request, end_tokens, len(healed), echo, arrived),
             sampler=sampler,
@@ -106,7 +109,6 @@ class Intake:
             early_mask=self._mask_without(end_tokens) if request.min_tokens else None,
             score_prompt=request.prompt_logprobs,
             priority=request.priority or 0,
-            bidirectional=self.bidirectional,
             salt=request.cache_scope,
             adapter=adapter,
             after_tool=request.after_tool,
@@ -115,16 +117,21 @@ class Intake:
     def _pooling(self, request: Request, arrived: float) -> Sequence:
         """Its ids come from our own tokenizing, and may lie past the vocabulary to mark a pair's second text."""
         self._check_length(len(request.prompt))
+        tokens: list[int] = list(request.prompt)  # type: ignore[arg-type]
         return Sequence(
-            tokens=list(request.prompt),  # type: ignore[arg-type]
+            tokens=tokens,
+            spans=self._spans(request, tokens),
             max_length=0,
             answer=Answer(pieces=(), arrived=arrived),
             pooled_rows=request.pooled_rows,
             priority=request.priority or 0,
-            bidirectional=self.bidirectional,
             salt=request.cache_scope,
             adapter=self._adapter(request.adapter),
         )
+
+    def _spans(self, request: Request, tokens: list[int]) -> tuple[Span, ...]:
+        prompt = Prompt(tokens, request.prompt.spans if isinstance(request.prompt, Prompt) else ())
+        return tuple((prompt.read_both_ways() if self.bidirectional else prompt).spans)
 
     def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str, arrived: float) -> Answer:
         keep_stop, show_special = bool(request.include_stop_str_in_output), request.skip_special_tokens is False
@@ -161,7 +168,7 @@ class Intake:
                 raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
             tokens = tokens or [vocabulary.tokenizer.bos_token_id]
         else:
-            tokens = list(prompt)  # type: ignore[call-overload]
+            tokens = list(prompt.tokens if isinstance(prompt, Prompt) else prompt)  # type: ignore[call-overload]
         self._check_length(len(tokens))
         # All at once, since a loop in Python over a long prompt would hold up every stream.
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocabulary.size:

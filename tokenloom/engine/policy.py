@@ -43,19 +43,19 @@ class Policy:
 
 def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" = None) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs."""
-    max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device.type, _DEFAULTS["cpu"])
+    max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
     if config.cache_tokens:
         memory = model.kernels.free_memory()
     else:
         # Scoring a prompt wants logits for every row, so that is the largest step.
-        rows = max(step_tokens, max_running) + (0 if model.chunkable else model.context)
+        rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else 0)
         memory = model.cache_room(rows, step_tokens)
     models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
     all_bytes = sum(each.token_bytes for each, _ in models)
     policies = []
     for each, places in models:
-        chunk = step_tokens if each.chunkable else each.context
+        chunk = each.context if _reads_whole(each) else step_tokens
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
         generates = each.task == "generate"
@@ -74,6 +74,11 @@ def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" 
         )
         policies.append(policy)
     return policies
+
+
+def _reads_whole(model: "Model") -> bool:
+    """Whether a prompt takes one chunk, however long it is."""
+    return model.bidirectional or not model.chunkable
 
 
 @dataclass(frozen=True)

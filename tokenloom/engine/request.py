@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenloom.engine.prompt import Prompt
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.sampling.guide import Constraint, Guide
 from tokenloom.sampling.lines import LineLimits
@@ -23,7 +24,7 @@ _CONSTRAINTS: tuple[Any, ...] = ("regex", "json_schema", "choice", "grammar")
 class Request(SamplingParams):
     """One prompt and how to continue it. None means that a field was left out."""
 
-    prompt: str | Sequence[int]
+    prompt: str | Sequence[int] | Prompt
     max_length: int | None = param("Most new tokens.", within=(0, 2**31))
     eos: int | str | Sequence[int | str] | None = None
     do_sample: bool | None = None
@@ -68,7 +69,7 @@ class Request(SamplingParams):
                 check_text(name, getattr(self, name), MAX_SALT_LENGTH)
         if isinstance(self.prompt, str):
             check_text("prompt", self.prompt, math.inf)
-        elif not isinstance(self.prompt, Sequence) or not self.prompt:
+        elif not isinstance(self.prompt, Sequence | Prompt) or not self.prompt:
             raise RequestError("prompt", "must be text, or a list of at least one token id.")
         self._check_constraint()
 

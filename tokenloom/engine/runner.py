@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from tokenloom.engine.scheduler import Batch
 from tokenloom.engine.sequence import Sequence
 from tokenloom.kernels.draws import PendingPicks
+from tokenloom.kernels.ops import DeviceArray, Floats
 from tokenloom.models.model import Model
 from tokenloom.sampling.sampler import DrawBuilder
 
@@ -16,7 +15,7 @@ from tokenloom.sampling.sampler import DrawBuilder
 class Launched:
     batch: Batch
     picks: PendingPicks | None  # None if no row needs logits
-    vectors: Tensor | None = None  # of a model that pools: one for each chunk with outputs
+    vectors: Floats | None = None  # of a model that pools: one for each chunk with outputs
     predictable: bool = True  # each chunk will be kept whole, so the next step can be planned before it is collected
 
 
@@ -26,10 +25,10 @@ class Runner:
         self._vocabulary_size = vocabulary_size
         self._fail = fail
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> DeviceArray:
         return self._model.extend([chunk for _, chunk in batch])  # [output rows, logit width]
 
-    def sample(self, batch: Batch, logits: Tensor) -> Launched:
+    def sample(self, batch: Batch, logits: DeviceArray) -> Launched:
         """On a GPU the forward pass is still running, so constraints build their masks meanwhile."""
         if self._model.task != "generate":
             return Launched(batch, None, logits)

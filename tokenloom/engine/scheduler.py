@@ -147,6 +147,7 @@ class Scheduler:
             stop = min(stop, sequence.prompt_length)
         else:
             stop = min(stop, start + min(token_budget, sequence.chunk_limit), self.cache.room(allocation))
+            stop = allocation.cut(stop) if stop > start else stop
         outputs = max(0, stop - max(start, sequence.scored_tokens - 1))
         return self.cache.extend(allocation, stop, outputs, rewinds=sequence.rewinds) if stop > start else None
 

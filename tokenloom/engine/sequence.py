@@ -13,6 +13,7 @@ from tokenloom.engine.lookup import PromptLookup
 from tokenloom.engine.output import Finish, FinishReason, Output, Usage
 from tokenloom.errors import GenerationError
 from tokenloom.kernels.draws import Picks
+from tokenloom.kernels.step import Span
 from tokenloom.sampling.guide import Guide
 from tokenloom.sampling.sampler import DrawBuilder, Sampler
 
@@ -30,6 +31,7 @@ class Sequence:
     """
 
     tokens: list[int]
+    spans: tuple[Span, ...] = ()
     max_length: int
     answer: Answer
     sampler: Sampler = field(default_factory=Sampler)
@@ -40,7 +42,6 @@ class Sequence:
     score_prompt: bool = False
     pooled_rows: int = 0  # if not 0, the model pools this many last positions, and nothing is sampled
     priority: int = 0
-    bidirectional: bool = False
     salt: str = ""
     adapter: int = 0
     after_tool: bool = False
@@ -51,9 +52,7 @@ class Sequence:
         self.longest = self.prompt_length + self.max_length
         self.scored_tokens = 1 if self.score_prompt else self.prompt_length
         self.ending: FinishReason | None = None  # set once no more tokens will come
-        self.allocation = Allocation(
-            self.id, self.tokens, salt=self.salt, adapter=self.adapter, bidirectional=self.bidirectional
-        )
+        self.allocation = Allocation(self.id, self.tokens, salt=self.salt, adapter=self.adapter, spans=self.spans)
         self.lookup = PromptLookup()
         self._scores = self.sampler.logprobs >= 0
         # A guide may put another token in the sampled one's place, and scoring that takes the same logits again.

@@ -12,6 +12,7 @@ from tokenloom.kernels.cuda.card import Card, CardKernels
 from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.kernels.weights import precision_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +40,10 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> An
         return reference_kernels(config, dtype)
     name = available[0] if config.kernels == "auto" else config.kernels
     threads = config.threads or usable_cores()
-    return cpu.CpuKernels(name, dtype, threads, config.quantize, keep_float32=config.dtype == "auto")
+    return cpu.CpuKernels(name, precision_of(dtype), threads, config.quantize, keep_float32=config.dtype == "auto")
 
 
-def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> AnyKernels:
+def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> ReferenceKernels:
     for option, asked in (("--quantize", config.quantize), ("--deterministic", config.deterministic)):
         if asked:
             raise StartupError(f"{option} needs tokenloom's own kernels, and this model would run on torch's.")

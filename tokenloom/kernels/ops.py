@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
 from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.step import Step
-from tokenloom.kernels.weights import Linear
+
+if TYPE_CHECKING:
+    from tokenloom.kernels.weights import Linear
 
 # clamped_swiglu is gpt-oss's, for gated matrices only: with the gate at most 7 and `up` within 7 of zero,
 # gate * sigmoid(1.702 * gate) * (up + 1).
@@ -25,15 +27,23 @@ Rows = TypeVar("Rows")  # activations, [rows, width]
 Matrix = TypeVar("Matrix")  # packed weights
 Cache = TypeVar("Cache")  # the memory of one CacheSpec
 
-# Every tensor in the descriptions below is float32 and contiguous, on the kernels' device.
+Floats = NDArray[np.float32]
+# An array where the kernels compute, which only they read. `to_device` makes one, and `to_host` brings one back.
+# Those in the descriptions below are contiguous, and float32 unless they say otherwise.
+DeviceArray = Any
+
+
+class Precision(NamedTuple):
+    name: str
+    size: int  # of a value, in bytes
 
 
 @dataclass(frozen=True)
 class Norm:
     """RMS norm, or layer norm if `centered`."""
 
-    weight: Tensor
-    bias: Tensor | None
+    weight: DeviceArray
+    bias: DeviceArray | None
     eps: float
     centered: bool
 
@@ -47,17 +57,18 @@ class Attention:
     head_size: int
     scale: float
     window: int  # a query sees this many positions, its own included; 0 is all
-    # [rows, 2, r / 2]: cosines and sines, read at a row's position plus its chunk's `rotary_offset`.
+    # [rows, 2, r / 2]: cosines and sines, read at `Step.rotary_rows`.
     # Dimension i < r / 2 pairs with i + r / 2.
-    rotary: Tensor | None
+    rotary: DeviceArray | None
     # RMS norms before the rotation: over each head or, if the weight is wider than a head, over all heads at once.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    query_scales: Tensor | None = None  # [positions]: multiplies `scale` for the query at each position
+    query_scales: DeviceArray | None = None  # [positions]: multiplies `scale` for the query at each position
     soft_cap: float = 0.0  # if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
-    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    sinks: DeviceArray | None = None  # [heads]: one more score in each softmax, which has no value
     shares_cache: bool = False  # the rows hold only queries, and an earlier layer has written the cache
+    rotary_axes: DeviceArray | None = None  # int32 [r / 2]: the axis of a row's position that turns each pair, or 0
 
     @property
     def keeps(self) -> KeysAndValues:
@@ -68,8 +79,8 @@ class Attention:
 class Convolution:
     """A causal convolution over positions, for each channel by itself. The last tap meets the current row."""
 
-    weight: Tensor  # [taps, channels]
-    bias: Tensor | None
+    weight: DeviceArray  # [taps, channels]
+    bias: DeviceArray | None
     activation: Activation | None
 
     @property
@@ -94,8 +105,8 @@ class DeltaRule:
     value_heads: int
     key_size: int
     value_size: int
-    decay_rate: Tensor  # [value heads]
-    decay_bias: Tensor  # [value heads]
+    decay_rate: DeviceArray  # [value heads]
+    decay_bias: DeviceArray  # [value heads]
     norm: Norm  # over each value head
 
     @property
@@ -111,10 +122,10 @@ class Routing:
     top_k: int
     scores: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True  # divide the chosen scores by their sum, plus 1e-20
-    bias: Tensor | None = None  # [experts]: added to the scores for choosing, and not for weighting
+    bias: DeviceArray | None = None  # [experts]: added to the scores for choosing, and not for weighting
     groups: int = 1  # a group is a run of experts, and its score is the sum of its best two, with the bias
     top_groups: int = 1  # experts are chosen only from this many groups
-    scales: Tensor | None = None  # [experts]: multiplies the final weights
+    scales: DeviceArray | None = None  # [experts]: multiplies the final weights
 
 
 class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
@@ -123,11 +134,19 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     name: str
     repeatable: bool  # a row's result is bit-equal whatever else the step holds
     asynchronous: bool  # a forward pass and `sample` only enqueue their work, and a step may hold placeholders
-    device: torch.device
-    dtype: torch.dtype  # of the weights, unless they are quantized, and of the KV cache
+    device_type: str  # cpu or cuda
+    precision: Precision  # of the weights, unless they are quantized, and of the KV cache
+
+    def to_device(self, values: NDArray[Any]) -> DeviceArray:
+        """It may share memory with `values`."""
+
+    def to_host(self, values: DeviceArray) -> NDArray[Any]: ...
+
+    def recover(self) -> None:
+        """After a step has failed: hand back the memory that it took. Raises if the device is lost to every request."""
 
     def pack(
-        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+        self, parts: Sequence["Linear"], *, gated: bool = False, table: bool = False, precise: bool = False
     ) -> Matrix:
         """Copy projections of one input into the kernels' own form, with their outputs side by side.
 
@@ -135,7 +154,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         A table is for `embed`, and may also serve `project` as a tied head. `--quantize` spares what is `precise`.
         """
 
-    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Matrix:
+    def pack_experts(self, experts: Iterable[Sequence["Linear"]], count: int, *, gated: bool = False) -> Matrix:
         """The same projection of `count` experts, for `experts`. They are read one at a time."""
 
     def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Cache]: ...
@@ -143,10 +162,10 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     def free_memory(self) -> int:
         """Bytes that the device can still hold."""
 
-    def cache_room(self, rehearse: Callable[[], Tensor]) -> int:
+    def cache_room(self, rehearse: Callable[[], DeviceArray]) -> int:
         """Bytes to spare for the cache. `rehearse` runs the largest step, for kernels that need to measure one."""
 
-    def compile(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], Tensor]:
+    def compile(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], DeviceArray]:
         """Make a function of these operations runnable. Its float32 result is valid until the next run.
 
         `forward` may be traced, so it must call the same operations for every step.
@@ -154,6 +173,9 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
         """scale * (the token's row + the position's row)."""
+
+    def overlay(self, batch: Batch, x: Rows) -> Rows:
+        """Put the spans' embeddings in place of their rows. It may overwrite `x`."""
 
     def project(
         self,
@@ -207,7 +229,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keep the rows that need logits."""
 
-    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+    def sample(self, logits: DeviceArray, size: int, draws: Draws) -> PendingPicks:
         """One draw for each row of logits, among the first `size` tokens. The logits are left as they are."""
 
 

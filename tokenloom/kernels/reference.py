@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,8 +29,8 @@ from tokenloom.kernels.ops import (
 )
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference_sampler import sample
-from tokenloom.kernels.step import BLOCK, Chunk, Step
-from tokenloom.kernels.weights import Linear
+from tokenloom.kernels.step import AXES, BLOCK, Chunk, Step
+from tokenloom.kernels.weights import Linear, precision_of
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -57,12 +59,13 @@ class RaggedBatch:
         def each_row(values: Iterable[int]) -> Tensor:
             return torch.tensor(list(values)).repeat_interleave(torch.tensor(self.counts)).to(device)
 
-        self.chunks = step.chunks
+        self.step, self.chunks = step, step.chunks
         self.counts = [chunk.stop - chunk.start for chunk in self.chunks]
         self.tokens = torch.tensor(step.tokens, dtype=torch.long, device=device)
         self.outputs = torch.tensor(step.outputs, dtype=torch.long, device=device)
         self.positions = torch.cat([torch.arange(chunk.start, chunk.stop) for chunk in self.chunks]).to(device)
-        self.rotary_rows = self.positions + each_row(chunk.rotary_offset for chunk in self.chunks)
+        self.rotary_rows = torch.tensor(step.rotary_rows, dtype=torch.long, device=device).view(AXES, -1)
+        self.ends = torch.tensor(step.ends, device=device)
         self.adapters = each_row(chunk.adapter for chunk in self.chunks)
 
     def split(self, x: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
@@ -119,6 +122,19 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
 
 
+def overlay(step: Step, x: Tensor) -> Tensor:
+    if not step.embedded_rows:
+        return x
+    rows = torch.tensor(step.embedded_rows, dtype=torch.long, device=x.device)
+    return x.index_copy(0, rows, torch.from_numpy(step.embeddings(x.shape[1])).to(x.device))
+
+
+def _angles(batch: RaggedBatch, rotary: Tensor, axes: Tensor | None) -> Tensor:
+    if axes is None:
+        return rotary[batch.rotary_rows[0]]
+    return rotary.gather(0, batch.rotary_rows[axes].T[:, None].expand(-1, 2, -1))
+
+
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].unbind(2)  # [rows, 1, r / 2]
     half = cos.shape[-1]
@@ -168,6 +184,19 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.device_type = device.type
+        self.precision = precision_of(dtype)
+
+    def to_device(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.device).contiguous()
+
+    def to_host(self, values: Tensor) -> NDArray[Any]:
+        return values.numpy(force=True)
+
+    def recover(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()
 
     def pack(
         self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
@@ -204,6 +233,9 @@ class ReferenceKernels:
 
         x = look_up(tokens, batch.tokens)
         return Rows(scale * (x if positions is None else x + look_up(positions, batch.positions)), batch.adapters)
+
+    def overlay(self, batch: RaggedBatch, x: Rows) -> Rows:
+        return x.like(overlay(batch.step, x.values))
 
     def project(
         self,
@@ -248,7 +280,9 @@ class ReferenceKernels:
     def attend(self, batch: RaggedBatch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
         def heads(x: Tensor, norm: Norm | None, rotated: bool = True) -> Tensor:
             x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
-            return _rotate(x, attention.rotary[batch.rotary_rows]) if rotated and attention.rotary is not None else x
+            if not rotated or attention.rotary is None:
+                return x
+            return _rotate(x, _angles(batch, attention.rotary, attention.rotary_axes))
 
         width, window = attention.heads * attention.head_size, attention.window
         q = heads(qkv.values[:, :width], attention.query_norm)
@@ -259,11 +293,11 @@ class ReferenceKernels:
             k, v = heads(k, attention.key_norm), heads(v, attention.value_norm, rotated=False)
             cache[:, batch.slots(window)] = torch.stack([k, v]).to(self.dtype)
         results = []
-        for chunk, query in batch.split(q.to(self.dtype)):
+        for (chunk, query), ends in zip(batch.split(q.to(self.dtype)), batch.ends.split(batch.counts), strict=True):
             oldest = max(0, chunk.start + 1 - window) if window else 0
             j = torch.arange(oldest, chunk.stop, device=self.device)
             i = j[chunk.start - oldest :, None]
-            visible = (j <= i) | (j < chunk.prefix)
+            visible = j < ends[:, None]
             if window:
                 visible &= j > i - window
             keys, values = cache[:, _slots(chunk, window, oldest).to(self.device)].transpose(1, 2)[:, None]

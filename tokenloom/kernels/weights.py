@@ -4,12 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-RowIndex = slice | Tensor
+from tokenloom.kernels.ops import Precision
+
+RowIndex = slice | NDArray[np.int64] | Tensor
 
 SUPERBLOCK = 256  # inputs that share the coarse factor of their scales
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    return Precision(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,14 @@ class Linear:
     weight: Weight  # [outputs, inputs]
     bias: Tensor | None = None
     adapters: Mapping[int, LowRank] = field(default_factory=dict)  # by the number that a Chunk gives, from 1
+
+    @property
+    def quantized(self) -> bool:
+        return isinstance(self.weight, QuantizedWeight)
+
+    def has_values_of(self, other: "Linear") -> bool:
+        ours, theirs = self.weight, other.weight
+        return isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.equal(theirs)
 
     def __getitem__(self, rows: RowIndex) -> "Linear":
         """Some of the outputs, in the order given."""

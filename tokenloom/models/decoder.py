@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic
 
-from torch import Tensor
-
 from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
-from tokenloom.kernels.ops import Batch, Cache, Kernels, Matrix, Rows
+from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Kernels, Matrix, Rows
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear
 from tokenloom.models.architecture import Architecture, Head
@@ -18,7 +16,7 @@ from tokenloom.weak import weakly
 
 
 class Decoder(Generic[Batch, Rows, Matrix, Cache]):
-    paged = True
+    paged = chunkable = True
     task: Task = "generate"
 
     def __init__(
@@ -37,7 +35,6 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         self.width = architecture.width
         self.context = context
         self.bidirectional = bidirectional
-        self.chunkable = not bidirectional
         switch = architecture.rotary_switch
         self.rotary_switch = switch if switch and switch < context else None
 
@@ -57,7 +54,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
             for index, layer in enumerate(architecture.layers)
         ]
         self._cache_specs = read.cache_specs
-        self.cache_layout = _cache_layout(read.cache_specs, kernels.dtype.itemsize)
+        self.cache_layout = _cache_layout(read.cache_specs, kernels.precision.size)
         self.token_bytes = self.cache_layout.token_bytes + self.cache_layout.window_token_bytes
 
     def _forward(self, batch: Batch) -> Rows:
@@ -65,13 +62,14 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         x = ops.embed(batch, self._tokens, self._positions, scale=self.architecture.embedding_scale)  # [rows, hidden]
         if self._embedding_norm:
             x = ops.normalize(x, self._embedding_norm)
+        x = ops.overlay(batch, x)
         step = ForwardPass(batch, self._caches, self._layer_inputs(batch, x) if self._layer_inputs else ())
         for layer in self._layers:
             x = layer(step, x)
         return self._head(x)  # [output rows, width]
 
     def cache_room(self, rows: int, outputs: int) -> int:
-        def rehearse() -> Tensor:
+        def rehearse() -> DeviceArray:
             length = min(rows, self.context)
             blocks, count = range(-(-length // BLOCK)), -(-rows // length)
             self.allocate(CacheSize(len(blocks), len(blocks), 1))
@@ -85,7 +83,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         self._caches = self.kernels.allocate(self._cache_specs, size)
         self._run = self.kernels.compile(weakly(self._forward))
 
-    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+    def extend(self, chunks: Sequence[Chunk]) -> DeviceArray:
         return self._run(Step(chunks))
 
     def release(self, sequence: int) -> None:
@@ -114,7 +112,7 @@ def _load_ends(
 
     embedding, output = _read_tied(architecture, head, top, read)
     table = ops.pack([embedding], table=True)
-    if quantize == "int8" and isinstance(output.weight, Tensor):  # it spares tables, and the head is worth quantizing
+    if quantize == "int8" and not output.quantized:  # it spares tables, and the head is worth quantizing
         matrix = ops.pack([output])
     else:  # int4 keeps tables in eight bits, which a head needs too
         matrix = table if output is embedding else ops.pack([output], table=True)
@@ -122,7 +120,7 @@ def _load_ends(
         return table, lambda x: ops.project(x, matrix, norm=norm, scale=head.scale)
     assert norm
     # The head is linear, so its result is divided by the cap if its input is.
-    divided = replace(norm, weight=norm.weight * head.scale / head.soft_cap)
+    divided = replace(norm, weight=ops.to_device(ops.to_host(norm.weight) * head.scale / head.soft_cap))
     return table, lambda x: ops.project(x, matrix, norm=divided, activation="tanh", scale=head.soft_cap)
 
 
@@ -144,8 +142,7 @@ def _read_tied(
         bias = top.tensor(f"{name}.bias", architecture.width) if head.bias else None
         embedding = Linear(weight, None, read.adapters(architecture.tokens, read.hidden))
         output = Linear(weight, bias, top.adapters(Projection(name, architecture.width), read.hidden))
-    one, other = embedding.weight, output.weight
-    equal = one is other or (head.tied and isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other))
+    equal = embedding.weight is output.weight or (head.tied and embedding.has_values_of(output))
     plain = output.bias is None and not (embedding.adapters or output.adapters)
     return embedding, embedding if equal and plain else output
 

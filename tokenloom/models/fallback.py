@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.ops import AnyKernels
+from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk
 from tokenloom.kernels.weights import LowRank
 from tokenloom.models.model import Task
@@ -31,12 +32,13 @@ class Fallback:
     def __init__(
         self,
         network: nn.Module,
-        kernels: AnyKernels,
+        kernels: ReferenceKernels,
         context: int,
         adapters: Mapping[nn.Module, Mapping[int, LowRank]] | None = None,
     ) -> None:
         self.network = network
-        self.kernels = kernels
+        self.kernels: AnyKernels = kernels
+        self._device, self._dtype = kernels.device, kernels.dtype
         self.context = context
         self._adapter = 0  # that of the sequence being run
         for module, terms in (adapters or {}).items():
@@ -77,15 +79,16 @@ class Fallback:
             together = self._call(run, self._call(head, None, 1)[1], len(run))[0]
         except Exception:
             return False
-        tolerance = max(1e-4, 4 * torch.finfo(self.kernels.dtype).eps)
+        tolerance = max(1e-4, 4 * torch.finfo(self._dtype).eps)
         return bool((together - singly).norm() <= tolerance * singly.norm())
 
     def cache_room(self, rows: int, outputs: int) -> int:
-        return self.kernels.cache_room(lambda: torch.zeros(1, self.width, device=self.kernels.device))
+        return self.kernels.cache_room(lambda: torch.zeros(1, self.width, device=self._device))
 
     def allocate(self, size: CacheSize) -> None:
         """Caches grow with their sequences; the blocks only keep count."""
 
+    @torch.inference_mode()
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:
         return torch.cat([self._extend(chunk) for chunk in chunks])
 
@@ -93,6 +96,7 @@ class Fallback:
         self._caches.pop(sequence, None)
 
     def _extend(self, chunk: Chunk) -> Tensor:
+        assert not chunk.spans, "a network's own forward pass reads only text"
         self._adapter = chunk.adapter
         cache, start = self._caches.pop(chunk.sequence, (None, 0))
         if cache is None or start != chunk.start or start <= self._switch < chunk.stop:
@@ -117,9 +121,26 @@ class Fallback:
         options: dict[str, Any] = {self._cache_argument: cache, "use_cache": True} if self._cache_argument else {}
         if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = keep
-        output = self.network(torch.tensor([tokens], device=self.kernels.device), **options)
+        output = self.network(torch.tensor([tokens], device=self._device), **options)
         cache = getattr(output, self._cache_argument, None) if self._cache_argument else None
         return getattr(output, "logits", output)[0, -keep:].float(), cache
+
+
+class HiddenStates(nn.Module):
+    """A transformers model as the fallback takes it: from ids to a row for each position, or one row of scores."""
+
+    def __init__(self, network: Any, type_stride: int) -> None:
+        super().__init__()
+        self.network = network
+        self.type_stride = type_stride
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if self.type_stride:
+            inputs |= {"input_ids": tokens % self.type_stride, "token_type_ids": tokens // self.type_stride}
+        output = self.network(**inputs)
+        rows: Tensor = output.last_hidden_state if "last_hidden_state" in output else output.logits[:, None]
+        return rows
 
 
 def _scales_with_length(module: nn.Module) -> bool:

@@ -12,17 +12,18 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
 from tokenloom.kernels.ops import AnyKernels
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.checkpoints.bert import BertTensors
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import one_line, reading
 from tokenloom.models.checkpoints.templates import is_a_name, try_template
 from tokenloom.models.decoder import Decoder
-from tokenloom.models.fallback import Fallback
+from tokenloom.models.fallback import Fallback, HiddenStates
 from tokenloom.models.families import describe
-from tokenloom.models.families.bert import ENCODERS, BertTensors, bert
+from tokenloom.models.families.bert import ENCODERS, bert
 from tokenloom.models.model import Model
-from tokenloom.models.pooling.model import HiddenStates, PooledModel
+from tokenloom.models.pooling.model import PooledModel
 from tokenloom.models.pooling.pipeline import Pipeline, read_pipeline
 from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
@@ -207,9 +208,9 @@ def _context(stated: int | None, config: EngineConfig) -> int:
 
 
 def _check_room(checkpoint: Checkpoint, kernels: AnyKernels, config: EngineConfig) -> None:
-    needed = checkpoint.weight_bytes(_QUANTIZED_BYTES[config.quantize] if config.quantize else kernels.dtype.itemsize)
+    needed = checkpoint.weight_bytes(_QUANTIZED_BYTES[config.quantize] if config.quantize else kernels.precision.size)
     if needed > (free := kernels.free_memory()):
         raise StartupError(
-            f"The weights of {checkpoint.name} need {needed / 1e9:.1f} GB, and the {kernels.device.type} has "
+            f"The weights of {checkpoint.name} need {needed / 1e9:.1f} GB, and the {kernels.device_type} has "
             f"{free / 1e9:.1f} GB free. Try a narrower --dtype, or a smaller model."
         )

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from torch import Tensor
-
 from tokenloom.kernels.cache import CacheLayout, CacheSize
-from tokenloom.kernels.ops import AnyKernels
+from tokenloom.kernels.ops import AnyKernels, DeviceArray
 from tokenloom.kernels.step import Chunk
 
 Task = Literal["generate", "embed", "rerank"]
@@ -29,7 +27,7 @@ class Model(Protocol):
 
     def allocate(self, size: CacheSize) -> None: ...
 
-    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+    def extend(self, chunks: Sequence[Chunk]) -> DeviceArray:
         """One forward pass: float32 logits [output rows, width], valid until the next."""
 
     def release(self, sequence: int) -> None:

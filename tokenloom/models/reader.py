@@ -5,14 +5,18 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import CacheSpec
-from tokenloom.kernels.ops import Batch, Cache, Kernels, Matrix, Norm, Rows
-from tokenloom.kernels.weights import Linear, LowRank, RowIndex, Weight
+from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Floats, Kernels, Matrix, Norm, Rows
+from tokenloom.kernels.weights import Linear, LowRank, Weight
 from tokenloom.models.rotary import Rotary
+
+RowIndex = slice | NDArray[np.int64]
 
 
 class TensorSource(Protocol):
@@ -39,7 +43,7 @@ class Projection:
     rows: RowIndex | None = None
 
     def __getitem__(self, rows: RowIndex) -> Self:
-        return replace(self, rows=rows if self.rows is None else torch.arange(self.outputs)[self.rows][rows])
+        return replace(self, rows=rows if self.rows is None else np.arange(self.outputs)[self.rows][rows])
 
     def split(self, *sizes: int) -> list[Self]:
         return [self[sum(sizes[:i]) : sum(sizes[: i + 1])] for i in range(len(sizes))]
@@ -47,7 +51,7 @@ class Projection:
     @property
     def width(self) -> int:
         """How many outputs are taken."""
-        return self.outputs if self.rows is None else len(torch.arange(self.outputs)[self.rows])
+        return self.outputs if self.rows is None else len(np.arange(self.outputs)[self.rows])
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Reader(Generic[Batch, Rows, Matrix, Cache]):
         self.layer = 0
         self.cache_specs: list[CacheSpec] = []
         self.kv_caches: dict[int, int] = {}  # by layer, for later layers that share them
-        self._rotary_tables: dict[Rotary, Tensor] = {}
+        self._rotary_tables: dict[Rotary, DeviceArray] = {}
 
     def under(self, prefix: str, layer: int = 0) -> Self:
         inner = copy(self)
@@ -130,26 +134,29 @@ class Reader(Generic[Batch, Rows, Matrix, Cache]):
         _check_shape(self.prefix + name, tensor, shape)
         return tensor
 
-    def floats(self, name: str, *shape: int) -> Tensor:
-        return self.on_device(self.tensor(name, *shape))
+    def values(self, name: str, *shape: int) -> Floats:
+        return self.tensor(name, *shape).to(torch.float32, copy=True).numpy()
 
-    def on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.kernels.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+    def floats(self, name: str, *shape: int) -> DeviceArray:
+        return self.on_device(self.values(name, *shape))
+
+    def on_device(self, values: ArrayLike) -> DeviceArray:
+        return self.kernels.to_device(np.asarray(values, np.float32))
 
     def norm(self, norm: AnyNorm, size: int | None = None) -> Norm:
         size = size or self.hidden
         if isinstance(norm, LayerNorm):
             weight, bias = self.floats(f"{norm.name}.weight", size), self.floats(f"{norm.name}.bias", size)
             return Norm(weight, bias, norm.eps, centered=True)
-        weight = self.floats(f"{norm.name}.{norm.parameter}", size) if norm.name else self.on_device(torch.ones(size))
-        return Norm((weight + norm.offset) * norm.gain, None, norm.eps, centered=False)
+        weight = self.values(f"{norm.name}.{norm.parameter}", size) if norm.name else np.ones(size, np.float32)
+        return Norm(self.on_device((weight + norm.offset) * norm.gain), None, norm.eps, centered=False)
 
     def optional_norm(self, norm: AnyNorm | None, size: int | None = None) -> Norm | None:
         return self.norm(norm, size) if norm else None
 
-    def rotary_table(self, rotary: Rotary) -> Tensor:
+    def rotary_table(self, rotary: Rotary) -> DeviceArray:
         if rotary not in self._rotary_tables:
-            self._rotary_tables[rotary] = rotary.table(self.context).to(self.kernels.device)
+            self._rotary_tables[rotary] = self.on_device(rotary.table(self.context))
         return self._rotary_tables[rotary]
 
 

@@ -1,13 +1,16 @@
 """Rotary position embeddings: from a config to frequencies, and from those to a table of cosines and sines."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from tokenloom.errors import StartupError
+from tokenloom.kernels.ops import Floats
+from tokenloom.kernels.step import AXES
+from tokenloom.models.checkpoints.frequencies import plain_frequencies, scaled_frequencies
 from tokenloom.models.unsupported import UnsupportedError
 
 # Dynamic scaling changes with every token, which would leave cached keys out of date. LongRoPE changes once.
@@ -17,37 +20,34 @@ _SLAB = 4096  # positions at a time, which bounds the memory that a long table b
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Tensor
+    frequencies: Floats
     gain: float = 1.0
     interleaved: bool = False  # the checkpoint pairs dimensions (0, 1), (2, 3) and so on
     # LongRoPE: a sequence of more than `switch` tokens has other frequencies, at all of its positions.
-    long_frequencies: Tensor | None = None
+    long_frequencies: Floats | None = None
     switch: int | None = None
+    axes: NDArray[np.int32] | None = None  # for each frequency, the axis of a position that it turns with
 
     @property
     def size(self) -> int:
         """How many of a head's dimensions rotate."""
         return 2 * len(self.frequencies)
 
-    def table(self, context: int) -> Tensor:
+    def table(self, context: int) -> Floats:
         """[rows, 2, size / 2]. The rows of long sequences, if there are any, begin at `switch`."""
         if self.long_frequencies is None or self.switch is None or context <= self.switch:
             return self._rows(self.frequencies, context)
-        return torch.cat([self._rows(self.frequencies, self.switch), self._rows(self.long_frequencies, context)])
+        return np.concatenate([self._rows(self.frequencies, self.switch), self._rows(self.long_frequencies, context)])
 
-    def _rows(self, frequencies: Tensor, count: int) -> Tensor:
-        table = torch.empty(count, 2, len(frequencies))
-        for positions, rows in zip(torch.arange(count).split(_SLAB), table.split(_SLAB), strict=True):
-            angles = (positions.float()[:, None] * frequencies).double().numpy()
+    def _rows(self, frequencies: Floats, count: int) -> Floats:
+        table = np.empty((count, 2, len(frequencies)), np.float32)
+        for start in range(0, count, _SLAB):
+            positions = np.arange(start, min(count, start + _SLAB), dtype=np.float32)
+            angles = (positions[:, None] * frequencies).astype(np.float64)
             # Not torch's cosine: with MKL, a process's first call now and then gives one thread's share an error of
             # 1e-4, and answers would differ from one start to the next.
-            rows.copy_(torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)], 1) * self.gain))
+            table[start : start + _SLAB] = np.stack([np.cos(angles), np.sin(angles)], 1) * self.gain
         return table
-
-
-def plain_frequencies(theta: float, size: int) -> Tensor:
-    frequencies: Tensor = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    return frequencies
 
 
 def head_size(config: Any) -> int:
@@ -69,19 +69,23 @@ def rotary_of(config: Any, layer_type: str | None = None, *, partial: bool = Fal
     if kind == "default":
         rotary = Rotary(plain_frequencies(options["rope_theta"], size))
     else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow to import
-
-        rotary = Rotary(*ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type))
+        rotary = Rotary(*scaled_frequencies(kind, config, layer_type))
         if kind == "longrope":
             switch = options["original_max_position_embeddings"]
-            long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=switch + 1, layer_type=layer_type)
+            long_frequencies, _ = scaled_frequencies(kind, config, layer_type, seq_len=switch + 1)
             rotary = replace(rotary, long_frequencies=long_frequencies, switch=switch)
     # GGUF keeps Llama 3's scaling as one divisor for each frequency.
     if divisors := getattr(config, "rope_frequency_divisors", None):
         if len(divisors) != len(rotary.frequencies):
             raise StartupError(f"rope_freqs has {len(divisors)} values, and the config implies {rotary.size // 2}.")
-        rotary = replace(rotary, frequencies=rotary.frequencies / torch.tensor(divisors))
+        rotary = replace(rotary, frequencies=np.divide(rotary.frequencies, divisors, dtype=np.float32))
     return rotary
+
+
+def with_interleaved_axes(rotary: Rotary, sections: Sequence[int]) -> Rotary:
+    """Frequencies take the axes in turn. An axis whose section is used up gives its turn to the first."""
+    turn, axes = np.divmod(np.arange(len(rotary.frequencies), dtype=np.int32), AXES)
+    return replace(rotary, axes=np.where(turn < np.take(sections[:AXES], axes), axes, np.int32(0)))
 
 
 def scaled_context(config: Any) -> int:

@@ -2,23 +2,39 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.native import address
-from tokenloom.kernels.cpu.packing import Packed, Packer, pages, round_up
+from tokenloom.kernels.cpu.memory import pages, round_up
+from tokenloom.kernels.cpu.native import Packed, address
 from tokenloom.kernels.cpu.program import Program, Slot
 from tokenloom.kernels.cpu.sampler import sample
 from tokenloom.kernels.draws import Draws, PendingPicks
-from tokenloom.kernels.ops import HOST_CACHE_SHARE, Activation, Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.ops import (
+    HOST_CACHE_SHARE,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Floats,
+    Norm,
+    Precision,
+    Routing,
+)
 from tokenloom.kernels.step import BLOCK, Step
-from tokenloom.kernels.weights import Linear
+
+if TYPE_CHECKING:
+    from tokenloom.kernels.cpu.packing import Packer
+    from tokenloom.kernels.weights import Linear
+
+Cache = NDArray[Any]
 
 
 def instruction_sets() -> list[str]:
@@ -35,40 +51,53 @@ class CpuKernels:
 
     repeatable = True
     asynchronous = False
-    device = torch.device("cpu")
+    device_type = "cpu"
 
     def __init__(
-        self, name: str, dtype: torch.dtype, threads: int, quantize: str | None = None, keep_float32: bool = False
+        self, name: str, precision: Precision, threads: int, quantize: str | None = None, keep_float32: bool = False
     ) -> None:
-        """With `keep_float32`, a float32 matrix is not narrowed to `dtype`."""
+        """With `keep_float32`, a float32 matrix is not narrowed to `precision`."""
         self.name = name
-        self.dtype = dtype
-        isa = native.instruction_sets()[name]
-        self._context = native.library().tl_open(isa, threads)
+        self.precision = precision
+        self._quantize, self._keep_float32 = quantize, keep_float32
+        self._context = native.library().tl_open(native.instruction_sets()[name], threads)
         if not self._context:
             raise MemoryError("The kernels could not start.")
         weakref.finalize(self, native.library().tl_close, self._context).atexit = False  # a step may be running then
-        self._packer = Packer(isa, self._context, dtype, quantize, keep_float32)
+
+    @cached_property
+    def _packer(self) -> "Packer":
+        from tokenloom.kernels.cpu.packing import Packer  # only packing needs torch
+
+        isa = native.instruction_sets()[self.name]
+        return Packer(isa, self._context, self.precision, self._quantize, self._keep_float32)
+
+    def to_device(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(values)
+
+    def to_host(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
+
+    def recover(self) -> None:
+        """A failed step leaves nothing behind."""
 
     def pack(
-        self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False
+        self, parts: Sequence["Linear"], *, gated: bool = False, table: bool = False, precise: bool = False
     ) -> Packed:
         return self._packer.pack([parts], gated=gated, table=table, precise=precise)
 
-    def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Packed:
+    def pack_experts(self, experts: Iterable[Sequence["Linear"]], count: int, *, gated: bool = False) -> Packed:
         return self._packer.pack(experts, gated=gated, table=False, precise=False)
 
-    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Tensor]:
+    def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Cache]:
         """Layers of one kind share their memory, shelf by shelf, so that a little use touches few pages."""
 
-        def caches(spec: CacheSpec, layers: int) -> Sequence[Tensor]:
+        def caches(spec: CacheSpec, layers: int) -> Sequence[Cache]:
             if isinstance(spec, State):
-                shape = torch.Size((layers, size.states, spec.size))
-                return pages(4 * shape.numel()).view(torch.float32).view(shape).unbind()
-            block_bytes = BLOCK * round_up(spec.head_size, 16) * self.dtype.itemsize
+                return list(pages((layers, size.states, spec.size), np.float32))
+            block_bytes = BLOCK * round_up(spec.head_size, 16) * self.precision.size
             shelves = -(-size.count(spec) // native.SHELF)
-            shape = torch.Size((shelves, layers, 2, spec.kv_heads, native.SHELF, block_bytes))
-            return pages(shape.numel()).view(shape).unbind(1)
+            return list(pages((shelves, layers, 2, spec.kv_heads, native.SHELF, block_bytes)).swapaxes(0, 1))
 
         of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
         return [next(of_kind[spec]) for spec in specs]
@@ -79,7 +108,7 @@ class CpuKernels:
     def cache_room(self, rehearse: Callable[[], object]) -> int:
         return int(free_memory() * HOST_CACHE_SHARE)
 
-    def compile(self, forward: Callable[[Program], Slot]) -> Callable[[Step], Tensor]:
+    def compile(self, forward: Callable[[Program], Slot]) -> Callable[[Step], Floats]:
         program = Program(self._context, owner=self)
         program.finish(forward(program))
         return program
@@ -88,6 +117,10 @@ class CpuKernels:
         target = Slot(batch, tokens.inputs, False)
         tables = {"matrix": tokens.matrix, "positions": positions.matrix if positions else native.Matrix()}
         return batch.record(native.EMBED, None, target, tokens, positions, scale=scale, **tables)
+
+    def overlay(self, batch: Program, x: Slot) -> Slot:
+        batch.embedding_width = x.width
+        return batch.record(native.OVERLAY, None, x)
 
     def project(
         self,
@@ -134,18 +167,19 @@ class CpuKernels:
         fields |= {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
         return x.program.record(native.EXPERTS, x, target, up, down, routing, norm, other=logits, **fields)
 
-    def attend(self, batch: Program, qkv: Slot, attention: Attention, cache: Tensor) -> Slot:
+    def attend(self, batch: Program, qkv: Slot, attention: Attention, cache: Cache) -> Slot:
         described = native.Attention(
             keys=address(cache[0, 0]),
             values=address(cache[0, 1]),
             rotary=address(attention.rotary),
             query_scales=address(attention.query_scales),
             sinks=address(attention.sinks),
+            rotary_axes=address(attention.rotary_axes),
             query_norm=_norm(attention.query_norm),
             key_norm=_norm(attention.key_norm),
             value_norm=_norm(attention.value_norm),
-            shelf_stride=cache.stride(0) // cache.shape[-1],
-            format=native.FLOAT_FORMATS[self.dtype],
+            shelf_stride=cache.strides[0] // cache.shape[-1],
+            format=native.FLOAT_FORMATS[self.precision.name],
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_size=attention.head_size,
@@ -159,7 +193,7 @@ class CpuKernels:
         target = Slot(batch, attention.heads * attention.head_size, False)
         return batch.record(native.ATTEND, qkv, target, attention, cache, attention=described)
 
-    def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Tensor) -> Slot:
+    def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Cache) -> Slot:
         weight = convolution.weight
         fields = {
             "convolution": native.Convolution(*map(address, (cache, weight, convolution.bias)), len(weight)),
@@ -167,7 +201,7 @@ class CpuKernels:
         }
         return batch.record(native.CONVOLVE, x, Slot(batch, x.width, False), convolution, cache, **fields)
 
-    def delta_rule(self, batch: Program, qkv: Slot, gates: Slot, rule: DeltaRule, cache: Tensor) -> Slot:
+    def delta_rule(self, batch: Program, qkv: Slot, gates: Slot, rule: DeltaRule, cache: Cache) -> Slot:
         addresses = map(address, (cache, rule.decay_rate, rule.decay_bias))
         described = native.DeltaRule(*addresses, rule.key_heads, rule.value_heads, rule.key_size, rule.value_size)
         target = Slot(batch, rule.value_heads * rule.value_size, False)
@@ -191,6 +225,6 @@ class CpuKernels:
     def outputs(self, batch: Program, x: Slot) -> Slot:
         return batch.record(native.OUTPUTS, x, Slot(batch, x.width, True))
 
-    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
+    def sample(self, logits: Floats, size: int, draws: Draws) -> PendingPicks:
         picks = sample(self._context, logits, size, draws)
         return lambda: picks

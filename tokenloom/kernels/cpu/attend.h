@@ -71,15 +71,25 @@ INLINE void write_head(const Attending *j, size_t at, size_t slot, const float *
     for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, values_narrow + i * bytes, bytes);
 }
 
+// A row's cosines and then its sines. They are gathered into `room` if its position has several axes.
+INLINE const float *angles_of(const Attention *a, const Step *step, int row, float *room) {
+    if (!a->rotary_axes) return a->rotary + (size_t)step->rotary_rows[row] * a->rotated;
+    for (int i = 0, half = a->rotated / 2; i < half; i++) {
+        const float *from = a->rotary + (size_t)step->rotary_rows[a->rotary_axes[i] * step->rows + row] * a->rotated;
+        room[i] = from[i], room[half + i] = from[half + i];
+    }
+    return room;
+}
+
 static void write_rows(void *job, int index, int thread) {
     const Attending *j = job;
     const Attention *a = j->a;
     const Step *step = j->context->step;
-    float query[j->size], key[j->size], value[j->size];
+    float query[j->size], key[j->size], value[j->size], gathered[j->size];
     for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
         const Chunk *chunk = j->context->row_chunks[row];
         int position = row_position(j->context, row), block = block_table(j, chunk)[position / BLOCK];
-        const float *angles = a->rotary ? a->rotary + (size_t)(chunk->rotary_offset + position) * a->rotated : NULL;
+        const float *angles = a->rotary ? angles_of(a, step, row, gathered) : NULL;
         const float *queries = j->qkv + row * j->qkv_stride, *keys = queries + a->heads * a->head_size;
         float scale = a->scale * LOG2_E * (a->query_scales ? a->query_scales[position] : 1);
         Moments of_queries = {0}, of_keys = {0};
@@ -113,7 +123,7 @@ INLINE int visible_low(const Attending *j, const Chunk *chunk, int query) {
     return j->a->window ? MAX(0, chunk->start + query / j->group + 1 - j->a->window) : 0;
 }
 INLINE int visible_high(const Attending *j, const Chunk *chunk, int query) {
-    return MAX(chunk->start + query / j->group + 1, MIN(chunk->prefix, chunk->start + chunk->count));
+    return j->context->step->ends[chunk->row + query / j->group];
 }
 
 INLINE void merge(Partial *into, float top, float total, const float *mixed, int size) {

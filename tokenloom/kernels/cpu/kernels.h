@@ -20,7 +20,9 @@ enum {
     MAX_TOP = 20,
 };
 enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU };
-enum Kind { EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS };
+enum Kind {
+    EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS
+};
 
 #include "matrix.h"
 
@@ -35,6 +37,7 @@ typedef struct {
     // A block of keys is [size / depth][BLOCK][depth], and one of values [BLOCK / depth][size][depth].
     char *keys, *values;
     const float *rotary, *query_scales, *sinks;
+    const int *rotary_axes;
     Norm query_norm, key_norm, value_norm;
     int shelf_stride;  // in blocks
     int format, heads, kv_heads, head_size, rotated, window;
@@ -72,14 +75,15 @@ typedef struct {
 
 // A row of Step.layout in step.py.
 typedef struct {
-    int row, count, start, prefix, blocks, window_blocks, state, adapter, rotary_offset;
+    int row, count, start, blocks, window_blocks, state, adapter;
 } Chunk;
 
 typedef struct {
-    const int *tokens, *outputs, *blocks, *saves;
+    const int *tokens, *ends, *rotary_rows, *outputs, *blocks, *saves, *embedded_rows;
     const Chunk *chunks;
+    const float *embeddings;
     float **slots;
-    int rows, output_count, chunk_count;
+    int rows, output_count, embedded_count, chunk_count;
 } Step;
 
 // A row of draws.py's table, which describes each column.

@@ -3,11 +3,12 @@
 import ctypes
 import itertools
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_uint8, c_void_p
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-import torch
+import numpy as np
 
 from tokenloom.errors import StartupError
 
@@ -16,13 +17,13 @@ SHELF = 64
 UNIT = 16
 RANK_STEP = 8
 F32, F16, BF16, INT8, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(11)
-FLOAT_FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
-EMBED, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(10)
+FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
+EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu")
 
 
-def address(tensor: torch.Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def address(values: Any) -> int | None:
+    return None if values is None else np.asarray(values).ctypes.data
 
 
 def _structure(name: str, *runs: tuple[Any, str]) -> Any:
@@ -46,7 +47,7 @@ Routing = _structure("Routing", (c_void_p, "bias scales"), (c_int, "experts top_
 Norm = _structure("Norm", (c_void_p, "weight bias"), (c_float, "eps"), (c_int, "centered"))
 Attention = _structure(
     "Attention",
-    (c_void_p, "keys values rotary query_scales sinks"),
+    (c_void_p, "keys values rotary query_scales sinks rotary_axes"),
     (Norm, "query_norm key_norm value_norm"),
     (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache"),
     (c_float, "scale soft_cap"),
@@ -67,13 +68,24 @@ Op = _structure(
     (DeltaRule, "delta_rule"),
 )
 Step = _structure(
-    "Step", (c_void_p, "tokens outputs blocks saves chunks slots"), (c_int, "rows output_count chunk_count")
+    "Step",
+    (c_void_p, "tokens ends rotary_rows outputs blocks saves embedded_rows chunks embeddings slots"),
+    (c_int, "rows output_count embedded_count chunk_count"),
 )
 Sampling = _structure(
     "Sampling",
     (c_void_p, "logits draws history bias_ids bias_values masks tokens logprobs top_ids top_logprobs"),
     (c_int, "stride rows width size mask_words"),
 )
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: Any  # a Matrix
+    inputs: int
+    outputs: int
+    memory: list[object]  # everything that `matrix` points into
+
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "tl_isa": (POINTER(Isa), [c_int]),

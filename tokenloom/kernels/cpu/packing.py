@@ -1,10 +1,7 @@
-"""Weights in the layouts of matrix.h, on huge pages where the system has them."""
+"""Weights in the layouts of matrix.h."""
 
-import contextlib
-import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,27 +10,15 @@ from torch.nn.functional import pad
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.native import FLOAT_FORMATS, GROUP
-from tokenloom.kernels.cpu.superblocks import pack_quantized
+from tokenloom.kernels.cpu.memory import pages, round_up
+from tokenloom.kernels.cpu.native import GROUP, Packed
+from tokenloom.kernels.cpu.superblocks import float_format, pack_quantized
+from tokenloom.kernels.ops import Precision
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.weights import Linear, LowRank, QuantizedWeight
 
-_HUGE_PAGE = 2 << 20
 _ARENA = 256 << 20
 _SLAB = 1 << 20  # values converted at a time, which bounds the memory that packing borrows
-
-
-def pages(size: int, huge: bool = True) -> Tensor:
-    """Zeroed bytes that cost nothing until they are touched."""
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NORMAL)
-    memory = torch.frombuffer(region, dtype=torch.uint8)
-    return memory[-memory.data_ptr() % _HUGE_PAGE :][:size]
-
-
-def round_up(size: int, unit: int = GROUP) -> int:
-    return -(-size // unit) * unit
 
 
 class Arena:
@@ -44,7 +29,7 @@ class Arena:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._free):
-            self._free = pages(max(size, _ARENA))
+            self._free = torch.from_numpy(pages((max(size, _ARENA),)))
         data, self._free = self._free[:size], self._free[size:]
         return data
 
@@ -52,19 +37,11 @@ class Arena:
         return self.take(values.nbytes).copy_(values.contiguous().view(torch.uint8).flatten())
 
 
-@dataclass(frozen=True)
-class Packed:
-    matrix: Any  # a native.Matrix
-    inputs: int
-    outputs: int
-    memory: list[object]  # everything that `matrix` points into
-
-
 class Packer:
-    def __init__(self, isa: Any, context: int, dtype: torch.dtype, quantize: str | None, keep_float32: bool) -> None:
+    def __init__(self, isa: Any, context: int, precision: Precision, quantize: str | None, keep_float32: bool) -> None:
         self._isa = isa
         self._context = context
-        self._dtype = dtype
+        self._dtype: torch.dtype = getattr(torch, precision.name)
         self._quantize = quantize
         self._keep_float32 = keep_float32
         self._weights = Arena()
@@ -104,7 +81,7 @@ class Packer:
             part.format, part.data = native.INT8, keep(self._plain(weight, torch.int8))
         else:
             dtype = torch.float32 if self._keep_float32 and weight.dtype == torch.float32 else self._dtype
-            part.format, part.data = FLOAT_FORMATS[dtype], keep(self._plain(weight, dtype))
+            part.format, part.data = float_format(dtype), keep(self._plain(weight, dtype))
         if linear.bias is not None:
             part.bias = keep(pad(linear.bias.float(), (0, round_up(part.outputs) - len(linear.bias))).clone())
         if linear.adapters:
@@ -114,7 +91,7 @@ class Packer:
                 adapters[number - 1] = native.LowRank(keep(a), keep(b), rank)
             memory.append(adapters)
             part.adapters, part.adapter_count = adapters, len(adapters)
-            part.adapter_format, part.max_rank = FLOAT_FORMATS[self._dtype], max(each.rank for each in adapters)
+            part.adapter_format, part.max_rank = float_format(self._dtype), max(each.rank for each in adapters)
         return part
 
     def _low_rank(self, number: int, adapter: LowRank, part: Any) -> tuple[Tensor, Tensor, int]:

@@ -63,6 +63,14 @@ static bool keep_outputs(Context *context, const Op *op) {
     return true;
 }
 
+static bool overlay(Context *context, const Op *op) {
+    const Step *step = context->step;
+    for (int i = 0; i < step->embedded_count; i++)
+        memcpy(row_of(step, op->target, op->width, step->embedded_rows[i]), step->embeddings + (size_t)i * op->width,
+               op->width * sizeof(float));
+    return true;
+}
+
 EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step) {
     context->step = step;
     context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * (sizeof(Chunk *) + 2 * sizeof(int)));
@@ -76,6 +84,7 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
     const Isa *isa = context->isa;
     bool (*const operations[])(Context *, const Op *) = {
         [EMBED] = isa->embed,
+        [OVERLAY] = overlay,
         [PROJECT] = isa->project,
         [EXPERTS] = isa->experts,
         [ATTEND] = isa->attend,

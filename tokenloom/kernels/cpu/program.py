@@ -4,11 +4,11 @@ import ctypes
 from collections import defaultdict
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.packing import pages, round_up
+from tokenloom.kernels.cpu.memory import pages, round_up
+from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Step
 
 Shape = tuple[int, bool]  # the width, and whether only the output rows are there
@@ -35,6 +35,7 @@ class Program:
     def __init__(self, context: int, owner: object) -> None:
         self.shapes: list[Shape] = []
         self.spare: dict[Shape, list[int]] = defaultdict(list)
+        self.embedding_width = 0  # of the rows that spans overlay
         self._context = context
         self._ops: list[Any] = []
         self._owners: list[object] = [owner]  # of the memory that the operations point into
@@ -55,7 +56,7 @@ class Program:
         self._result = result.index
         self._code = (native.Op * len(self._ops))(*self._ops)
         self._addresses = (ctypes.c_void_p * len(self.shapes))()
-        self._buffers = [torch.empty(0, 0)] * len(self.shapes)
+        self._buffers = [np.empty((0, 0), np.float32)] * len(self.shapes)
         self._room = (-1, -1)
 
     def _reserve(self, rows: int, outputs: int) -> None:
@@ -63,18 +64,19 @@ class Program:
         for index, (width, outputs_only) in enumerate(self.shapes):
             count, stride = room[outputs_only], round_up(width)
             if count > len(self._buffers[index]):
-                self._buffers[index] = (
-                    pages(4 * count * stride, huge=False).view(torch.float32).view(count, stride)[:, :width]
-                )
-                self._addresses[index] = self._buffers[index].data_ptr()
+                self._buffers[index] = pages((count, stride), np.float32, huge=False)[:, :width]
+                self._addresses[index] = self._buffers[index].ctypes.data
         self._room = room
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: Step) -> Floats:
         rows, outputs = len(step.tokens), len(step.outputs)
         if rows > self._room[0] or outputs > self._room[1]:
             self._reserve(rows, outputs)
-        arrays = [each.buffer_info()[0] for each in (step.tokens, step.outputs, step.blocks, step.saves, step.layout)]
-        packed = native.Step(*arrays, ctypes.addressof(self._addresses), rows, outputs, len(step.chunks))
+        arrays = step.tokens, step.ends, step.rotary_rows, step.outputs, step.blocks, step.saves, step.embedded_rows
+        embeddings = step.embeddings(self.embedding_width) if step.embedded_rows else None
+        addresses = [each.buffer_info()[0] for each in (*arrays, step.layout)]
+        counts = rows, outputs, len(step.embedded_rows), len(step.chunks)
+        packed = native.Step(*addresses, native.address(embeddings), ctypes.addressof(self._addresses), *counts)
         if not native.library().tl_run(self._context, self._code, len(self._code), packed):
             raise MemoryError("The kernels could not allocate their scratch space.")
         return self._buffers[self._result][: outputs if self.shapes[self._result][1] else rows]

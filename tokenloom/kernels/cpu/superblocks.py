@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.weights import SUPERBLOCK, Factors, QuantizedWeight
+from tokenloom.kernels.weights import SUPERBLOCK, Factors, QuantizedWeight, precision_of
 
 _CODES = {4: native.CODES4, 5: native.CODES5, 6: native.CODES6, 8: native.CODES8}
 _FP8 = {torch.float8_e4m3fn: native.FP8_E4M3, torch.float8_e5m2: native.FP8_E5M2}
@@ -42,14 +42,15 @@ def pack_quantized(
             coarse = _regroup(values, weight.group, group, inputs)
         coarse = _narrowest(coarse if times == 1 else coarse.float() * times)
         count = 1 if fine is not None else SUPERBLOCK // group
-        return native.Scales(native.FLOAT_FORMATS[coarse.dtype], count, fine is not None), coarse, fine
+        return native.Scales(float_format(coarse.dtype), count, fine is not None), coarse, fine
 
     part.scales, *scales = stored(weight.scales, weight.scale_factors, unit)
     part.offsets, *offsets = stored(weight.offsets, weight.offset_factors, 1)
     codes = _padded(weight.codes, native.GROUP)
     data = allocate(native.library().tl_packed_size(part))
     part.data = data.data_ptr()
-    native.library().tl_pack(context, part, *map(native.address, (codes, *scales, *offsets)))
+    addresses = (None if each is None else each.data_ptr() for each in (codes, *scales, *offsets))
+    native.library().tl_pack(context, part, *addresses)
     return data
 
 
@@ -103,3 +104,7 @@ def _narrowest(values: Tensor) -> Tensor:
         if values.dtype == dtype or (values.to(dtype).to(values.dtype)).equal(values):
             return values.to(dtype).contiguous()
     return values.float().contiguous()
+
+
+def float_format(dtype: torch.dtype) -> int:
+    return native.FLOAT_FORMATS[precision_of(dtype).name]

@@ -103,8 +103,8 @@ def _rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Te
         *source(qkv[:, :width], attention.query_norm),
         *source(k, None if attention.shares_cache else attention.key_norm),
         *source(v, None if attention.shares_cache else attention.value_norm),
-        queries, *cache.unbind(), rotary, attention.query_scales, batch.positions, batch.rotary_rows,
-        batch.window_slots if attention.window else batch.slots, rows,
+        queries, *cache.unbind(), rotary, attention.rotary_axes, attention.query_scales, batch.positions,
+        batch.rotary_rows, batch.window_slots if attention.window else batch.slots, rows,
         attention.heads, attention.kv_heads, size, _padded(size), 0 if rotary is None else rotary.shape[2], height,
         **UNFUSED,
     )  # fmt: skip
@@ -132,8 +132,8 @@ def _head(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.c
 @triton.jit(do_not_specialize=["rows"])
 def _prepare(
     q_in, q_norm, q_eps, Q_STRIDE: tl.constexpr, k_in, k_norm, k_eps, K_STRIDE: tl.constexpr,
-    v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, rotary, query_scales, positions, rotary_rows,
-    slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, rotary, rotary_axes, query_scales, positions,
+    rotary_rows, slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     HALF: tl.constexpr, HEIGHT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
@@ -141,7 +141,10 @@ def _prepare(
     inside = (row < rows) & (d < SIZE)
     angles = row  # never read, without a rotation
     if HALF > 0:
-        angles = rotary + tl.load(rotary_rows + row, row < rows, 0).to(tl.int64) * (2 * HALF)
+        position = row
+        if rotary_axes is not None:
+            position = row + tl.load(rotary_axes + d % HALF) * rows
+        angles = rotary + tl.load(rotary_rows + position, row < rows, 0).to(tl.int64) * (2 * HALF)
     if head < HEADS:
         q = _head(q_in + row * Q_STRIDE + head * SIZE, inside, d, angles, q_norm, q_eps, SIZE, HALF)
         if query_scales is not None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom.kernels.cuda.card import Card
-from tokenloom.kernels.step import BLOCK, LAYOUT, Step
+from tokenloom.kernels.step import AXES, BLOCK, LAYOUT, Step
 
 SPLIT = 512  # attention takes positions in splits of this size
 LANES = 16  # lane l takes splits l, l + LANES, ...
@@ -50,10 +50,11 @@ class Capacity(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     capacity: Capacity
+    step: Step
     # For each row.
     tokens: Tensor
     positions: Tensor
-    rotary_rows: Tensor
+    rotary_rows: Tensor  # [AXES, rows]
     ends: Tensor  # the row sees the positions before this
     slots: Tensor  # where its key and value go; -1 for padding
     window_slots: Tensor
@@ -83,7 +84,9 @@ def upload(step: Step, card: Card, capacity: Capacity, into: Tensor | None = Non
     row = {name: column[chunks] for name, column in layout.items()}
     offsets = np.arange(len(chunks)) - row["row"]
     positions = row["start"] + offsets
-    ends = np.maximum(positions + 1, np.minimum(row["prefix"], row["start"] + row["count"]))
+    ends = np.asarray(step.ends)
+    rotary_rows = np.zeros((AXES, capacity.rows), np.int32)
+    rotary_rows[:, : len(ends)] = np.asarray(step.rotary_rows).reshape(AXES, -1)
 
     def slots(tables: Ints) -> Ints:
         return _padded(blocks[tables + positions // BLOCK] * BLOCK + positions % BLOCK, capacity.rows, -1)
@@ -91,7 +94,7 @@ def upload(step: Step, card: Card, capacity: Capacity, into: Tensor | None = Non
     arrays = {
         "tokens": _padded(step.tokens, capacity.rows),
         "positions": _padded(positions, capacity.rows),
-        "rotary_rows": _padded(positions + row["rotary_offset"], capacity.rows),
+        "rotary_rows": rotary_rows,
         "ends": _padded(ends, capacity.rows),
         "slots": slots(row["blocks"]),
         "window_slots": slots(row["window_blocks"]),
@@ -107,12 +110,12 @@ def upload(step: Step, card: Card, capacity: Capacity, into: Tensor | None = Non
         **_spans(counts, chunks, offsets, ends, capacity),
         "blocks": blocks,  # last, since its length varies
     }
-    return Batch(capacity, **dict(zip(arrays, card.upload(list(arrays.values()), into), strict=True)))
+    return Batch(capacity, step, **dict(zip(arrays, card.upload(list(arrays.values()), into), strict=True)))
 
 
 def words(capacity: Capacity) -> int:
     """No fewer than a batch takes before its block tables."""
-    return 16 * capacity.rows + (4 * capacity.lanes + 4) * capacity.sequences + 128
+    return 18 * capacity.rows + (4 * capacity.lanes + 4) * capacity.sequences + 128
 
 
 def _spans(counts: Ints, chunks: Ints, offsets: Ints, ends: Ints, capacity: Capacity) -> dict[str, Ints]:

@@ -31,6 +31,7 @@ TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 GRAPH_TOLERANCE = 0.1  # a replay should be exact, but cuBLAS is free to choose another algorithm in a capture
 NAMES = {
     "embed": "the embedding",
+    "overlay": "the spans' embeddings",
     "project": "a projection",
     "experts": "a layer of experts",
     "attend": "attention",

@@ -50,7 +50,7 @@ class Graphs:
 
     def capacity(self, step: Step) -> Capacity | None:
         """The smallest that holds the step. None does if it wants very many logits, as scoring a long prompt does."""
-        if len(step.blocks) > TABLE_WORDS:
+        if len(step.blocks) > TABLE_WORDS or step.embedded_rows:  # a graph has no place for embeddings
             return None
         return next((each for each in self.capacities if each.holds(step)), None)
 

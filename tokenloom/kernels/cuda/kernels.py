@@ -9,6 +9,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom.config import EngineConfig
@@ -45,6 +46,7 @@ class CudaKernels:
         self.asynchronous = True  # also on the reference, since the engine may have asked before the check fails
         self.device = card.device
         self.dtype = dtype
+        self.device_type, self.precision = self._reference.device_type, self._reference.precision
         self._card = card
         self._config = config
         self._context = context
@@ -62,6 +64,15 @@ class CudaKernels:
     def __getattr__(self, operation: str) -> Any:
         """The operations of a forward pass are those of the path that serves."""
         return getattr(self._ops, operation)
+
+    def to_device(self, values: NDArray[Any]) -> Tensor:
+        return self._reference.to_device(values)
+
+    def to_host(self, values: Tensor) -> NDArray[Any]:
+        return self._reference.to_host(values)
+
+    def recover(self) -> None:
+        self._reference.recover()
 
     def pack(
         self, parts: Sequence[Linear], *, gated: bool = False, table: bool = False, precise: bool = False

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.kernels import reference
 from tokenloom.kernels.cuda import attention as attention_kernels
 from tokenloom.kernels.cuda import cublas, experts, products, recurrent, rows, sampler
 from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
@@ -92,6 +93,9 @@ class Tuned:
         x = self._look_up(tokens, batch.tokens, adapters)
         addend = None if positions is None else self._look_up(positions, batch.positions, adapters)
         return Rows(rows.combine(x, torch.float32, addend=addend, scale=scale), adapters)
+
+    def overlay(self, batch: Batch, x: Rows) -> Rows:
+        return x.like(reference.overlay(batch.step, x.settled()))
 
     def _look_up(self, table: Matrix, index: Tensor, adapters: Adapters) -> Tensor:
         (weight,) = table.weights

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from tokenloom.models.architecture import Architecture, Head
 from tokenloom.models.families.common import (
@@ -24,7 +24,7 @@ def gpt_neox(config: Any) -> Architecture:
     # The fused rows run query, key and value of one head, then of the next.
     fused = Projection("attention.query_key_value", 3 * hidden, config.attention_bias)
     query, key, value = (
-        fused[rows.flatten()] for rows in torch.arange(3 * hidden).view(-1, 3, head_size(config)).unbind(1)
+        fused[rows.flatten()] for rows in np.arange(3 * hidden).reshape(-1, 3, head_size(config)).swapaxes(0, 1)
     )
     mixer = SelfAttention(
         norm=LayerNorm("input_layernorm", eps),

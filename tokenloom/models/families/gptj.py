@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenloom.models.architecture import Architecture, Head
+from tokenloom.models.checkpoints.frequencies import plain_frequencies
 from tokenloom.models.families.common import (
     activation,
     architecture,
@@ -13,7 +14,7 @@ from tokenloom.models.layers import (
     SelfAttention,
 )
 from tokenloom.models.reader import LayerNorm, Projection
-from tokenloom.models.rotary import Rotary, head_size, plain_frequencies
+from tokenloom.models.rotary import Rotary, head_size
 from tokenloom.models.unsupported import UnsupportedError
 
 

@@ -1,11 +1,9 @@
 """Mistral and its kin: Llama with sliding windows, and in Mixtral with experts."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.families.common import (
@@ -46,12 +44,7 @@ def ministral3(config: Any) -> Architecture:
     if beta is None or not trained:
         raise UnsupportedError("rope_parameters without llama_4_scaling_beta and original_max_position_embeddings")
 
-    def query_scales(positions: Tensor) -> Tensor:
-        return torch.tensor([1 + beta * math.log1p(n) for n in range(len(positions) // trained + 1)])[
-            positions // trained
-        ]
-
-    mixer = replace(_attention(config), query_scales=query_scales)
+    mixer = replace(_attention(config), query_scales=lambda positions: 1 + beta * np.log1p(positions // trained))
     return architecture(config, [Layer(mixer, gated_mlp(config))] * config.num_hidden_layers)
 
 

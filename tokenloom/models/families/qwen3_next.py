@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.families.common import (
@@ -25,7 +25,7 @@ from tokenloom.models.layers import (
 )
 from tokenloom.models.layers.part import Part
 from tokenloom.models.reader import Projection, RmsNorm
-from tokenloom.models.rotary import rotary_of
+from tokenloom.models.rotary import rotary_of, with_interleaved_axes
 from tokenloom.models.unsupported import require
 
 
@@ -36,11 +36,10 @@ def qwen3_next(config: Any) -> Architecture:
     values = group * config.linear_value_head_dim
     qkvz = Projection("linear_attn.in_proj_qkvz", 2 * heads * (keys + values))
     ba = Projection("linear_attn.in_proj_ba", 2 * heads * group)
-    q, k, v, z = (
-        rows.flatten() for rows in torch.arange(qkvz.outputs).view(heads, -1).split([keys] * 2 + [values] * 2, 1)
-    )
-    b, a = (rows.flatten() for rows in torch.arange(ba.outputs).view(heads, 2, -1).unbind(1))
-    delta_net = _delta_net(config, qkvz[torch.cat([q, k, v])], qkvz[z], [ba[b], ba[a]])
+    by_head = np.arange(qkvz.outputs).reshape(heads, -1)
+    q, k, v, z = (rows.flatten() for rows in np.split(by_head, np.cumsum([keys, keys, values]), 1))
+    b, a = (rows.flatten() for rows in np.arange(ba.outputs).reshape(heads, 2, -1).swapaxes(0, 1))
+    delta_net = _delta_net(config, qkvz[np.concatenate([q, k, v])], qkvz[z], [ba[b], ba[a]])
     experts, layers = _experts(config, config.norm_topk_prob), range(config.num_hidden_layers)
     return _hybrid(config, delta_net, [experts if is_sparse(config, n) else _mlp(config) for n in layers])
 
@@ -73,7 +72,9 @@ def _norm(config: Any, name: str) -> RmsNorm:
 def _gated_attention(config: Any) -> SelfAttention:
     # q_proj holds the query and the gate of one head, then of the next.
     fused = Projection("self_attn.q_proj", 2 * config.num_attention_heads * config.head_dim, config.attention_bias)
-    query, gate = (fused[rows.flatten()] for rows in torch.arange(fused.outputs).view(-1, 2, config.head_dim).unbind(1))
+    by_head = np.arange(fused.outputs).reshape(-1, 2, config.head_dim)
+    query, gate = (fused[rows.flatten()] for rows in by_head.swapaxes(0, 1))
+    rotary, sections = rotary_of(config, partial=True), config.rope_parameters.get("mrope_section")
     return attention(
         config,
         norm=_norm(config, "input_layernorm"),
@@ -82,7 +83,7 @@ def _gated_attention(config: Any) -> SelfAttention:
         output_gate=gate,
         query_norm=_norm(config, "self_attn.q_norm"),
         key_norm=_norm(config, "self_attn.k_norm"),
-        rotary=rotary_of(config, partial=True),  # for text, the three axes of multimodal RoPE are one
+        rotary=with_interleaved_axes(rotary, sections) if sections else rotary,
     )
 
 

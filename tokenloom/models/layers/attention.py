@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Attention, Batch, Cache, Matrix, Rows
@@ -30,7 +30,7 @@ class SelfAttention:
     key_norm: RmsNorm | None = None
     value_norm: RmsNorm | None = None
     norms_span_heads: bool = False  # the query and key norms run over all heads at once
-    query_scales: Callable[[Tensor], Tensor] | None = None  # a function of the positions
+    query_scales: Callable[[NDArray[np.int64]], ArrayLike] | None = None  # a function of the positions
     soft_cap: float = 0.0
     sinks: str | None = None
     output_gate: Projection | None = None  # its sigmoid multiplies the heads' results
@@ -65,6 +65,7 @@ class SelfAttention:
         if self.rotary and self.rotary.size > size:
             raise StartupError(f"The config rotates {self.rotary.size} dimensions, and a head has {size}.")
         query_size, key_size = (self.query.width, self.key.width) if self.norms_span_heads else (size, size)
+        axes = self.rotary.axes if self.rotary else None
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -75,15 +76,16 @@ class SelfAttention:
             query_norm=read.optional_norm(self.query_norm, query_size),
             key_norm=None if shared else read.optional_norm(self.key_norm, key_size),
             value_norm=None if shared else read.optional_norm(self.value_norm, size),
-            query_scales=read.on_device(self.query_scales(torch.arange(read.context))) if self.query_scales else None,
+            query_scales=read.on_device(self.query_scales(np.arange(read.context))) if self.query_scales else None,
             soft_cap=self.soft_cap,
             sinks=read.floats(self.sinks, heads) if self.sinks else None,
             shares_cache=shared,
+            rotary_axes=None if axes is None else read.kernels.to_device(axes),
         )
 
     def _paired_by_halves(self, projection: Projection) -> Projection:
         """Reordering a head's dimensions alike in queries and keys leaves their products as they were."""
         if not (self.rotary and self.rotary.interleaved):
             return projection
-        rows, size = torch.arange(projection.width).view(-1, self.head_size), self.rotary.size
-        return projection[torch.cat([rows[:, 0:size:2], rows[:, 1:size:2], rows[:, size:]], 1).flatten()]
+        rows, size = np.arange(projection.width).reshape(-1, self.head_size), self.rotary.size
+        return projection[np.hstack([rows[:, 0:size:2], rows[:, 1:size:2], rows[:, size:]]).flatten()]

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Activation, Batch, Cache, Matrix, Routing, Rows
 from tokenloom.kernels.weights import Linear
@@ -35,7 +33,7 @@ class Router:
         if isinstance(self.scale, str):
             scales = read.floats(self.scale, count)
         elif self.scale != 1:
-            scales = read.on_device(torch.full([count], self.scale))
+            scales = read.on_device([self.scale] * count)
         bias = read.floats(self.bias, count) if self.bias else None
         return Routing(
             count, self.top_k, self.scores, self.normalize, bias, groups, min(groups, self.top_groups), scales

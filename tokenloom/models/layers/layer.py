@@ -70,7 +70,7 @@ class PostNorm:
 
     def load(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Forward[Batch, Rows, Cache]:
         ops, part, norm = read.kernels, self.part.load(read), read.norm(self.norm)
-        scale = read.tensor(self.scalar, 1).item() if self.scalar else 1.0
+        scale = read.values(self.scalar, 1).item() if self.scalar else 1.0
 
         def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
             y = part(step, x, None)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Activation, Batch, Cache, Convolution, DeltaRule, Matrix, Rows
@@ -20,7 +19,7 @@ class CausalConv1d:
     activation: Activation | None = None
 
     def describe(self, read: Reader[Batch, Rows, Matrix, Cache], channels: int) -> Convolution:
-        weight = read.on_device(read.tensor(f"{self.name}.weight", channels, 1, self.taps)[:, 0].T)
+        weight = read.on_device(read.values(f"{self.name}.weight", channels, 1, self.taps)[:, 0].T)
         return Convolution(weight, read.floats(f"{self.name}.bias", channels) if self.bias else None, self.activation)
 
 
@@ -79,7 +78,7 @@ class GatedDeltaNet:
             heads,
             self.key_size,
             self.value_size,
-            decay_rate=read.on_device(torch.from_numpy(np.exp(read.tensor(self.a_log, heads).double().numpy()))),
+            decay_rate=read.on_device(np.exp(read.values(self.a_log, heads), dtype=np.float64)),
             decay_bias=read.floats(self.dt_bias, heads),
             norm=read.norm(self.head_norm, self.value_size),
         )

@@ -3,11 +3,11 @@
 This is numpy on one text at a time, and never BLAS, so that every sum has one order whatever else the step holds.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
@@ -36,7 +36,7 @@ ACTIVATIONS: dict[str, Module] = {
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-    "GELU": lambda x: torch.nn.functional.gelu(torch.from_numpy(x)).numpy(),
+    "GELU": lambda x: np.array([each * (1 + math.erf(each / 2**0.5)) / 2 for each in x.tolist()], np.float32),
 }
 
 

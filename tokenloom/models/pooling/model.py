@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.model import Model, Task
 from tokenloom.models.pooling.pipeline import Pipeline
@@ -23,7 +22,7 @@ class PooledModel:
         self.task: Task = pipeline.task
         self.width = pipeline.vocabulary_size
         # A text's pooled rows must all come from one step.
-        self.chunkable = network.chunkable and pipeline.last_token_only
+        self.chunkable = network.chunkable and not network.bidirectional and pipeline.last_token_only
         self.kernels = network.kernels
         self.context = network.context
         self.token_bytes = network.token_bytes
@@ -38,16 +37,16 @@ class PooledModel:
     def allocate(self, size: CacheSize) -> None:
         self.network.allocate(size)
 
-    def extend(self, chunks: Sequence[Chunk]) -> Tensor:
+    def extend(self, chunks: Sequence[Chunk]) -> Floats:
         plans = [self._plan(chunk) for chunk in chunks]
-        hidden = self.network.extend([chunk for chunk, _ in plans]).numpy(force=True)
+        hidden = self.kernels.to_host(self.network.extend([chunk for chunk, _ in plans]))
         pooled = [(chunk, rows) for chunk, rows in plans if chunk.outputs]
         vectors, row = np.empty((len(pooled), self.pipeline.dimensions), np.float32), 0
         for index, (chunk, rows) in enumerate(pooled):
             states = hidden[row : row + chunk.outputs][rows]
             vectors[index] = self.pipeline.pool(states, chunk.stop - len(states))
             row += chunk.outputs
-        return torch.from_numpy(vectors)
+        return vectors
 
     def _plan(self, chunk: Chunk) -> tuple[Chunk, Any]:
         """What the network runs for a chunk, and an index of the output rows to pool."""
@@ -61,20 +60,3 @@ class PooledModel:
 
     def release(self, sequence: int) -> None:
         self.network.release(sequence)
-
-
-class HiddenStates(nn.Module):
-    """A transformers model as the fallback takes it: from ids to a row for each position, or one row of scores."""
-
-    def __init__(self, network: Any, type_stride: int) -> None:
-        super().__init__()
-        self.network = network
-        self.type_stride = type_stride
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        if self.type_stride:
-            inputs |= {"input_ids": tokens % self.type_stride, "token_type_ids": tokens // self.type_stride}
-        output = self.network(**inputs)
-        rows: Tensor = output.last_hidden_state if "last_hidden_state" in output else output.logits[:, None]
-        return rows
