@@ -12,6 +12,7 @@ ROUTES = {
     "/v1/completions": COMPLETION | {"max_tokens": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/responses/input_tokens": {"input": "Hi"},
     "/v1/messages": CHAT | {"max_tokens": 1},
     "/v1/messages/count_tokens": CHAT,
     "/tokenize": COMPLETION,
@@ -129,8 +130,16 @@ def test_what_would_change_the_answer_is_refused_by_the_caller_s_name(served, fi
 @pytest.mark.parametrize("path", ROUTES)
 def test_an_operator_can_have_an_unknown_field_passed_over(served, path):
     assert served.client.post(path, json=ROUTES[path] | {"novelty": 1}).status_code == 200
-    refused = served.client.post(path, json=ROUTES[path] | {"oddity": 1})
-    assert refused.status_code == 400 and "oddity" in refused.text and "--ignore-field" in refused.text
+
+
+def test_every_route_names_the_flag_beside_an_unknown_field_and_obeys_it(served):
+    paths = [path for path, methods in served.client.get("/openapi.json").json()["paths"].items() if "post" in methods]
+    assert {"/infill", "/v1/embeddings", "/v2/rerank"} < set(paths)
+    for path in paths:
+        body = ROUTES.get(path) or {"/infill": {"input_prefix": "", "input_suffix": ""}}.get(path, {})
+        refused = served.client.post(path, json=body | {"oddity": 1})
+        assert refused.status_code == 400 and "oddity" in refused.text and "--ignore-field" in refused.text, path
+        assert "novelty" not in served.client.post(path, json=body | {"novelty": 1}).text
 
 
 def test_a_nested_or_unsupported_field_is_passed_over_too_but_never_one_that_is_honoured(served):

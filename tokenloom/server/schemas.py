@@ -65,6 +65,8 @@ def agreed(synonyms: Mapping[str, Any]) -> tuple[Any, str]:
 if TYPE_CHECKING:  # a type checker cannot see the fields that create_model adds
 
     class _SamplingFields(Body):
+        include_stop_str_in_output: bool | None
+        min_tokens: int | None
         stop: str | list[str] | None
         temperature: float | None
         top_p: float | None

@@ -12,7 +12,7 @@ HINTS = frozenset(
         *("keep_alive", "num_ctx", "request_id", "session_id", "stream_interval"),
         # These only tune a feature that is refused when it is switched on.
         *("dynatemp_exponent", "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay", "truncation_side"),
-        *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "post_sampling_probs"),
+        *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     }
 )
 
@@ -31,6 +31,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "repeat_last_n": (-1,),  # our penalty always counts the whole text
     "grammar": ("",),  # llama.cpp's is GBNF, and ours is Lark
     "reasoning_format": ("auto", "deepseek"),
+    "post_sampling_probs": (False,),
     "include_reasoning": (True,),
     "spaces_between_special_tokens": (True,),
 }

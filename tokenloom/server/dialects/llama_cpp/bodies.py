@@ -9,9 +9,10 @@ from tokenloom.chat.messages import LIMITS
 from tokenloom.sampling.lines import LineLimits
 from tokenloom.server.dialects import peers
 from tokenloom.server.dialects.translation import DialectBody
+from tokenloom.server.events import Json
 from tokenloom.server.schemas import Body
 
-_EXAMPLE = {"input_prefix": "def add(a, b):\n    ", "input_suffix": "\n\nprint(add(1, 2))\n", "n_predict": 16}
+_EXAMPLE: Json = {"input_prefix": "def add(a, b):\n    ", "input_suffix": "\n\nprint(add(1, 2))\n", "n_predict": 16}
 
 
 class Chunk(Body):

@@ -134,7 +134,7 @@ class TurnFields(_ConversationFields):
             raise error.renamed({"reasoning_effort": effort, "thinking_token_budget": budget}) from None
 
     def _effort(self) -> tuple[str | None, str]:
-        reasoning, think = self.reasoning or ReasoningOptions(), self.think
+        reasoning, think = self.reasoning or ReasoningOptions.model_construct(), self.think
         levels = {"reasoning_effort": self.reasoning_effort, "reasoning.effort": reasoning.effort}
         effort, name = agreed(levels | {"think": think if isinstance(think, str) else None})
         switches = {"enable_thinking": self.enable_thinking, "reasoning.enabled": reasoning.enabled}
