@@ -136,6 +136,7 @@ def test_a_conversation_past_the_context_is_counted(served):
         return served.client.post("/tokenize", json={"messages": [{"role": "user", "content": text}]}).json()["count"]
 
     assert count("a" * 100_000) == count("a") + 99_999
+    assert served.client.post("/tokenize", json={"prompt": "a" * 100_000}).json()["count"] == 100_000
 
 
 @pytest.mark.parametrize(
@@ -275,7 +276,6 @@ def test_a_route_s_own_fields_are_refused_by_name(served, body, problem):
     [
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": HI}, "prompt"),
-        ("/tokenize", {"prompt": "a" * 2_000_001}, "prompt"),
         ("/tokenize", {"prompt": "a", "tools": [{}]}, "tools"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/detokenize", {"tokens": [2**70]}, "tokens"),

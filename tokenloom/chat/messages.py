@@ -13,7 +13,6 @@ LIMITS = {
     "tools": 128,
     "n": 128,
     "answers": 1024,  # prompts times n
-    "characters": 2_000_000,  # to tokenize, where the context does not bound them
     "tokens": 500_000,  # to detokenize
 }
 

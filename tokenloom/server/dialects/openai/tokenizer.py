@@ -20,7 +20,7 @@ router = APIRouter()
 
 class TokenizeBody(TurnFields, FormatFields):
     model: str | None = None
-    prompt: str | None = Field(None, max_length=LIMITS["characters"], description="May be longer than the context.")
+    prompt: str | None = Field(None, description="May be longer than the context.")
     messages: list[dict[str, Any]] | None = Field(None, description="In place of prompt.")
     cache_salt: str | None = Field(None, description="Requests share cached tokens only if their salts are equal.")
     return_token_strs: bool | None = Field(None, description="Add each token's name in the vocabulary.")
