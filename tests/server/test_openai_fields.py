@@ -18,6 +18,7 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True, "include_obf
 FEW_TOKENS = {"logit_bias": {"64": 100, "65": 100, "66": 100}}
 SCHEMA = {"name": "n", "description": "d", "schema": {"enum": [1, 2]}, "strict": True}
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}
+GRAMMAR = {"type": "grammar", "grammar": {"syntax": "lark", "definition": 'start: "a"'}}
 UNSHOWN = {"schema_in_prompt": False, "reasoning_effort": "none"}
 
 
@@ -39,6 +40,10 @@ def called(call):
 def allowed(mode, name):
     chosen = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
     return TOOLS | {"tool_choice": {"type": "allowed_tools", "allowed_tools": chosen}}
+
+
+def custom(**fields):
+    return {"tools": [{"type": "custom", "custom": {"name": name} | fields} for name in "fg"]}
 
 
 def text_parts(path, given):
@@ -119,12 +124,18 @@ CHAT = SHARED | {
     "tools[function].function.description": Honoured(TOOLS),
     "tools[function].function.parameters": Honoured(TOOLS),
     "tools[function].function.strict": Honoured(TOOLS),
-    "tools[custom]": Refused({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+    "tools[custom].custom.name": Honoured(custom(), "h"),
+    "tools[custom].custom.description": Honoured(custom(description="d")),
+    "tools[custom].custom.format[text]": Harmless(custom(format={"type": "text"})),
+    "tools[custom].custom.format[grammar].grammar.definition": Honoured(custom(format=GRAMMAR), 'start: "b"'),
+    "tools[custom].custom.format[grammar].grammar.syntax": Honoured(custom(format=GRAMMAR), "regex"),
     "tool_choice": Honoured(TOOLS | {"tool_choice": "none", "writes": CALL_F, "max_tokens": 60}),
     "tool_choice[function].function.name": Honoured(
         TOOLS | {"tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 60}, "g"
     ),
-    "tool_choice[custom]": Refused(TOOLS | {"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "tool_choice"),
+    "tool_choice[custom].custom.name": Honoured(
+        custom() | {"tool_choice": {"type": "custom", "custom": {"name": "f"}}, "max_tokens": 60}, "g"
+    ),
     "tool_choice[allowed_tools].allowed_tools.mode": Honoured(allowed("required", "f") | {"writes": "Hi"}, "auto"),
     "tool_choice[allowed_tools].allowed_tools.tools": Honoured(
         allowed("required", "f") | {"max_tokens": 60}, [{"type": "function", "function": {"name": "g"}}]

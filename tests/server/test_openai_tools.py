@@ -1,6 +1,7 @@
 """Tool calls and reasoning in chat completions, through OpenAI's SDK."""
 
 import json
+import re
 from typing import Annotated, Literal
 
 import jsonschema
@@ -8,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, events, refusal, serving_sdk, writing
+from tests.server.sdk import HI, MODEL, THINKING_TEMPLATE, events, post, refusal, serving_sdk, writing
 
 SCHEMAS = {
     "weather": {
@@ -208,7 +209,7 @@ def tool(**function):
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tool 0 must be"),
+        ({"tools": [{"type": "web_search"}]}, "tool 0 must be"),
         ({"tools": tool(name='a"b')}, "name of 1 to 128"),
         ({"tools": tool() * 2}, "two tools"),
         ({"tools": tool() * 129}, "at most 128"),
@@ -224,3 +225,57 @@ def tool(**function):
 def test_tools_that_cannot_be_served_are_refused_by_name(served, fields, problem):
     param, message = refusal(served, {"messages": HI} | fields)
     assert param == next(iter(fields)) and problem in message
+
+
+def custom(name, **fields):
+    return {"type": "custom", "custom": {"name": name} | fields}
+
+
+def custom_calls(served, **fields):
+    """Each call's type, name and input, which must be the same plain and as the SDK gathers a stream."""
+
+    def gist(choice):
+        calls = [(call["type"], call[call["type"]]) for call in choice.message.to_dict(warnings=False)["tool_calls"]]
+        return [(kind, call["name"], call["input" if kind == "custom" else "arguments"]) for kind, call in calls]
+
+    fields = {"model": MODEL, "messages": HI, "seed": 0} | fields
+    plain = gist(served.sdk.chat.completions.create(**fields).choices[0])
+    with served.sdk.chat.completions.stream(**fields) as stream:
+        assert gist(stream.until_done().current_completion_snapshot.choices[0]) == plain
+    return plain
+
+
+def test_a_custom_tool_s_input_comes_back_as_text_beside_a_function_s_arguments_and_can_be_sent_again(served):
+    code, tools = 'print("é\\n")\n', [custom("python", description="Runs code."), *TOOLS]
+    call = f"<tool_call>{json.dumps({'name': 'python', 'arguments': {'input': code}}, ensure_ascii=False)}</tool_call>"
+    with writing(served, call + NOW) as prompts:
+        assert custom_calls(served, tools=tools) == [("custom", "python", code), ("function", "now", "{}")]
+        said = served.sdk.chat.completions.create(model=MODEL, messages=HI, tools=tools).choices[0].message
+        results = [{"role": "tool", "tool_call_id": each.id, "content": "Done"} for each in said.tool_calls]
+        served.sdk.chat.completions.create(model=MODEL, messages=[*HI, said, *results], tools=tools)
+    assert "Runs code." in prompts[0] and json.dumps(code, ensure_ascii=False) in prompts[-1]
+
+
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", r'"[0-9]\n"'), ("lark", r'start: "\"" /[0-9]/ "\n\""')])
+@pytest.mark.parametrize(
+    "choice", [custom("f"), {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [custom("f")]}}]
+)
+def test_a_custom_tool_s_input_follows_its_grammar(served, syntax, definition, choice):
+    tool = custom("f", format={"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}})
+    [(kind, name, text)] = custom_calls(served, tools=[tool, *TOOLS], tool_choice=choice, parallel_tool_calls=False)
+    assert (kind, name) == ("custom", "f") and re.fullmatch(r'"[0-9]\n"', text)
+
+
+@pytest.mark.parametrize("tool", [{"type": "custom"}, custom(["f"]), custom("f", format={"type": "grammar"})])
+def test_a_malformed_custom_tool_is_refused(served, tool):
+    assert refusal(served, {"messages": HI, "tools": [tool]})[0] == "tools"
+
+
+def test_the_answer_says_what_part_of_a_tool_s_schema_was_not_enforced(served):
+    schema = {
+        "properties": {"unit": {"enum": ["C"]}, "x": {"type": "string", "minLength": 20000}},
+        "required": ["unit"],
+    }
+    body = {"messages": HI, "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
+    body |= {"tool_choice": "required", "max_tokens": 8}
+    assert "#/properties/x" in post(served, body).json()["warnings"][0] == events(served, body)[-1]["warnings"][0]

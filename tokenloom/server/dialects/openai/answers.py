@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from fastapi import Response
 
-from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
+from tokenloom.chat import End, Event, Reasoning, Text, ToolCall, Turn
 from tokenloom.chat.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Output
 from tokenloom.errors import TokenloomError
+from tokenloom.server.dialects.custom_input import InputDecoder
 from tokenloom.server.dialects.openai.bodies import ChatBody, OpenAIBody
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.dialects.translation import finish_extras
@@ -63,11 +64,12 @@ class TextChoice:
 
 
 class ChatChoice:
-    """Writes one answer of a chat."""
+    """Writes one answer of a chat. `custom` names the tools whose input is text."""
 
-    def __init__(self, index: int, reader: Reader, may_call: bool, scores: ChatScores | None) -> None:
-        self._index, self._reader, self._may_call, self._scores = index, reader, may_call, scores
-        self._calls = 0
+    def __init__(self, index: int, turn: Turn, custom: frozenset[str], scores: ChatScores | None) -> None:
+        self._index, self._reader, self._may_call, self._scores = index, turn.reader(), turn.may_call, scores
+        self._custom, self._calls = custom, 0
+        self._input: InputDecoder | None = None  # if the last call is of a custom tool
         self.reasoning_tokens = 0
 
     def whole(self, output: Output) -> Json:
@@ -114,13 +116,15 @@ class ChatChoice:
         return choice
 
     def _add_call(self, calls: list[Json], piece: ToolCall) -> None:
-        if piece.index == self._calls:
+        if is_new := piece.index == self._calls:
             self._calls += 1
-            function = {"name": piece.name, "arguments": ""}
-            calls.append({"index": piece.index, "id": piece.id, "type": "function", "function": function})
+            self._input = InputDecoder() if piece.name in self._custom else None
+        kind, field = ("custom", "input") if self._input else ("function", "arguments")
+        if is_new:
+            calls.append({"index": piece.index, "id": piece.id, "type": kind, kind: {"name": piece.name, field: ""}})
         elif not calls:
-            calls.append({"index": piece.index, "function": {"arguments": ""}})
-        calls[-1]["function"]["arguments"] += piece.arguments
+            calls.append({"index": piece.index, kind: {field: ""}})
+        calls[-1][kind][field] += self._input.push(piece.arguments) if self._input else piece.arguments
 
 
 class Writer:

@@ -10,6 +10,7 @@ from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
 from tokenloom.server.dialects import peers
+from tokenloom.server.dialects.openai.custom_tools import flat_choice, flat_tool
 from tokenloom.server.dialects.openai.formats import FormatFields
 from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.schemas import Body, agreed
@@ -128,6 +129,10 @@ class TurnFields(_ConversationFields):
     def conversation(self, messages: list[dict[str, Any]]) -> Conversation:
         given = {name: getattr(self, name) for name in _ConversationFields.model_fields}
         (given["reasoning_effort"], effort), (given["thinking_token_budget"], budget) = self._effort(), self._budget()
+        given |= {
+            "tools": self.tools and list(map(flat_tool, self.tools)),
+            "tool_choice": flat_choice(self.tool_choice),
+        }
         try:
             return Conversation(messages=messages, **{name: each for name, each in given.items() if each is not None})
         except RequestError as error:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, Writer
 from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, OpenAIBody
+from tokenloom.server.dialects.openai.custom_tools import custom_names
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
 from tokenloom.server.service import Service, TheService
@@ -50,7 +51,8 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
     translation.names["prompt"] = "messages"
     job, turn = await translation.chat(lambda: body.conversation(body.messages))
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None
-    choices = [ChatChoice(index, turn.reader(), turn.may_call, scores) for index in range(translation.n)]
+    custom = custom_names(body.tools)
+    choices = [ChatChoice(index, turn, custom, scores) for index in range(translation.n)]
     return Writer(job, body, translation.model, choices).respond()
 
 
