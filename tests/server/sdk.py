@@ -63,11 +63,12 @@ class _Wanting:
 
 
 @contextmanager
-def writing(served, text):
-    """Has the tiny model write this text, as far as it may. Yields the prompts that it was given, as text."""
+def writing(served, *texts):
+    """Has the tiny model write these in turn, as far as it may, and then the last. Yields its prompts, as text."""
     vocabulary, prompts = served.runtime.vocabulary, []
 
     def scripted(tokens, guide, **fields):
+        text = texts[min(len(prompts), len(texts) - 1)]
         prompts.append(vocabulary.decode(tokens))
         return Sequence(tokens=tokens, guide=_Wanting(guide, vocabulary.encode(text, start=False)), **fields)
 
