@@ -5,9 +5,10 @@ import logging
 import os
 import sys
 from importlib.metadata import version
-from typing import TYPE_CHECKING, NoReturn
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokenloom.cli import batch, bench, generate
+from tokenloom.cli import batch, bench, generate, peers
 from tokenloom.cli.settings import add_settings, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
@@ -22,6 +23,28 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Without the usage, whose forty flags would bury the message."""
         self.exit(2, f"tokenloom: {message.rstrip('.')}. See '{self.prog} --help'.\n")
+
+
+class _CommandParser(_Parser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """argparse would leave unknown flags to the top parser, whose help does not list the command's."""
+        ours, command = self._option_string_actions, self.prog.split()[-1]
+        given = [each.partition("=")[0] for each in takewhile("--".__ne__, args) if each.startswith("-")]
+        advice = {flag: peers.advice(flag, ours, command) for flag in given if flag not in ours}
+        # A peer's flag cannot wait for the parse, in which -hf is -h and the value of -c is MODEL.
+        if any(advice.values()):
+            self._refuse(advice)
+        namespace, left = super().parse_known_args(args, namespace)
+        if unknown := [flag for each in left if (flag := each.partition("=")[0]) in advice]:
+            self._refuse(dict.fromkeys(unknown))
+        if left:
+            self.error(f"unrecognized arguments: {' '.join(left)}")
+        return namespace, left
+
+    def _refuse(self, advice: dict[str, str | None]) -> NoReturn:
+        """By the flags' names alone, since a value may be a secret."""
+        ours = self._option_string_actions
+        self.error("; ".join(f"{flag}: {text or peers.guess(flag, ours)}" for flag, text in advice.items()))
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -44,7 +67,7 @@ def _serve(arguments: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tokenloom", description="An inference server for language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def command(name: str, operand: str, about: str) -> argparse.ArgumentParser:
         # A shortened flag that works today would break when another flag joins it.
@@ -64,10 +87,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    if instead := peers.COMMANDS.get(words[0]):
+        parser.error(f"there is no command {words[0]}; use 'tokenloom {instead}'")
+    if words[0].startswith("-") and words[0] not in parser._option_string_actions:
+        parser.error("a command comes before its flags, as in 'tokenloom serve MODEL --port 8000'")
+    return parser.parse_args(words)
+
+
 def main() -> int:
     logging.basicConfig(format="%(message)s")
     try:
-        arguments = _parser().parse_args(sys.argv[1:] or ["--help"])
+        arguments = _parse(sys.argv[1:] or ["--help"])
         arguments.run(arguments)
         sys.stdout.flush()
     except (TokenloomError, MemoryError) as error:

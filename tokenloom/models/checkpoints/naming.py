@@ -4,19 +4,29 @@ import re
 from pathlib import Path
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints.kinds import not_supported
 from tokenloom.models.checkpoints.source import Source
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
+_HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama takes a name, and a browser shows it
+# Writers put this key first, after a header of 24 bytes. Its type follows, then the length and text of its value.
+_ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)\0{7}(.+)", re.DOTALL)
 
 
 def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
     """Where the model's files lie, and the parts of its GGUF file in order. There are none if it has another format."""
+    name = name if Path(name).exists() else _HUB_ADDRESS.sub("", name)
     path = Path(name)
     if path.is_file():
         source, file = Source(str(path.parent)), path.name
     elif ":" in name and not path.exists():
         repository, _, tag = name.rpartition(":")
+        if "/" not in repository and not Path(repository).is_dir():
+            raise StartupError(
+                f"Cannot load {name}: Ollama's names are not supported. Give a repository of GGUF files on the Hub, "
+                "as OWNER/REPO:Q4_K_M, or the path of a file."
+            )
         source = Source(repository, revision)
         file = _choose(source, tag)
     elif path.suffix.lower() == ".gguf" and not path.is_dir():
@@ -31,6 +41,10 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
     names = [file]
     if split := _PART.search(file):
         names = [_PART.sub(f"-{number:05}-of-{split[2]}", file) for number in range(1, max(1, int(split[2])) + 1)]
+    if stated := _ARCHITECTURE.match(source.peek(names[0], 256)):
+        from tokenloom.models.checkpoints.gguf.config import require_architecture
+
+        require_architecture(name, stated[2][: stated[1][0]].decode(errors="replace"))
     found = {each: source.file(each) for each in names}
     if missing := [each for each, path in found.items() if path is None]:
         raise source.lacks(missing[0])
@@ -39,8 +53,11 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
 
 def _choose(source: Source, tag: str | None) -> str:
     """The one model whose name has the tag. A multimodal projector or an importance matrix is no model."""
-    files = [each for each in source.listing() if each.endswith(".gguf") and not re.search("mmproj|imatrix", each)]
+    listing = source.listing()
+    files = [each for each in listing if each.endswith(".gguf") and not re.search("mmproj|imatrix", each)]
     models = {_PART.sub("", each): each for each in sorted(files)}  # a whole file wins over the same one in parts
+    if not models and "model_index.json" in listing:
+        raise not_supported(source.name, "it is a diffusion pipeline")
     if not models:
         raise StartupError(
             f"Cannot load {source.name}: it has {'no' if tag else 'neither config.json nor a'} .gguf file."

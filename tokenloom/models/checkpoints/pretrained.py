@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints.kinds import refuse_other_kinds, refuse_unknown_type
 from tokenloom.models.checkpoints.quantized import quantization_aside, read_quantized, stated_quantization
 from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.checkpoints.stored import ChatTemplates, StoredTensor, UnreadSchemeError, reading, refuse_pointer
@@ -41,6 +42,7 @@ class Pretrained:
         self.source = source
         self.trust_remote_code = trust_remote_code
         self.config = self._read_config()
+        refuse_other_kinds(source, self.config)
         self.paths, listed = self._shards()
         self.has_stale_copies = False  # of tensors, in shards that the index does not name for them
         self.tensors = self._read_tensors(listed)
@@ -71,6 +73,7 @@ class Pretrained:
         from transformers import AutoConfig
 
         source = self.source
+        refuse_unknown_type(source)
         has_code = "auto_map" in source.json("config.json")
         with reading(f"config.json of {source.name}"):
             if has_code and self.trust_remote_code:

@@ -9,8 +9,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers
 
 from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.progress import Progress
@@ -65,6 +74,20 @@ class Source:
                 if path := self.file(name):
                     Path(folder, name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
             yield folder
+
+    def peek(self, name: str, size: int) -> bytes:
+        """The start of a file that has yet to be downloaded. Empty if it is at hand, or the Hub does not give it."""
+        if self._folder or self._outage or is_offline_mode():
+            return b""
+        try:
+            if try_to_load_from_cache(self.name, name, revision=self.revision):
+                return b""
+            url = hf_hub_url(self.name, name, revision=self.revision)
+            headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+            with get_session().stream("GET", url, headers=headers, timeout=10, follow_redirects=True) as response:
+                return next(response.iter_bytes(size)) if response.is_success else b""
+        except Exception:  # the download that follows says what is wrong
+            return b""
 
     def listing(self) -> list[str]:
         """The names of all files. When the Hub cannot be reached, those that are cached."""

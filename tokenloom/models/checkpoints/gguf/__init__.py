@@ -26,7 +26,7 @@ class Gguf:
         self.paths, self._path = list(paths), paths[0]
         self._metadata, tensors = read_parts(paths)
         with reading(self._path):
-            self.config = read_config(self._metadata, tensors)
+            self.config = read_config(self._path, self._metadata, tensors)
             self.tensors = rename_tensors(tensors, self._metadata, self.config)
             self.pooling = _pooling(self._metadata)
 

@@ -4,20 +4,29 @@ What llama.cpp's converter leaves out, llama.cpp knows by the architecture's nam
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.gguf.file import GgufTensor
 from tokenloom.models.checkpoints.gguf.metadata import Metadata, Options, biases, common, experts, layer_types
 
 
-def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor]) -> Any:
+def require_architecture(name: object, architecture: object) -> None:
+    if architecture not in ARCHITECTURES:
+        raise StartupError(
+            f"{name} is not supported: its architecture is {architecture}, "
+            f"and tokenloom reads {', '.join(ARCHITECTURES)}."
+        )
+
+
+def read_config(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, GgufTensor]) -> Any:
     from transformers import AutoConfig
 
-    architecture = metadata.get("general.architecture")
+    architecture = metadata.get("general.architecture", "missing")
     if metadata.get("general.type", "model") != "model":
         raise ValueError(f"it holds no model: its general.type is {metadata['general.type']}")
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"its architecture is {architecture}, and tokenloom reads {', '.join(ARCHITECTURES)}")
+    require_architecture(path, architecture)
     if "token_embd.weight" not in tensors:
         raise ValueError("it lacks the weight token_embd.weight")
     file = Metadata(metadata, tensors)
