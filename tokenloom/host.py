@@ -1,6 +1,8 @@
 """What this process may use of the machine, container limits included."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +38,12 @@ def free_memory() -> int:
         inherited = [stat["hierarchical_memory_limit"]] if "hierarchical_memory_limit" in stat else []
         free = min([free, *(limit - stat.get(held, 0) for limit in _numbers(path) + inherited)])
     return max(0, int(free))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the freed pages in the middle of its heaps until it is asked for them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tokenloom.chat import Chat
 from tokenloom.chat.infill import Infill
@@ -15,9 +15,14 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.policy import choose_policies
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
+from tokenloom.host import return_freed_memory
 from tokenloom.models.loading import LoadedModel, load_model
 from tokenloom.models.model import Model
 from tokenloom.sampling.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenloom.models.pooling.model import PooledModel
+    from tokenloom.models.pooling.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +38,7 @@ class Runtime:
     def __init__(self, config: EngineConfig, loaded: LoadedModel | None = None) -> None:
         loaded = loaded or load_model(config)
         self.config = config
-        self.model = model = loaded.model
+        model = loaded.model
         self.task = model.task
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens)
         draft = _load_draft(config, loaded) if config.draft_model else None
@@ -61,6 +66,16 @@ class Runtime:
     @cached_property
     def infill(self) -> Infill | None:
         return Infill.of(self.vocabulary)
+
+    @property
+    def model(self) -> Model:
+        """The worker alone holds it, so that `unload` can let go."""
+        return self.worker.engine.model
+
+    @property
+    def pipeline(self) -> "Pipeline":
+        """Of a model that embeds or reranks."""
+        return cast("PooledModel", self.model).pipeline
 
     def require(self, task: str) -> None:
         """Refuse what this kind of model cannot do, and say what it can."""
@@ -101,6 +116,17 @@ class Runtime:
 
     def close(self) -> None:
         self.worker.close()
+
+    def unload(self) -> None:
+        """Close, and give back the weights and the cache even if a stream or a traceback still holds this runtime."""
+        on_gpu = self.model.kernels.device_type == "cuda"
+        self.close()
+        self.worker.drop_engine()
+        return_freed_memory()
+        if on_gpu:
+            import torch
+
+            torch.cuda.empty_cache()
 
 
 def _load_draft(config: EngineConfig, target: LoadedModel) -> Model:

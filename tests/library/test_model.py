@@ -218,9 +218,13 @@ def test_a_closed_or_forgotten_model_is_freed_without_a_collection(tiny_llama, k
         assert [part() for part in parts] == [None] * 3
 
 
-def test_a_closed_model_says_so(tiny_llama):
+def test_a_kept_stream_or_error_does_not_keep_a_closed_models_weights(tiny_llama, no_collections):
     with tokenloom.load(tiny_llama, **SMALL) as model:
-        pass
+        weights, stream = weakref.ref(model._loaded.model), model.stream("a", max_length=1000, eos=[])
+        next(stream)
+        with pytest.raises(tokenloom.RequestError) as kept:
+            model.generate("a", max_length=10**6)
+    assert kept.traceback and weights() is None
     with pytest.raises(tokenloom.TokenloomError, match="closed"):
         model.generate("a")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
@@ -11,9 +11,7 @@ from tokenloom.models.pooling.inputs import Tokenized
 from tokenloom.sampling.params import check_text
 
 if TYPE_CHECKING:  # the server opens its port before it imports torch
-    from tokenloom.models.model import Model
     from tokenloom.models.pooling.heads import Array
-    from tokenloom.models.pooling.model import PooledModel
     from tokenloom.models.pooling.pipeline import Pipeline
 
 _SEND_TEXT = (
@@ -25,7 +23,7 @@ _SEND_TEXT = (
 class Pooler:
     """One call's settings. `fields` are those of each Request, such as `priority`."""
 
-    model: "Model"  # one that does not generate
+    pipeline: "Pipeline"
     context: int
     prompt_name: str | None = None
     truncate: bool | int = False  # true cuts a text to the context, and a number to that many tokens
@@ -69,10 +67,6 @@ class Pooler:
         scores = [float(self.vector(output)[0]) for output in outputs]
         order = sorted(range(len(scores)), key=lambda index: -scores[index])
         return [{"index": index, "relevance_score": scores[index]} for index in order[: top_n or None]]
-
-    @property
-    def pipeline(self) -> "Pipeline":
-        return cast("PooledModel", self.model).pipeline
 
     @property
     def _prompt(self) -> str:

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 Sink = Callable[[list[Output]], None]  # called on the worker, once a step, with all outputs meant for it
 
+_CLOSED = "The model has been closed."
+
 
 @dataclass(eq=False)
 class _Party:
@@ -36,7 +38,7 @@ class _Party:
 
 class Worker:
     def __init__(self, engine: "Engine", max_waiting: int) -> None:
-        self.engine = engine
+        self._engine: Engine | None = engine
         self.capacity = engine.scheduler.policy.max_running + max_waiting
         self.admitted = 0
         self._parties: dict[object, _Party] = {}  # those that hold places
@@ -49,6 +51,12 @@ class Worker:
         self._sinks: dict[int, Sink] = {}
         self._thread = threading.Thread(target=self._main, name="tokenloom-worker", daemon=True)
         self._thread.start()
+
+    @property
+    def engine(self) -> "Engine":
+        if (engine := self._engine) is None:
+            raise UnavailableError(_CLOSED)
+        return engine
 
     @property
     def alive(self) -> bool:
@@ -114,8 +122,12 @@ class Worker:
         self._inbox.put(lambda: None)
 
     def close(self) -> None:
-        self.end("The model has been closed.")
+        self.end(_CLOSED)
         self.join(0 if self.failure else None)
+
+    def drop_engine(self) -> None:
+        """After `close`. Commands that never ran refer to the engine too."""
+        self._engine, self._inbox = None, queue.SimpleQueue()
 
     def join(self, timeout: float | None) -> bool:
         """Wait for the thread to stop, and say whether it has."""

@@ -47,7 +47,7 @@ class Model:
     def __init__(self, runtime: Runtime) -> None:
         self._loaded: Runtime | None = runtime
         # The worker's thread would otherwise hold the weights for ever.
-        self._stop = weakref.finalize(self, runtime.close)
+        self._stop = weakref.finalize(self, runtime.unload)
 
     def generate(self, prompt: Any, *, progress: bool = True, **fields: Any) -> Any:
         """The answer to one prompt, as a dict. For a list of prompts, run as a batch, a list of answers in order."""
@@ -150,8 +150,8 @@ class Model:
 
     def close(self) -> None:
         """Stop all work and free the model's memory."""
-        self._stop()
         self._loaded = None
+        self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -170,7 +170,7 @@ def _pooler(
     runtime: Runtime, prompt_name: str | None, truncate: int | None, adapter: str | None, dimensions: int | None = None
 ) -> Pooler:
     truncate = runtime.config.truncate_inputs if truncate is None else truncate
-    return Pooler(runtime.model, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
+    return Pooler(runtime.pipeline, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
 
 
 def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:

@@ -130,7 +130,7 @@ def _pooler(
     fields = {"adapter": service.adapter_for(body.model), "priority": body.priority, "cache_salt": body.cache_salt}
     fields["tenant"] = service.tenant
     cut_field = "truncate" if cut is None else "truncate_prompt_tokens"
-    return Pooler(runtime.model, runtime.context, body.prompt_name, truncate, dimensions, fields, cut_field)
+    return Pooler(runtime.pipeline, runtime.context, body.prompt_name, truncate, dimensions, fields, cut_field)
 
 
 def _model_name(body: PoolingBody, service: Service) -> str:
