@@ -1,4 +1,4 @@
-"""Two replicas on two nodes, through Ray's proxy. The tests share one cluster."""
+"""Two replicas on two nodes, through Ray's proxy. The tests with keys share one cluster."""
 
 import json
 import random
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(900)
 CONTEXT = 65536
 ENDLESS = {"max_length": 30_000, "eos": [], "do_sample": True}
 RUNNING, WAITING = 16, 4
+OTHER_KEYS = [f"key-{number}" for number in range(8)]
 chance = random.Random(0)
 
 
@@ -32,7 +33,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(model):
-    variables = {"TOKENLOOM_MODEL": model, "TOKENLOOM_API_KEY": "sesame", "TOKENLOOM_MAX_WAITING": str(WAITING)}
+    keys = ",".join(["sesame", *OTHER_KEYS])
+    variables = {"TOKENLOOM_MODEL": model, "TOKENLOOM_API_KEY": keys, "TOKENLOOM_MAX_WAITING": str(WAITING)}
     with cluster(variables) as fleet:
         fleet.client.headers["Authorization"] = "Bearer sesame"
         yield fleet
@@ -86,6 +88,15 @@ def send_and_hold(stack, port, **fields):
     return connection
 
 
+def test_with_no_key_the_fleet_answers_only_to_its_own_names(model):
+    """First, so that the two clusters never run at once."""
+    with cluster({"TOKENLOOM_MODEL": model}, nodes=1) as keyless:
+        for host, status in [("localhost", 200), ("rebound.example", 403)]:
+            body, headers = {"prompt": "a", "max_length": 1}, {"Host": host, "Origin": f"http://{host}"}
+            assert keyless.client.post("/generate", json=body, headers=headers).status_code == status
+            assert keyless.client.get("/metrics", headers=headers).status_code == status
+
+
 def test_both_replicas_serve_unrelated_prompts(client):
     before = metric(client, "request_success_total")
     for _ in range(10):
@@ -103,6 +114,25 @@ def test_requests_that_share_a_prefix_meet_the_same_cache(client, form):
             body = {"prompt": prompt if form == "text" else list(prompt.encode()), "max_length": 1}
             cached = client.post("/generate", json=body).json()["usage"]["cached_tokens"]
             assert cached >= 192 if turn else cached == 0
+
+
+def test_another_keys_prompt_is_not_found_in_the_cache_and_does_not_decide_where_a_request_goes(client):
+    before, body = metric(client, "request_success_total"), {"prompt": text(2048), "max_length": 1}
+
+    def cached(key):
+        answer = client.post("/generate", json=body, headers={"Authorization": f"Bearer {key}"})
+        return answer.json()["usage"]["cached_tokens"]
+
+    assert not any(map(cached, OTHER_KEYS))
+    assert served_since(client, before)[0] > 0
+    assert all(map(cached, OTHER_KEYS))
+
+
+def test_a_request_without_a_key_is_refused_before_its_body_is_looked_at_and_is_counted(client):
+    before = sum(metric(client, "request_failure_total", reason="unauthorized").values())
+    response = client.post("/generate", content=b" " * (4 * 2**20 + 1), headers={"Authorization": "Bearer no"})
+    assert response.status_code == 401
+    assert sum(metric(client, "request_failure_total", reason="unauthorized").values()) == before + 1
 
 
 def test_a_seeded_answer_is_the_same_from_either_replica_and_from_a_single_server(client, model):

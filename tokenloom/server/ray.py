@@ -4,6 +4,7 @@ Ray's own proxy routes before it has read a body. The Gateway exists so that the
 """
 
 import asyncio
+import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -24,14 +25,16 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import OverloadedError, TokenloomError, UnavailableError
+from tokenloom.server.access import Keys
 from tokenloom.server.app import create_app
 from tokenloom.server.body import read_body
 from tokenloom.server.dialects import error_format
-from tokenloom.server.errors import ErrorFormat
+from tokenloom.server.errors import ErrorFormat, HttpError
 from tokenloom.server.events import body_part
 from tokenloom.server.logs import configure_logging
 from tokenloom.server.run import warm_up
 from tokenloom.server.service import Service
+from tokenloom.server.sites import Sites
 
 __all__ = ["app"]
 
@@ -86,21 +89,33 @@ class Gateway:
     def __init__(self, replicas: Any) -> None:
         self.replicas = replicas
         self.config = ServerConfig.from_environment()
+        self.keys = Keys(self.config)
+        self.sites = Sites(self.config, bool(self.keys))
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"].removeprefix(request.scope["root_path"])
         errors = error_format(path, request.headers)
         try:
             if request.method == "GET" and path == "/metrics":
+                self.sites.check(request.scope, request.headers)
                 return await self._metrics()
-            body = await read_body(request, self.config)
+            body, routing = await self._read(request, path)
         except TokenloomError as error:
             return errors.response(error)
         except ClientDisconnect:
             return Response(status_code=499)
         scope = {key: request.scope[key] for key in _SCOPE}
-        answer = self.replicas.options(stream=True).respond.remote(*_routing(body), scope=scope, body=body)
+        answer = self.replicas.options(stream=True).respond.remote(*routing, scope=scope, body=body)
         return _Relay(answer, errors)
+
+    async def _read(self, request: Request, path: str) -> tuple[bytes, list[SimpleNamespace]]:
+        """The body, and what to route it by."""
+        try:
+            key = self.keys.check(path, request.headers)
+        except HttpError:
+            return b"", []  # unread: a replica refuses it too, and logs and counts that
+        body = await read_body(request, self.config)
+        return body, _routing(body, key.tenant if key else "")
 
     async def _metrics(self) -> Response:
         scrape = self.replicas.broadcast("metrics")
@@ -163,12 +178,24 @@ class _Fleet(Collector):
         yield from merged.values()
 
 
-def _routing(body: bytes) -> list[SimpleNamespace]:
+def _routing(body: bytes, tenant: str) -> list[SimpleNamespace]:
     """What the prefix router matches on. It fails on empty text; given no argument, it goes by load alone."""
     with suppress(ValueError, RecursionError):  # the replica says what is wrong with such a body
-        if text := "".join(islice(_pieces(json.loads(body)), _ROUTED_CHARACTERS))[:_ROUTED_CHARACTERS]:
-            return [SimpleNamespace(prompt=text.encode(errors="replace").decode())]
+        fields = json.loads(body)
+        text = "".join(islice(_pieces(fields), _ROUTED_CHARACTERS))[:_ROUTED_CHARACTERS]
+        if text and isinstance(fields, dict):
+            mark = _scope_mark(tenant, fields.get("cache_salt") or "")
+            return [SimpleNamespace(prompt=mark + text.encode(errors="replace").decode())]
     return []
+
+
+def _scope_mark(tenant: str, salt: object) -> str:
+    """The router remembers prompts, so where a request lands would tell of another tenant's, as a cache hit does.
+
+    The mark is short, or the router would take it for a shared prefix and send all of a tenant's work one way.
+    """
+    digest = hashlib.sha256(json.dumps([tenant, salt]).encode()).digest()
+    return "".join(chr(0x10000 + int.from_bytes(digest[at : at + 3]) % 0x100000) for at in (0, 3))
 
 
 def _pieces(value: Any) -> Iterator[str]:
