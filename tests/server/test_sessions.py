@@ -88,7 +88,7 @@ def tightly_serving(family, folder):
     kind, options = TINY[family]
     model = save(tiny_network(kind, **options | {"max_position_embeddings": 16384}), folder)
     template = str(template_path("qwen3_5_think"))  # it drops reasoning once the user speaks again
-    with serving_sdk(model, chat_template=template, cache_tokens=9216, max_running=1) as served:
+    with serving_sdk(model, chat_template=template, cache_tokens=9216, max_running=1, threads=1) as served:
         cache = served.runtime.worker.engine.scheduler.cache
         cache.states = StatePool(min(cache.states.size, 8))  # as when a state takes tens of megabytes
         http = anthropic.DefaultHttpxClient(trust_env=False)

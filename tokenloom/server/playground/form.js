@@ -89,7 +89,7 @@ function request() {
   }
   const stops = $("stops").value.split("\n").filter(Boolean).map((stop) => stop.replaceAll("\\n", "\n"));
   if (stops.length) body.stop = stops;
-  if ($("kind").value || calling()) body.finish_match = true;
+  if ($("kind").value || body.tool_choice === "required") body.finish_match = true;
   return [chatting() ? "v1/chat/completions" : "v1/completions", { ...body, ...constraint() }];
 }
 
