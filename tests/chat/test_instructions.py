@@ -1,12 +1,14 @@
 """The model reads the schema that its answer must fit."""
 
 import json
+from typing import Literal
 
 import openai
 import pytest
 from pydantic import BaseModel, Field
 
 from tests.chat.scripted import model, tool
+from tokenloom.chat.outline import outline
 from tokenloom.errors import RequestError
 
 
@@ -16,7 +18,9 @@ class Contact(BaseModel):
 
 
 SCHEMA = Contact.model_json_schema()
-SHOWN = json.dumps(SCHEMA, ensure_ascii=False)
+SHOWN = """Answer with a JSON object (Contact):
+- "name" (string)
+- "city" (string or null): Where they live, such as Zürich. Null if not stated"""
 ASKED = [{"role": "system", "content": "Extract."}, {"role": "user", "content": "Kenji called."}]
 
 
@@ -26,15 +30,16 @@ def prompt_of(template, messages=ASKED, schema=SCHEMA, **conversation):
 
 
 @pytest.mark.parametrize("template", ["qwen3", "gemma", "gemma4_v5", "gptoss", "llama3_1", "mistral", "smolvlm"])
-def test_the_schema_is_shown_once_and_the_prompt_before_it_is_the_same_as_without_it(template):
+def test_the_schema_is_shown_once_and_a_later_turn_begins_as_the_one_before(template):
     messages = [*ASKED, {"role": "assistant", "content": "Who?"}, {"role": "user", "content": "Kenji Sato."}]
     prompt, plain = prompt_of(template, messages), prompt_of(template, messages, None)
     assert prompt.count(SHOWN) == 1
-    assert prompt.partition("Kenji Sato.")[0] == plain.partition("Kenji Sato.")[0]
+    assert prompt.partition("Extract.")[0] == plain.partition("Extract.")[0]
+    assert prompt.partition("Kenji called.")[0] == prompt_of(template).partition("Kenji called.")[0]
     assert prompt_of(template, messages, schema_in_prompt=False) == plain
 
 
-@pytest.mark.parametrize("pasted", [SHOWN, json.dumps(SCHEMA, indent=2), str(SCHEMA)])
+@pytest.mark.parametrize("pasted", [json.dumps(SCHEMA, ensure_ascii=False), json.dumps(SCHEMA, indent=2), str(SCHEMA)])
 @pytest.mark.parametrize("sent", [SCHEMA, openai.pydantic_function_tool(Contact)["function"]["parameters"]])
 def test_a_schema_that_the_caller_pasted_in_is_not_shown_again(pasted, sent):
     messages = [{"role": "system", "content": f"Use this:\n{pasted}"}, ASKED[1]]
@@ -73,6 +78,41 @@ def test_a_forced_call_is_shown_its_function_only_by_a_template_that_cannot_show
     assert prompt_of("qwen2_5", tools=tools, tool_choice=named) == served.render(
         ASKED, tools, add_generation_prompt=True
     )
+
+
+class Cat(BaseModel):
+    lives: int = Field(9, ge=1, le=9)
+
+
+class Dog(BaseModel):
+    """A good one."""
+
+    friend: "Dog | None" = None
+
+
+class Home(BaseModel):
+    pets: list[Cat | Dog] = Field(description="All of them")
+    guests: dict[str, Cat]
+    heating: Literal["gas", "none"]
+
+
+def test_nested_shared_and_recursive_parts_are_each_told_once():
+    assert outline(Home.model_json_schema()).splitlines() == [
+        "object (Home):",
+        '- "pets" (array of one of these): All of them',
+        "  - object: Cat",
+        '    - "lives" (integer, optional): {"default": 9, "maximum": 9, "minimum": 1}',
+        "  - object: Dog. A good one.",
+        '    - "friend" (like "Dog" or null)',
+        '- "guests" (object)',
+        '  - any other name (like "Cat")',
+        '- "heating" ("gas" or "none")',
+    ]
+
+
+def test_a_schema_that_no_list_can_tell_is_shown_as_it_is():
+    schema = {"type": "array", "prefixItems": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"description": "An age"}}}
+    assert json.dumps(schema) in prompt_of("qwen3", schema=schema)
 
 
 def test_a_schema_too_deep_to_show_is_refused_by_its_own_name():

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.chat.messages import texts_of
+from tokenloom.chat.outline import NoOutline, as_json, outline
 from tokenloom.chat.tools import ToolUse
 
 Message = dict[str, Any]
@@ -28,37 +29,35 @@ def for_schema(schema: Any, messages: list[Message], may_call: bool) -> str:
     if _is_pasted(schema, messages):
         return ""
     opening = "Unless you call a tool, answer" if may_call else "Answer"
-    return f"{opening} with JSON that fits this schema:\n{_json(schema)}"
+    try:
+        return f"{opening} with a JSON {outline(schema)}"
+    except NoOutline:
+        return f"{opening} with JSON that fits this schema:\n{as_json(schema)}"
 
 
 def for_forced_call(use: ToolUse, tools: list[dict[str, Any]]) -> str:
     """For a template that cannot show tools, where a forced call is bare JSON."""
     names = {tool.name for tool in use.tools}
-    shown = "\n".join(_json(tool["function"]) for tool in tools if tool["function"]["name"] in names)
+    shown = "\n".join(as_json(tool["function"]) for tool in tools if tool["function"]["name"] in names)
     if use.mode == "named":
         return f"Answer with the arguments for this function, as JSON:\n{shown}"
     return f'Answer with a JSON list of calls to these functions, each with a "name" and "arguments":\n{shown}'
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
-    """After the user's last words, so that the cached prefix holds up to there whatever the schema is."""
-    last = next((index for index in reversed(range(len(messages))) if messages[index]["role"] == "user"), None)
-    if last is None:
-        start = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
-        return [*messages[:start], {"role": "user", "content": instruction}, *messages[start:]]
-    *before, text = texts_of(messages[last])
+    """After the caller's own instructions. Models do best with it there, and it stays put from turn to turn."""
+    count = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
+    if not count:
+        return [{"role": "system", "content": instruction}, *messages]
+    *before, text = texts_of(messages[count - 1])
     text = f"{text}\n\n{instruction}" if text else instruction
     content = [{"type": "text", "text": part} for part in (*before, text)] if before else text
-    return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return [*messages[: count - 1], messages[count - 1] | {"content": content}, *messages[count:]]
 
 
 def _is_pasted(schema: Mapping[str, Any], messages: list[Message]) -> bool:
     """Whether one message has all its keys and words. Clients lay it out in their own ways."""
-    wanted = _words(_json({key: schema[key] for key in schema.keys() - _NOTES})) - _INCIDENTAL
+    wanted = _words(as_json({key: schema[key] for key in schema.keys() - _NOTES})) - _INCIDENTAL
     texts = ("\n".join(texts_of(message)) for message in messages if message["role"] not in ("assistant", "tool"))
     return any(wanted <= _words(text) for text in texts if "{" in text and _KEY.search(text))
 
