@@ -1,9 +1,9 @@
 """A conversation to tokens and one constraint, and an answer to typed events. Nothing here knows HTTP."""
 
 from tokenloom.chat.conversation import Conversation
-from tokenloom.chat.events import End, Event, Message, Reasoning, Text, ToolCall, gather
 from tokenloom.chat.formats import FORMATS
-from tokenloom.chat.reader import Reader
+from tokenloom.chat.output.events import End, Event, Message, Reasoning, Text, ToolCall, gather
+from tokenloom.chat.output.reader import Reader
 from tokenloom.chat.turn import Chat, Turn
 
 __all__ = [

@@ -7,9 +7,9 @@ gets that call back.
 import re
 from dataclasses import dataclass, replace
 
-from tokenloom.chat.calls import CallReader
 from tokenloom.chat.formats import FORMATS, OTHER_THINKING, THINK, CallFormat, ChatFormat, pattern
 from tokenloom.chat.messages import check_messages
+from tokenloom.chat.output.calls import CallReader
 from tokenloom.chat.template import PROBE_MESSAGE, Template
 
 _FUNCTION = {"name": "probe_call", "arguments": {"probe_key": "probe_value"}}

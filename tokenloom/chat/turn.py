@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.chat.calls import CallReader
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected, detect
-from tokenloom.chat.detokenizer import Decoding, Detokenizer
 from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, CallFormat
-from tokenloom.chat.guide import Place, Rules, TurnGuide
-from tokenloom.chat.marker_tokens import SPECIAL, MarkerTokens
-from tokenloom.chat.markers import begins_with_brace, markers_of
-from tokenloom.chat.prompts import Prompt, Prompts
-from tokenloom.chat.reader import Reader, TurnReader
-from tokenloom.chat.scanner import Scanner
+from tokenloom.chat.output.calls import CallReader
+from tokenloom.chat.output.detokenizer import Decoding, Detokenizer
+from tokenloom.chat.output.guide import Place, Rules, TurnGuide
+from tokenloom.chat.output.marker_tokens import SPECIAL, MarkerTokens
+from tokenloom.chat.output.markers import begins_with_brace, markers_of
+from tokenloom.chat.output.reader import Reader, TurnReader
+from tokenloom.chat.output.scanner import Scanner
+from tokenloom.chat.prompt.writer import Prompt, Prompts
 from tokenloom.chat.template import Template
 from tokenloom.chat.tools import Tool, ToolUse
 from tokenloom.engine.request import Request
@@ -199,7 +199,7 @@ class Chat:
         return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
 
     def _compile_calls(self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool) -> "Grammar":
-        from tokenloom.chat.grammars import call_grammar
+        from tokenloom.chat.output.grammars import call_grammar
 
         with self._lock:
             compiler = self._call_compiler if calls.starts else self._compiler()

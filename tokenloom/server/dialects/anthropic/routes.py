@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from tokenloom.chat import Conversation, Turn
-from tokenloom.chat.results import UnpairedError
+from tokenloom.chat.prompt.results import UnpairedError
 from tokenloom.engine.output import Output
 from tokenloom.errors import ContextLengthError
 from tokenloom.sampling.params import as_list

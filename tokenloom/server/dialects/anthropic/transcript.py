@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.chat.results import UnknownCallError, UnpairedError
+from tokenloom.chat.prompt.results import UnknownCallError, UnpairedError
 from tokenloom.errors import RequestError
 from tokenloom.server.dialects.anthropic import blocks
 from tokenloom.server.dialects.anthropic.signatures import reasoning_in

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fastapi import Response
 
 from tokenloom.chat import End, Event, Reasoning, Text, ToolCall, Turn
-from tokenloom.chat.results import MissingResultError, UnknownCallError
+from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Output
 from tokenloom.errors import TokenloomError
 from tokenloom.server.dialects.custom_input import InputDecoder

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
-from tokenloom.chat.results import MissingResultError, UnknownCallError
+from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Finish, Output
 from tokenloom.errors import ContextLengthError, TokenloomError
 from tokenloom.server.dialects.custom_input import InputDecoder

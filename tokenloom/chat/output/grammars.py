@@ -4,8 +4,8 @@ import string
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from tokenloom.chat.calls import DELIMITERS
 from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
+from tokenloom.chat.output.calls import DELIMITERS
 from tokenloom.chat.tools import INPUT, Tool
 from tokenloom.errors import RequestError
 from tokenloom.sampling.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex

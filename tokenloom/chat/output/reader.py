@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from tokenloom.chat.calls import CallReader
-from tokenloom.chat.detokenizer import Detokenizer
-from tokenloom.chat.events import End, Event, Reasoning, Text
-from tokenloom.chat.guide import Rules
-from tokenloom.chat.scanner import Phase, Scanner
-from tokenloom.chat.splitter import Splitter
+from tokenloom.chat.output.calls import CallReader
+from tokenloom.chat.output.detokenizer import Detokenizer
+from tokenloom.chat.output.events import End, Event, Reasoning, Text
+from tokenloom.chat.output.guide import Rules
+from tokenloom.chat.output.scanner import Phase, Scanner
+from tokenloom.chat.output.splitter import Splitter
 from tokenloom.engine.output import Output
 
 

@@ -14,9 +14,9 @@ from functools import partial, reduce
 from itertools import count, groupby
 from typing import Any
 
-from tokenloom.chat.calls import write_calls
 from tokenloom.chat.formats import CallFormat, pattern
 from tokenloom.chat.messages import texts_of, with_reasoning, without_reasoning
+from tokenloom.chat.output.calls import write_calls
 from tokenloom.chat.template import PROBE_MESSAGE, TemplateRefusal
 from tokenloom.errors import RequestError
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tokenloom.chat.marker_tokens import SPECIAL, MarkerTokens
-from tokenloom.chat.scanner import Markers, Part, Phase, Scanner
-from tokenloom.chat.splitter import Splitter
+from tokenloom.chat.output.marker_tokens import SPECIAL, MarkerTokens
+from tokenloom.chat.output.scanner import Markers, Part, Phase, Scanner
+from tokenloom.chat.output.splitter import Splitter
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.sampling.guide import Guide, Mask
 

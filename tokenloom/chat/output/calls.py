@@ -13,9 +13,9 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tokenloom.chat.events import ToolCall
 from tokenloom.chat.formats import GEMMA_QUOTE, CallFormat, Tags, pattern, written
 from tokenloom.chat.messages import NAME_CHARACTER
+from tokenloom.chat.output.events import ToolCall
 from tokenloom.chat.tools import Tool
 
 T = TypeVar("T")

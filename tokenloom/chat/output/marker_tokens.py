@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.chat.formats import ChatFormat
-from tokenloom.chat.scanner import WHITESPACE
+from tokenloom.chat.output.scanner import WHITESPACE
 from tokenloom.chat.tokenizing import any_of
 from tokenloom.sampling.guide import Mask
 from tokenloom.sampling.vocabulary import Vocabulary

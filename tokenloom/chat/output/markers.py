@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tokenloom.chat.formats import CallFormat, ChatFormat, ReasoningFormat, written
-from tokenloom.chat.scanner import WHITESPACE, Markers, Phase
+from tokenloom.chat.output.scanner import WHITESPACE, Markers, Phase
 from tokenloom.chat.tools import ToolUse
 
 if TYPE_CHECKING:

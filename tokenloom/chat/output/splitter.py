@@ -7,7 +7,7 @@ their tools and the turn ends with them. Until that is known they are held back.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tokenloom.chat.scanner import WHITESPACE, Markers, Part, Phase, Scanner
+from tokenloom.chat.output.scanner import WHITESPACE, Markers, Part, Phase, Scanner
 
 if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Grammar

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenloom.chat import history, instructions
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected
 from tokenloom.chat.formats import HERMES
 from tokenloom.chat.messages import check_messages, texts_of
-from tokenloom.chat.results import pair_results
+from tokenloom.chat.prompt import history, instructions
+from tokenloom.chat.prompt.results import pair_results
 from tokenloom.chat.template import BLANK_TOOL, Template, time_limit
 from tokenloom.chat.tokenizing import PromptTokenizer, map_text
 from tokenloom.chat.tools import ToolUse, check_tools

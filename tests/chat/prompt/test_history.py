@@ -10,7 +10,7 @@ import pytest
 from tests.chat.scripted import HI, MARKERS, model, tool, vocabulary_of
 from tests.chat.test_formats import ONE_OF_EACH
 from tokenloom.chat import FORMATS, Chat, Conversation, prompts
-from tokenloom.chat.results import MissingResultError, UnknownCallError
+from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.long_text import WINDOW
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.chat.output.test_turns import CALL, KINDS, PERSON, TOOLS, ZURICH, unchanged
 from tests.chat.scripted import HI, model, tool
-from tests.chat.test_turns import CALL, KINDS, PERSON, TOOLS, ZURICH, unchanged
 from tokenloom.chat import Conversation
 
 FUNCTION = "<function=weather>\n<parameter=city>\nZürich\n</parameter>\n</function>\n"

@@ -1,0 +1,1 @@
+"""An answer: the constraint that it is written under, and the events that it is read as."""
