@@ -60,5 +60,12 @@ def test_a_gguf_file_on_the_hub_tells_its_architecture_by_its_first_bytes(folder
         assert Checkpoint("hf.co/owner/model:F16").config.model_type == "llama"
 
 
+def test_an_encoder_whose_modules_an_outage_hides_does_not_guess_its_pooling(folder, monkeypatch):
+    AutoConfig.for_model("bert").save_pretrained(folder)
+    with hub(folder, monkeypatch, failing=["modules.json"]):
+        for _ in ("downloading", "cached"):
+            assert_refused("owner/model", "the Hub did not give modules.json")
+
+
 def test_a_name_from_ollamas_library_is_told_the_form_of_ours():
     assert_refused("llama3.2:3b", "Ollama's names .* OWNER/REPO:Q4_K_M")

@@ -38,9 +38,11 @@ def _other_kind(source: Source, config: Any) -> str | None:
     ours = kind in (*FAMILIES, *MULTIMODAL, *ENCODERS)  # these spare the start an import of transformers' lists
     if not ours and _listed(kind, _SPEECH):
         return "a speech or audio model"
-    if source.file("modules.json"):  # sentence-transformers can make an embedding model of any network
+    classifies = architecture.endswith("ForSequenceClassification")
+    # sentence-transformers can make an embedding model of any network. Without its list, an encoder would pool wrongly.
+    if source.file("modules.json", expected=kind in ENCODERS and not classifies):
         return None
-    if architecture.endswith("ForSequenceClassification"):
+    if classifies:
         return None if config.num_labels == 1 else f"a classifier with {config.num_labels} labels"
     if getattr(config, "is_encoder_decoder", False):
         return "an encoder-decoder model"

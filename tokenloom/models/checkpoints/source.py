@@ -42,12 +42,12 @@ class Source:
         self._outage: BaseException | None = None
         self._fetched = False  # a file has just been downloaded, so the cache may hold only part of the model
 
-    def file(self, name: str) -> Path | None:
-        """The file, downloaded if need be, or None if there is none."""
+    def file(self, name: str, *, expected: bool = False) -> Path | None:
+        """The file, downloaded if need be, or None if there is none. In an outage, an `expected` one is an error."""
         if self._folder:
             return path if (path := self._folder / name).is_file() else None
         if name not in self._found:
-            self._found[name] = self._download(name)
+            self._found[name] = self._download(name, expected or name in _EXPECTED)
         return self._found[name]
 
     def text(self, name: str) -> str:
@@ -113,7 +113,7 @@ class Source:
         """For the Hub's clients. Each request to a Hub that is down is retried for long, so it is asked only once."""
         return {"revision": self.revision, "local_files_only": self._outage is not None}
 
-    def _download(self, name: str) -> Path | None:
+    def _download(self, name: str, expected: bool) -> Path | None:
         try:
             cached = try_to_load_from_cache(self.name, name, revision=self.revision)  # a path, a known lack, or None
             if cached is not None and self._found:  # an earlier request has brought the cache's revision up to date
@@ -126,7 +126,7 @@ class Source:
                 return None  # a mirror's answer, without the header by which the Hub says what is missing
             self._outage = self._outage or error.__cause__ or error
             if cached is None and not is_offline_mode():
-                if name in _EXPECTED or self._fetched:
+                if expected or self._fetched:
                     raise self._unavailable(self._outage, name) from error
                 logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)
         except EntryNotFoundError:
