@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from tokenloom.errors import RequestError
 from tokenloom.sampling.constraints import Compiler
 from tokenloom.sampling.guide import Constraint
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 
 def timed(seconds, function, *arguments):

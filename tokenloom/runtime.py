@@ -18,7 +18,7 @@ from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
 from tokenloom.models.loading import LoadedModel, load_model
 from tokenloom.models.model import Model
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenloom.models.pooling.model import PooledModel

@@ -18,7 +18,7 @@ from tokenloom.chat import Chat, Conversation, gather
 from tokenloom.engine.output import Finish, Output, Timing, Usage, join
 from tokenloom.sampling.constraints import Compiler
 from tokenloom.sampling.text import TextStream
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 HI = [{"role": "user", "content": "Hi"}]
 MARKERS = re.findall(

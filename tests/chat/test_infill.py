@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.tiny import byte_tokenizer
 from tokenloom.chat.infill import File, Infill
 from tokenloom.errors import ContextLengthError
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 BARRED, BARE = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|>", "<fim_prefix> <fim_suffix> <fim_middle>"
 PUBLISHED = {

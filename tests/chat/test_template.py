@@ -11,7 +11,7 @@ from tests.tiny import END, SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation
 from tokenloom.errors import RequestError, StartupError
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 TOOLS_TEMPLATE = (Path(__file__).parents[1] / "data/tools.jinja").read_text()
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role + ': ' + m.content }};{% endfor %}"

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from tests.embeddings.tiny import HIDDEN, LIMIT, LONG, TEXTS, save_embedder, save_network
 from tokenloom import RequestError, StartupError
-from tokenloom.long_text import WINDOW
 from tokenloom.models.pooling import inputs
+from tokenloom.tokenizer.long_text import WINDOW
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}<s>?"
 EVERY_MODE = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

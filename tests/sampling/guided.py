@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.sampling.constraints import Compiler
 from tokenloom.sampling.guide import Constraint
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 _HUB = {
     "gpt2": ("openai-community/gpt2", 50257),

@@ -13,7 +13,7 @@ from tokenloom.engine.request import Request
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.sampling.sampler import DrawBuilder, uniforms
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 WIDTH, PROMPT, ANSWER, DRAWS = 30, [0, 1], [2, 2, 3], 3000
 

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from tests.tiny import GPT2, PYTHIA, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.sampling.text import TextStream
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 
 def stream(pieces, stops=()):

@@ -9,7 +9,7 @@ from tokenloom.chat.infill_formats import GAP_ENDS, INFILL_FORMATS, MARKER
 from tokenloom.chat.tokenizing import PromptTokenizer
 from tokenloom.errors import ContextLengthError
 from tokenloom.sampling.params import MAX_STOP_LENGTH
-from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
+from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 _LEAD = "☺"  # no token joins it to what follows
 _STEPS = 8  # a prefix is cut by an eighth of the room at a time, so that its start stays in the cache while one types

@@ -12,8 +12,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from tokenloom.errors import RequestError
-from tokenloom.long_text import Encoder, encoder_of
-from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
+from tokenloom.tokenizer.long_text import Encoder, encoder_of
+from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 MAX_NESTING = 100
 MAX_VALUES = 200_000

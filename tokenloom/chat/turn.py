@@ -22,7 +22,7 @@ from tokenloom.chat.template import Template
 from tokenloom.chat.tools import Tool, ToolUse
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError, StartupError
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
 if TYPE_CHECKING:

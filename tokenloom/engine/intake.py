@@ -18,7 +18,7 @@ from tokenloom.errors import ContextLengthError, FieldName, RequestError
 from tokenloom.kernels.step import Span
 from tokenloom.sampling.sampler import Sampler, best_share
 from tokenloom.sampling.text import TextStream
-from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
+from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Compiler

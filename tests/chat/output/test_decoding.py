@@ -12,7 +12,7 @@ from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
 from tokenloom.engine.output import Finish, Output, Timing, Usage
 from tokenloom.sampling.text import TextStream
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 CORPUS = ["It isn't the fox's box, is it? We 've said ' no ' to them. Café!"]
 

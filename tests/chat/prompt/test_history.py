@@ -12,7 +12,7 @@ from tests.chat.test_formats import ONE_OF_EACH
 from tokenloom.chat import FORMATS, Chat, Conversation, prompts
 from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
-from tokenloom.long_text import WINDOW
+from tokenloom.tokenizer.long_text import WINDOW
 
 TOOLS = [tool("lookup", {"port": {"type": "integer", "description": "d"}})]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tokenloom.engine.output import Output
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 _SAFE_CUT = re.compile(r".*[^ ]{4}", re.S)  # the clean-up looks at no more than three characters after a space
 

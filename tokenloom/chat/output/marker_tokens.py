@@ -18,7 +18,7 @@ from tokenloom.chat.formats import ChatFormat
 from tokenloom.chat.output.scanner import WHITESPACE
 from tokenloom.chat.tokenizing import any_of
 from tokenloom.sampling.guide import Mask
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
 SPECIAL = "\ufdd0".encode()

@@ -15,7 +15,7 @@ from tokenloom.chat.template import BLANK_TOOL, Template, time_limit
 from tokenloom.chat.tokenizing import PromptTokenizer, map_text
 from tokenloom.chat.tools import ToolUse, check_tools
 from tokenloom.errors import ContextLengthError, RequestError
-from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
+from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 Message = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer, normalizers
 
 from tokenloom.errors import ContextLengthError
-from tokenloom.long_text import encoder_of, token_runs
+from tokenloom.tokenizer.long_text import encoder_of, token_runs
 
 
 class Tokenized(NamedTuple):

@@ -17,7 +17,7 @@ from tokenloom.sampling.constraints.nodes import Node
 from tokenloom.sampling.constraints.source import source_of
 from tokenloom.sampling.constraints.spelling import Spelling
 from tokenloom.sampling.guide import Constraint, Guide
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
 __all__ = ["Compiler", "Grammar"]

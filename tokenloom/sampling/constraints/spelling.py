@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenloom.sampling.guide import Mask
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
 _MAX_CACHED_TEXT = 1024

@@ -4,7 +4,7 @@ import codecs
 from typing import Any
 
 from tokenloom.engine.output import Output
-from tokenloom.sampling.vocabulary import Vocabulary
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

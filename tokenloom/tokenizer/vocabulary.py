@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from tokenloom.long_text import WINDOW, Encoder, token_runs
+from tokenloom.tokenizer.long_text import WINDOW, Encoder, token_runs
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.tiny import GRANITE, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
-from tokenloom import long_text
-from tokenloom.long_text import WINDOW, encoder_of, token_runs
-from tokenloom.sampling.vocabulary import TooManyTokens, Vocabulary
+from tokenloom.tokenizer import long_text
+from tokenloom.tokenizer.long_text import WINDOW, encoder_of, token_runs
+from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 PROSE = Path(long_text.__file__).read_text()
 UNITS = [*". \n7a🦩", " \n", "1234567", "你好", "e\u0301", "=-", "<s>", "<|im_end|>", "\r\n"]
