@@ -1,6 +1,7 @@
 """The answers of one HTTP request, on their way."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import TypeVar
 from tokenloom.engine.output import Finish, Output, join
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Admission
-from tokenloom.errors import RequestError, TokenloomError
+from tokenloom.errors import DeadlineError, RequestError, TokenloomError
 from tokenloom.server.access import Key
 from tokenloom.server.lanes import Lane
 from tokenloom.server.metrics import Metrics
@@ -129,9 +130,17 @@ class Ticket:
     arrived: float = field(default_factory=time.monotonic)
     key: Key | None = None
     body_bytes: int = 0
+    time_limit: float = math.inf  # seconds from arrival
     job: Job | None = None
     admission: Admission | None = None
     held: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def time_left(self) -> float:
+        return self.arrived + self.time_limit - time.monotonic()
+
+    def late(self) -> DeadlineError:
+        return DeadlineError(f"The request passed its deadline of {self.time_limit:g} s.")
 
     def abort(self) -> None:
         """Stop the work at once. The places stay taken for as long as the answers take up memory."""

@@ -18,7 +18,8 @@ async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
     service.runtime.require("generate")
     request = body.to_request(service.tenant)
-    job = await service.start(1, lambda: [request], body.timeout, plain=True)
+    async with service.admitted(1, body.timeout):
+        job = await service.submit([request])
     if body.stream:
         return EventResponse(job, lambda _, output: event(output.as_json()), lambda: DONE)
     return WholeResponse(job, lambda answers: answers[0].as_json())

@@ -1,11 +1,11 @@
-"""The bridge between the event loop and the worker. Every route that generates goes through `Service.start`."""
+"""The bridge between the event loop and the worker. Every route that generates goes through `Service.submit`."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -16,7 +16,7 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
-from tokenloom.errors import DeadlineError, StartupError, UnavailableError
+from tokenloom.errors import StartupError, UnavailableError
 from tokenloom.server.access import Keys
 from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
+TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
 _WRITE_REST, _LONGEST_WRITE_REST = 3, 0.025  # times the cost of the last round of writes; seconds
 _STALL_SHARE = 0.1  # of --step-timeout
 
@@ -105,39 +105,34 @@ class Service:
         if self.draining:
             raise UnavailableError("The server is shutting down.")
 
-    async def offload(self, work: Callable[[], T]) -> T:
-        """Parse, render or tokenize for the current request, off the event loop."""
+    async def offload(self, work: Callable[[], T], inline_bytes: int = -1) -> T:
+        """Parse, render or tokenize for the current request: on a thread, unless its body is within `inline_bytes`."""
         ticket = current_ticket.get()
+        if ticket.body_bytes <= inline_bytes:
+            return work()
         return await self.lanes.pick(ticket.body_bytes).run(ticket.key, work)
 
-    async def start(
-        self,
-        places: int,
-        build: Callable[[], list[Request]],
-        timeout: float | None = None,
-        *,
-        n: int = 1,
-        plain: bool = False,
-    ) -> Job:
-        """Take `places` in the queue for the requests that `build` makes, `n` for each prompt.
-
-        `build` runs off the event loop, unless the body is tiny and the prompt `plain`, with no template to render.
-        Every refusal is raised from here.
-        """
+    @asynccontextmanager
+    async def admitted(self, places: int, timeout: float | None = None) -> AsyncIterator[None]:
+        """Take places in the queue. The block makes its requests and submits them, within the request's deadline."""
         self.check_ready()
         self._loop = asyncio.get_running_loop()
-        ticket, runtime = current_ticket.get(), self.runtime
+        ticket = current_ticket.get()
         if key := ticket.key:
             key.check_tokens()
-        ticket.admission = ticket.held.enter_context(runtime.worker.admit(places, key.label if key else None))
-        limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
-        late = f"The request passed its deadline of {limit:g} s."
+        ticket.admission = ticket.held.enter_context(self.runtime.worker.admit(places, key.label if key else None))
+        ticket.time_limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
         try:
-            async with asyncio.timeout(ticket.arrived + limit - time.monotonic()):
-                inline = plain and places == 1 and ticket.body_bytes <= _TINY_BODY
-                sequences = await self._prepare(runtime.intake, build, ticket, inline)
+            async with asyncio.timeout(ticket.time_left):
+                yield
         except TimeoutError:
-            raise DeadlineError(late) from None
+            raise ticket.late() from None
+
+    async def submit(self, requests: list[Request], n: int = 1) -> Job:
+        """Hand admitted requests to the worker, `n` in a row for each prompt. The last refusals come from here."""
+        ticket = current_ticket.get()
+        assert ticket.admission
+        key, sequences = ticket.key, await self._prepare(self.runtime.intake, requests, ticket)
         job = Job(sequences, n, self.metrics, key, self.lanes.answers)
         if key:
             key.check_tokens()  # again, since the key's other requests may have been charged meanwhile
@@ -147,14 +142,14 @@ class Service:
 
         def expire() -> None:
             ticket.abort()
-            job.fail(DeadlineError(late))
+            job.fail(ticket.late())
 
         def forget() -> None:
             timer.cancel()
             for each in ids:
                 del self.jobs[each]
 
-        timer = self._loop.call_later(ticket.arrived + limit - time.monotonic(), expire)
+        timer = self._loop.call_later(ticket.time_left, expire)
         self.jobs |= dict.fromkeys(ids, job)
         ticket.held.callback(forget)
         ticket.admission.submit(sequences, self._wake)
@@ -173,13 +168,11 @@ class Service:
         worker.end("The server is shutting down.")
         self.lanes.close()
 
-    async def _prepare(
-        self, intake: Intake, build: Callable[[], list[Request]], ticket: Ticket, inline: bool
-    ) -> list[Sequence]:
+    async def _prepare(self, intake: Intake, requests: list[Request], ticket: Ticket) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:
             return [
                 each if each.constrained or each.token_healing else intake.prepare(each, ticket.arrived)
-                for each in build()
+                for each in requests
             ]
 
         # One at a time, so that a request for many answers takes turns with others, and stops if its client leaves.
@@ -188,7 +181,7 @@ class Service:
             await compiler.run(ticket.key, partial(intake.prepare, each, ticket.arrived))
             if isinstance(each, Request)
             else each
-            for each in (prepare_plain() if inline else await self.offload(prepare_plain))
+            for each in await self.offload(prepare_plain, TINY_BODY if len(requests) == 1 else -1)
         ]
 
     def _wake(self, outputs: list[Output]) -> None:

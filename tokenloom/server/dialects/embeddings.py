@@ -143,7 +143,8 @@ async def _start(
     """However many texts a request has, it takes no more places in the queue than can run at once."""
     if not 1 <= count <= MAX_TEXTS:
         raise RequestError(param, f"has {count:,} texts, and must have from 1 to {MAX_TEXTS:,}.")
-    return await service.start(min(count, service.runtime.policy.max_running), build, body.timeout)
+    async with service.admitted(min(count, service.runtime.policy.max_running), body.timeout):
+        return await service.submit(await service.offload(build))
 
 
 def _usage(job: Job) -> dict[str, int]:

@@ -1,11 +1,9 @@
 """From a dialect's body to the engine's requests, and from the engine's refusals back to the body's field names."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar
-
-from pydantic import ConfigDict, Field
+from typing import Any
 
 from tokenloom.chat import Conversation, Turn
 from tokenloom.chat.infill import Infill, overrun_stops
@@ -13,48 +11,15 @@ from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.intake import random_seed
 from tokenloom.engine.output import Finish
 from tokenloom.engine.request import Request
-from tokenloom.errors import FieldName, RequestError
-from tokenloom.sampling.guide import Constraint
+from tokenloom.errors import RequestError
 from tokenloom.sampling.params import MAX_STOP_STRINGS, as_list
 from tokenloom.server.dialects import peers
-from tokenloom.server.errors import PASS_OVER, UNKNOWN_FIELD
+from tokenloom.server.dialects.body import DialectBody, checked
 from tokenloom.server.events import Json
 from tokenloom.server.job import Job
-from tokenloom.server.schemas import SamplingBody
-from tokenloom.server.service import Service
+from tokenloom.server.service import TINY_BODY, Service
 
 MAY_STREAM: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI document
-
-
-class DialectBody(SamplingBody):
-    """A protocol's fields that we do not declare are either hints, or features that we lack."""
-
-    model_config = ConfigDict(extra="allow")  # `check_extras` sorts them
-
-    IGNORED: ClassVar[frozenset[str]] = frozenset()  # they never change an answer
-    UNSUPPORTED: ClassVar[dict[str, Any]] = {}  # each with the value at which it asks for nothing
-
-    model: str | None = Field(None, description="The served model's name, or an adapter's.")
-    repeat_penalty: float | None = Field(None, description="llama.cpp's and Ollama's name for repetition_penalty.")
-    samplers: str | list[str] | None = Field(None, description="llama.cpp's. A filter that is not listed is off.")
-
-    def check_extras(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.UNSUPPORTED or name in peers.UNSUPPORTED:
-                if value is not None and not self.asks_for_nothing(name, value):
-                    raise RequestError(name, f"is not supported by this server; leave it out. {PASS_OVER}")
-            elif name not in self.IGNORED and name not in peers.HINTS:
-                raise RequestError(name[:80], UNKNOWN_FIELD)
-
-    def asks_for_nothing(self, name: str, value: Any) -> bool:
-        """Whether a feature that we lack would leave this request's answer as it is."""
-        if name == "repeat_last_n" and self.either("repetition_penalty", "repeat_penalty")[0] in (None, 1):
-            return True
-        return value in ([self.UNSUPPORTED[name]] if name in self.UNSUPPORTED else peers.UNSUPPORTED[name])
-
-    def constraints(self) -> dict[str, Constraint]:
-        """Those that the body asks for, by the field that does."""
-        return {} if self.regex is None else {"regex": Constraint("regex", self.regex)}
 
 
 class Translation:
@@ -85,7 +50,7 @@ class Translation:
         self.fields[field], self.names[field] = value, name
 
     def limit(self, tokens: int | None, name: str) -> None:
-        """End the answer after so many tokens or where the context does, whichever is sooner."""
+        """End the answer after so many tokens or where the context does, whichever is sooner. The prompt is tokens."""
         self.set("max_length", tokens, name)
         self._may_shrink = True
 
@@ -107,88 +72,61 @@ class Translation:
         self.names["messages"] = self.names.get("prompt", "prompt")
         return infill
 
-    async def complete(self, prompts: list[Any], write: Callable[[Any], list[int]] | None = None) -> Job:
-        """Queue n answers to each prompt, or to the tokens that `write` makes of it."""
-
-        def tokenized(prompt: Any) -> Request:
-            if write:
-                return self._within_context(Request(prompt=write(prompt), **self.fields))
-            request = Request(prompt=prompt, **self.fields)
-            if self.n == 1:
-                return request
-            return replace(
-                request, prompt=self.runtime.intake.tokenize(prompt, self.body.add_special_tokens is not False)
-            )
-
-        return await self._start(len(prompts), lambda: list(map(tokenized, prompts)), plain=not write)
-
-    async def chat(self, conversation: Callable[[], Conversation]) -> tuple[Job, Turn]:
-        """Queue n answers to a conversation, which is put together off the event loop."""
-        turns: list[Turn] = []
-        self.fields.pop("add_special_tokens", None)  # the conversation has it
-
-        def make() -> list[Request]:
-            turns.append(self.runtime.chat.prepare(conversation(), default_max_length=None, **self.fields))
-            return [self._within_context(turns[0].request)]
-
-        return await self._start(1, make), turns[0]
-
-    async def count(self, conversation: Callable[[], Conversation]) -> int:
-        """The tokens of a conversation's prompt, counted off the event loop."""
+    @contextmanager
+    def renaming(self) -> Iterator[None]:
+        """Errors in the block get the body's names for their fields."""
         try:
-            return await self.service.offload(lambda: self.tokens_in(conversation()))
+            yield
         except RequestError as error:
             raise error.renamed(self.names) from None
+
+    @asynccontextmanager
+    async def admitted(self, prompts: int = 1) -> AsyncIterator[None]:
+        """Take places in the queue for n answers to each prompt. The block ends with `complete` or `chat`."""
+        blamed = self.names["n"] = "prompt" if prompts > self.n else "n"
+        if (answers := prompts * self.n) > LIMITS["answers"]:
+            raise RequestError(blamed, f"asks for {answers:,} answers, and at most {LIMITS['answers']:,} are allowed.")
+        with self.renaming():
+            async with self.service.admitted(answers, self.body.timeout):
+                yield
+
+    async def complete(self, prompts: list[Any]) -> Job:
+        def requests() -> list[Request]:
+            return [choice for prompt in prompts for choice in self._choices(Request(prompt=prompt, **self.fields))]
+
+        return await self._submit(await self.service.offload(requests, TINY_BODY if len(prompts) * self.n == 1 else -1))
+
+    async def chat(self, conversation: Conversation) -> tuple[Job, Turn]:
+        self.fields.pop("add_special_tokens", None)  # the conversation has it
+
+        def prepare() -> tuple[Turn, list[Request]]:
+            turn = self.runtime.chat.prepare(conversation, default_max_length=None, **self.fields)
+            return turn, self._choices(turn.request)
+
+        turn, requests = await self.service.offload(prepare)
+        return await self._submit(requests), turn
 
     def tokens_in(self, conversation: Conversation) -> int:
         request = Request(prompt="", **self.fields)
         return len(self.runtime.chat.encode(conversation, request.json_schema, request.cache_scope))
 
-    def _within_context(self, request: Request) -> Request:
-        room = self.runtime.context - len(request.prompt)
-        if self._may_shrink and (request.max_length or 0) > room:
+    def _choices(self, request: Request) -> list[Request]:
+        """One for each of a prompt's n answers."""
+        if self._may_shrink and (request.max_length or 0) > (room := self.runtime.context - len(request.prompt)):
             # With too little room, the engine blames the prompt or min_tokens once there is no limit to blame.
-            return replace(request, max_length=room if room >= (request.min_tokens or 1) else None)
-        return request
+            request = replace(request, max_length=room if room >= (request.min_tokens or 1) else None)
+        if self.n == 1:
+            return [request]
+        prompt = request.prompt
+        if isinstance(prompt, str):  # once for all answers
+            prompt = self.runtime.intake.tokenize(prompt, request.add_special_tokens is not False)
+        seed = random_seed() if request.seed is None else request.seed
+        return [replace(request, prompt=prompt, seed=seed + i) for i in range(self.n)]
 
-    async def _start(self, count: int, make: Callable[[], list[Request]], plain: bool = False) -> Job:
-        """`make` gives a request for each of `count` prompts."""
-        blamed = self.names["n"] = "prompt" if count > self.n else "n"
-        if (answers := count * self.n) > LIMITS["answers"]:
-            raise RequestError(blamed, f"asks for {answers:,} answers, and at most {LIMITS['answers']:,} are allowed.")
-
-        def choices(request: Request) -> list[Request]:
-            if self.n == 1:
-                return [request]
-            seed = random_seed() if request.seed is None else request.seed
-            return [replace(request, seed=seed + i) for i in range(self.n)]
-
-        def build() -> list[Request]:
-            return [choice for request in make() for choice in choices(request)]
-
-        try:
-            job = await self.service.start(answers, build, self.body.timeout, n=self.n, plain=plain)
-        except RequestError as error:
-            raise error.renamed(self.names) from None
+    async def _submit(self, requests: list[Request]) -> Job:
+        job = await self.service.submit(requests, self.n)
         job.names = self.names
         return job
-
-
-def checked(constraints: dict[str, Constraint]) -> dict[str, Constraint]:
-    """A body's one constraint, if it has one, with a schema that came as text read."""
-    if len(constraints) > 1:
-        first, second, *_ = constraints
-        raise RequestError(second, "cannot be combined with ", FieldName(first), "; give at most one constraint.")
-    for name, constraint in constraints.items():
-        if constraint.kind == "json_schema" and isinstance(constraint.value, str):
-            try:
-                schema = json.loads(constraint.value)
-            except (ValueError, RecursionError):
-                schema = None
-            if schema is None:
-                raise RequestError(name, "the schema is text that does not hold a JSON object.")
-            return {name: Constraint("json_schema", schema)}
-    return constraints
 
 
 def finish_extras(finish: Finish) -> Json:

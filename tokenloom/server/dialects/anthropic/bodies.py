@@ -11,9 +11,9 @@ from tokenloom.server.dialects.anthropic.blocks import Effort, Message, TextBloc
 from tokenloom.server.dialects.anthropic.edits import ContextManagement
 from tokenloom.server.dialects.anthropic.tools import Tool, ToolChoice, Tools
 from tokenloom.server.dialects.anthropic.transcript import Transcript
+from tokenloom.server.dialects.body import DialectBody
 from tokenloom.server.dialects.history import KEEP_REASONING
 from tokenloom.server.dialects.parts import Part, Unsupported
-from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.events import Json
 
 

@@ -1,8 +1,12 @@
 """Creating a message, and counting its prompt's tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
 from fastapi import APIRouter, Response
 
-from tokenloom.chat import Conversation, Turn
+from tokenloom.chat import Conversation
 from tokenloom.chat.prompt.results import UnpairedError
 from tokenloom.engine.output import Output
 from tokenloom.errors import ContextLengthError
@@ -13,7 +17,6 @@ from tokenloom.server.dialects.anthropic.tools import Tools
 from tokenloom.server.dialects.anthropic.transcript import reworded
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
 from tokenloom.server.events import Json
-from tokenloom.server.job import Job
 from tokenloom.server.responses import EventResponse, WholeResponse
 from tokenloom.server.schemas import AnthropicErrorAnswer
 from tokenloom.server.service import TheService
@@ -32,9 +35,16 @@ async def create_message(body: MessagesBody, service: TheService) -> Response:
     translation.limit(body.max_tokens, "max_tokens")
     if body.stop_sequences:
         translation.set("stop", [*body.stop_sequences, *(as_list(body.stop) or ())], "stop_sequences")
-    prompt = _Prompt(body, translation)
-    job, turn = await prompt.start()
-    writer = Writer(body, translation.model, turn.reader(), job.prompt_tokens, prompt.tools, prompt.edits)
+    with _rewording(body):
+        async with translation.admitted():
+            draft = await service.offload(lambda: _draft(body, translation))
+            try:
+                job, turn = await translation.chat(draft.conversation)
+            except ContextLengthError as error:
+                if error.prompt_tokens > error.context:  # it may have been refused before it was read to its end
+                    error.prompt_tokens = await service.offload(lambda: translation.tokens_in(draft.conversation))
+                raise
+    writer = Writer(body, translation.model, turn.reader(), job.prompt_tokens, draft.tools, draft.edits)
     if body.stream:
         return EventResponse(job, lambda _, output: writer.write(output), bytes, writer.heartbeat)
 
@@ -48,41 +58,33 @@ async def create_message(body: MessagesBody, service: TheService) -> Response:
 @router.post("/messages/count_tokens")
 async def count_tokens(body: CountBody, service: TheService) -> Json:
     """How many tokens the prompt of such a message has."""
-    prompt = _Prompt(body, Translation(body, service, names=_NAMES))
-    count = await prompt.count()
-    original = {"original_input_tokens": count + sum(edit["cleared_input_tokens"] for edit in prompt.edits)}
+    translation = Translation(body, service, names=_NAMES)
+    with _rewording(body), translation.renaming():
+        draft = await service.offload(lambda: _draft(body, translation))
+        count = await service.offload(lambda: translation.tokens_in(draft.conversation))
+    original = {"original_input_tokens": count + sum(edit["cleared_input_tokens"] for edit in draft.edits)}
     return {"input_tokens": count} | ({"context_management": original} if body.context_management else {})
 
 
-class _Prompt:
-    """A body's conversation, and what came to light in putting it together."""
+class _Draft(NamedTuple):
+    """A body's conversation, with the tools that it ends up with and the edits that `context_management` made."""
 
-    def __init__(self, body: CountBody, translation: Translation) -> None:
-        self._body, self._translation = body, translation
-        self._made: Conversation | None = None
-        self.tools = Tools()
-        self.edits: list[Json] = []
+    conversation: Conversation
+    tools: Tools
+    edits: list[Json]
 
-    async def start(self) -> tuple[Job, Turn]:
-        try:
-            return await self._translation.chat(self._conversation)
-        except UnpairedError as error:
-            raise reworded(error, self._body.messages) from None
-        except ContextLengthError as error:
-            if error.prompt_tokens > error.context:  # it may have been refused before it was read to its end
-                error.prompt_tokens = await self.count()
-            raise
 
-    async def count(self) -> int:
-        try:
-            return await self._translation.count(self._conversation)
-        except UnpairedError as error:
-            raise reworded(error, self._body.messages) from None
+def _draft(body: CountBody, translation: Translation) -> _Draft:
+    tools = Tools()
+    conversation, edits = body.conversation(tools), list[Json]()
+    if body.context_management:
+        conversation, edits = body.context_management.apply(conversation, translation.tokens_in)
+    return _Draft(conversation, tools, edits)
 
-    def _conversation(self) -> Conversation:
-        """Runs off the event loop."""
-        if self._made is None:
-            self._made = self._body.conversation(self.tools)
-            if management := self._body.context_management:
-                self._made, self.edits = management.apply(self._made, self._translation.tokens_in)
-        return self._made
+
+@contextmanager
+def _rewording(body: CountBody) -> Iterator[None]:
+    try:
+        yield
+    except UnpairedError as error:
+        raise reworded(error, body.messages) from None

@@ -8,7 +8,7 @@ from tokenloom.chat.infill import File
 from tokenloom.chat.messages import LIMITS
 from tokenloom.sampling.lines import LineLimits
 from tokenloom.server.dialects import peers
-from tokenloom.server.dialects.translation import DialectBody
+from tokenloom.server.dialects.body import DialectBody
 from tokenloom.server.events import Json
 from tokenloom.server.schemas import Body
 

@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Response
 
-from tokenloom.chat.infill import InfillPrompt
 from tokenloom.server.dialects.llama_cpp.answers import Writer
 from tokenloom.server.dialects.llama_cpp.bodies import InfillBody
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
@@ -24,12 +23,9 @@ async def infill(body: InfillBody, service: TheService) -> Response:
     translation.set("line_limits", body.line_limits, "n_indent" if body.n_indent else "t_max_predict_ms")
     translation.fields["default_max_length"] = None
     room = context - max(body.min_tokens or 1, min(limit or context, context // 4))
-    written: list[InfillPrompt] = []
-
-    def write(prefix: str) -> list[int]:
-        written.append(infill.within(prefix, body.input_suffix, body.files, room, body.add_special_tokens is not False))
-        return written[0].tokens
-
-    job = await translation.complete([body.input_prefix + (body.prompt or "")], write)
+    prefix, start = body.input_prefix + (body.prompt or ""), body.add_special_tokens is not False
+    async with translation.admitted():
+        prompt = await service.offload(lambda: infill.within(prefix, body.input_suffix, body.files, room, start))
+        job = await translation.complete([prompt.tokens])
     end_tokens = frozenset() if body.ignore_eos else infill.end_tokens
-    return Writer(job, body, translation.model, end_tokens, written[0].truncated).respond()
+    return Writer(job, body, translation.model, end_tokens, prompt.truncated).respond()

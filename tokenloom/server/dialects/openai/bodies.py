@@ -10,9 +10,9 @@ from tokenloom.engine.request import MAX_TOP_LOGPROBS
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
 from tokenloom.server.dialects import peers
+from tokenloom.server.dialects.body import DialectBody
 from tokenloom.server.dialects.openai.custom_tools import flat_choice, flat_tool
 from tokenloom.server.dialects.openai.formats import FormatFields
-from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.schemas import Body, agreed
 
 # Fields of OpenAI's that never change an answer.

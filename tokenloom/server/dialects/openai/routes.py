@@ -1,6 +1,5 @@
 """Completions, chat completions and models."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,7 +28,8 @@ async def completions(body: CompletionBody, service: TheService) -> Response:
     translation.fields |= {"logprobs": scored, "top_logprobs": body.logprobs or 0}
     translation.fields["prompt_logprobs"] = scored and bool(body.echo)
     prompts, n = body.prompts, translation.n
-    job = await translation.complete(prompts, _gap_writer(body, translation))
+    async with translation.admitted(len(prompts)):
+        job = await translation.complete(await _gaps(body, body.suffix, translation) if body.suffix else prompts)
     echoes = [""] * len(prompts)
     if body.echo:
         echoes = await service.offload(lambda: [p if isinstance(p, str) else vocabulary.decode(p) for p in prompts])
@@ -49,7 +49,8 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
         raise RequestError("top_logprobs", "needs logprobs: true.")
     translation.fields |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
     translation.names["prompt"] = "messages"
-    job, turn = await translation.chat(lambda: body.conversation(body.messages))
+    async with translation.admitted():
+        job, turn = await translation.chat(body.conversation(body.messages))
     scores = ChatScores(runtime.vocabulary) if body.logprobs else None
     custom = custom_names(body.tools)
     choices = [ChatChoice(index, turn, custom, scores) for index in range(translation.n)]
@@ -82,12 +83,10 @@ def _translation(body: OpenAIBody, service: Service) -> Translation:
     return translation
 
 
-def _gap_writer(body: CompletionBody, translation: Translation) -> Callable[[Any], list[int]] | None:
+async def _gaps(body: CompletionBody, suffix: str, translation: Translation) -> list[list[int]]:
     """With a suffix, each prompt is the text before a gap."""
-    if not (suffix := body.suffix):
-        return None
     infill = translation.infill(suffix, "suffix", bool(body.ignore_eos), body.stop_token_ids or ())
     if body.echo:
         raise RequestError("echo", "cannot be combined with ", FieldName("suffix"), "; leave one of the two out.")
     context, start = translation.runtime.context, body.add_special_tokens is not False
-    return lambda prefix: infill.whole(prefix, suffix, context, start)
+    return await translation.service.offload(lambda: [infill.whole(p, suffix, context, start) for p in body.prompts])

@@ -8,9 +8,9 @@ from pydantic import Field
 from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError
+from tokenloom.server.dialects.body import checked
 from tokenloom.server.dialects.openai.bodies import TurnFields
 from tokenloom.server.dialects.openai.formats import FormatFields
-from tokenloom.server.dialects.translation import checked
 from tokenloom.server.responses import json_response
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from tokenloom.chat import Conversation
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.server.dialects.body import DialectBody
 from tokenloom.server.dialects.history import KEEP_REASONING, clear_reasoning, text_part
 from tokenloom.server.dialects.openai.bodies import HINTS
 from tokenloom.server.dialects.openai.formats import NamedSchema
@@ -14,7 +15,6 @@ from tokenloom.server.dialects.parts import Part, Unsupported
 from tokenloom.server.dialects.responses.items import Item, Message
 from tokenloom.server.dialects.responses.tools import Tool, ToolChoice, Tools
 from tokenloom.server.dialects.responses.transcript import Transcript
-from tokenloom.server.dialects.translation import DialectBody
 from tokenloom.server.errors import error_at
 
 

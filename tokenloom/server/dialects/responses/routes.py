@@ -34,7 +34,8 @@ async def create_response(body: ResponsesBody, service: TheService) -> Response:
     translation.limit(body.max_output_tokens, "max_output_tokens")
     scored = bool(body.top_logprobs) or "message.output_text.logprobs" in (body.include or ())
     translation.fields |= {"logprobs": scored, "top_logprobs": body.top_logprobs or 0}
-    job, turn = await translation.chat(context.conversation)
+    async with translation.admitted():
+        job, turn = await translation.chat(await service.offload(context.conversation))
     scores = ChatScores(service.runtime.vocabulary) if scored else None
     defaults = service.runtime.defaults.settings
     writer = Writer(body, translation.model, turn.reader(), scores, context.tools, defaults, context.keep)
@@ -52,7 +53,9 @@ async def create_response(body: ResponsesBody, service: TheService) -> Response:
 @router.post("/responses/input_tokens")
 async def count_input_tokens(body: ResponsesBody, service: TheService) -> Json:
     """How many tokens the prompt of such a response has."""
-    count = await Translation(body, service, names=_NAMES).count(_Context(body, service).conversation)
+    translation, context = Translation(body, service, names=_NAMES), _Context(body, service)
+    with translation.renaming():
+        count = await service.offload(lambda: translation.tokens_in(context.conversation()))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
