@@ -13,11 +13,13 @@ from tests.gpu.cards import DEVICE, StandIn, make_card
 from tests.gpu.serving import PROMPT, ask, assert_right, plain, small, use_card
 from tests.tiny import END, generate, save
 from tokenloom.config import EngineConfig
+from tokenloom.engine.prompt import Prompt
 from tokenloom.errors import StartupError
 from tokenloom.kernels import choose
 from tokenloom.kernels.cuda import attention, card, check, experts, products, recurrent, rows, sampler, tuned
 from tokenloom.kernels.cuda.batch import SPLIT
 from tokenloom.kernels.cuda.card import Memory
+from tokenloom.kernels.step import Span
 from tokenloom.models import loading
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
@@ -48,6 +50,14 @@ def test_a_bidirectional_prompt_matches_transformers_under_that_mask(load):
     visible = torch.ones(len(PROMPT) + 2, len(PROMPT) + 2).tril()
     visible[:, : len(PROMPT)] = 1
     assert_right(network, PROMPT, answer, attention_mask=visible.log()[None, None])
+
+
+def test_a_span_s_embeddings_take_the_place_of_its_tokens(load):
+    network = small()
+    others = [*PROMPT[:4], *PROMPT[4:13][::-1], *PROMPT[13:]]
+    embeddings = network.get_input_embeddings().weight[others[4:13]].numpy(force=True)
+    (answer,) = generate(load(network), [ask(Prompt(PROMPT, [Span(4, 13, embeddings=embeddings, digest=b"1")]))])
+    assert_right(network, others, answer)
 
 
 def test_deterministic_answers_are_bit_equal_under_batching_chunking_reuse_and_drafts(load, monkeypatch):
