@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.errors import FieldName, RequestError
-from tokenloom.sampling.params import check_number
+from tokenloom.sampling.params import check_number, param
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -15,16 +15,16 @@ class Conversation:
     """None means that a field was left out. The messages and tools are checked when they are used."""
 
     messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    thinking_token_budget: int | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    schema_in_prompt: bool = True  # whether the model is shown the JSON Schema that its answer must fit
-    add_special_tokens: bool = False  # the tokenizer's start token, which templates that need it write themselves
+    tools: list[dict[str, Any]] | None = param("Functions and custom tools that the model may call.")
+    tool_choice: str | dict[str, Any] | None = param("none, auto, required, or a tool by name.")
+    parallel_tool_calls: bool | None = param("false allows at most one call.")
+    reasoning_effort: str | None = param("From none, which asks for the least, to max.")
+    thinking_token_budget: int | None = param("Most tokens of reasoning.")
+    add_generation_prompt: bool | None = param("Open the assistant's turn. True if left out.")
+    continue_final_message: bool = param("Go on with the last message.", default=False)
+    chat_template_kwargs: dict[str, Any] | None = param("More variables for the template.")
+    schema_in_prompt: bool = param("Show the model the answer's schema. True if left out.", default=True)
+    add_special_tokens: bool = param("Add the start token. Left out: to a prompt, not a chat.", default=False)
 
     def __post_init__(self) -> None:
         if self.reasoning_effort not in (None, *EFFORTS):

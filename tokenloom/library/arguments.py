@@ -3,31 +3,27 @@
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 from tokenloom.chat import Conversation
-from tokenloom.engine.request import INTERNAL_FIELDS, Request
+from tokenloom.engine.settings import Settings
 from tokenloom.errors import RequestError
 
-GENERATE_FIELDS = {each.name for each in fields(Request)} - {"prompt", *INTERNAL_FIELDS}
+_DECLARED = {each.name: each for each in (*fields(Conversation), *fields(Settings))}
+GENERATE_FIELDS = {each.name for each in fields(Settings)}
 CONVERSATION_FIELDS = {each.name for each in fields(Conversation)} - {"messages"}
 CHAT_FIELDS = (GENERATE_FIELDS - {"echo", "token_healing"}) | CONVERSATION_FIELDS
 
-_SWITCHES = (
-    *("do_sample", "finish_match", "token_healing", "echo", "logprobs", "add_special_tokens", "skip_special_tokens"),
-    *("include_stop_str_in_output", "parallel_tool_calls", "add_generation_prompt", "continue_final_message"),
-)
-# Request and Conversation check the rest.
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(_SWITCHES, (bool, "True or False")),
-    **dict.fromkeys(("regex", "grammar", "reasoning_effort"), (str, "text")),
-    "logit_bias": (Mapping, "a dict from token id to bias"),
-    "json_schema": (Mapping | bool, "a dict, such as a pydantic model's model_json_schema()"),
-    "choice": (list | tuple, "a list of texts"),
-    "tools": (list | tuple, "a list of tools, each a dict in OpenAI's shape"),
-    "tool_choice": (str | Mapping, "none, auto, required, or a dict that names a tool"),
-    "thinking_token_budget": (int, "an integer"),
-    "chat_template_kwargs": (Mapping, "a dict"),
+# For each declared type, those that stand for it, and its name in an error.
+_TYPES: dict[Any, tuple[Any, str]] = {
+    dict: (Mapping, "a dict"),
+    list: (list | tuple, "a list"),
+    str: (str, "text"),
+    Literal: (str, "text"),
+    int: (int, "an integer"),
+    float: (int | float, "a number"),
+    bool: (bool, "True or False"),
 }
 
 
@@ -37,12 +33,20 @@ def given_fields(values: dict[str, Any], known: Set[str]) -> dict[str, Any]:
         if name not in known:
             elsewhere = " It is one of chat's." if name in CONVERSATION_FIELDS else ""
             raise RequestError(name, f"is not a field.{elsewhere} The fields are {', '.join(sorted(known))}.")
-        if value is not None and name in _TYPES and not isinstance(value, _TYPES[name][0]):
-            raise RequestError(name, f"must be {_TYPES[name][1]}.")
+        if value is not None:
+            _check_type(name, value)
     given = {name: value for name, value in values.items() if value is not None}
     # So that a bad value is not blamed on the first prompt.
-    Request(prompt="", **{name: given[name] for name in given.keys() & GENERATE_FIELDS})
+    Settings(**{name: given[name] for name in given.keys() & GENERATE_FIELDS})
     return given
+
+
+def _check_type(name: str, value: object) -> None:
+    declared = _DECLARED[name].type
+    allowed = [_TYPES[get_origin(each) or each] for each in get_args(declared) or [declared] if each is not NoneType]
+    if not any(isinstance(value, kinds) for kinds, _ in allowed):
+        hint = " Of a pydantic model, give its model_json_schema()." if name == "json_schema" else ""
+        raise RequestError(name, f"must be {' or '.join(word for _, word in allowed)}.{hint}")
 
 
 def plain(value: Any) -> Any:

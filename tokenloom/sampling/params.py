@@ -1,4 +1,4 @@
-"""The sampling settings, declared once. The routes' bodies and the Python API take their fields from here."""
+"""The sampling settings, and the checks that all settings share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -19,7 +19,7 @@ def param(help: str, *, within: tuple[float, float] | None = None, default: Any 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The settings that mean the same on every route. None means that one was left out."""
+    """None means that one was left out."""
 
     temperature: float | None = param("0 is greedy.", within=(0, 10_000))
     top_k: int | None = param("Keep the best k tokens; 0 and -1 are off.", within=(-1, 2**31))
@@ -29,9 +29,9 @@ class SamplingParams:
     presence_penalty: float | None = param("As in OpenAI's API.", within=(-2, 2))
     frequency_penalty: float | None = param("As in OpenAI's API.", within=(-2, 2))
     # JSON's keys are text. From Python they may also be integers.
-    logit_bias: dict[str, float] | None = param("From token id to a bias of -100 to 100.")  # noqa: RUF009
+    logit_bias: dict[str, float] | None = param("From token id to a bias of -100 to 100.")
     seed: int | None = param("Random if left out.", within=(-(2**63), 2**64 - 1))
-    stop: str | list[str] | None = param("Ends the answer, and is not part of it.")  # noqa: RUF009
+    stop: str | list[str] | None = param("Ends the answer, and is not part of it.")
     min_tokens: int | None = param("No end token or stop string counts before this many tokens.", within=(0, 2**31))
     skip_special_tokens: bool | None = param("false writes special tokens into the text.")
     include_stop_str_in_output: bool | None = param("Keep the stop string at the end of the text.")

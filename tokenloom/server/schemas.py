@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationInfo, create_model, model_validator
 from pydantic_core import CoreSchema
 
 from tokenloom.engine.output import Timing, Usage
 from tokenloom.engine.request import Request
+from tokenloom.engine.settings import CommonSettings, Settings
 from tokenloom.errors import FieldName, RequestError
-from tokenloom.sampling.params import SamplingParams
 
 
 class Body(BaseModel):
@@ -62,35 +62,40 @@ def agreed(synonyms: Mapping[str, Any]) -> tuple[Any, str]:
     return given[0]
 
 
-if TYPE_CHECKING:  # a type checker cannot see the fields that create_model adds
+def body_of(settings: type[Any]) -> type[Body]:
+    """A body with the fields that a dataclass declares with `param`. In each, null means left out."""
+    declared: dict[str, Any] = {
+        each.name: (each.type | None, Field(None, description=each.metadata["help"]))  # type: ignore[operator]
+        for each in fields(settings)
+        if "help" in each.metadata
+    }
+    return create_model(settings.__name__, __base__=Body, **declared)
 
-    class _SamplingFields(Body):
+
+if TYPE_CHECKING:  # a type checker cannot see the fields that create_model adds, so these are the ones that code reads
+
+    class _CommonFields(Body):
+        add_special_tokens: bool | None
+        finish_match: bool | None
         include_stop_str_in_output: bool | None
         min_tokens: int | None
+        regex: str | None
         stop: str | list[str] | None
         temperature: float | None
         top_p: float | None
 
 else:
-    _SamplingFields = create_model(
-        "SamplingFields",
-        __base__=Body,
-        **{each.name: (each.type, Field(None, description=each.metadata["help"])) for each in fields(SamplingParams)},
-    )
+    _CommonFields = body_of(CommonSettings)
 
 
-class SamplingBody(_SamplingFields):
+class SamplingBody(_CommonFields):
     """The fields that mean the same on every route. null means left out."""
 
-    regex: str | None = Field(None, description="Python syntax. The new text satisfies re.fullmatch.")
-    finish_match: bool | None = Field(None, description="Steer a constrained answer to a full match in time.")
-    json_whitespace: Literal["model", "compact"] | None = Field(
-        None, description="JSON keeps the model's own layout, or has no spaces at all."
-    )
+    SETTINGS: ClassVar[frozenset[str]] = frozenset(
+        _CommonFields.model_fields
+    )  # those that the engine reads as they are
+
     disable_any_whitespace: bool | None = Field(None, description='vLLM\'s name for json_whitespace: "compact".')
-    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: to a prompt, not a chat.")
-    cache_salt: str | None = Field(None, description="Requests share cached prefixes only if their salts are equal.")
-    priority: int | None = Field(None, description="Lower runs first, among one key's own requests.")
     stream: bool | None = Field(None, description="Answer with server-sent events.")
     timeout: float | None = Field(None, gt=0, description="Seconds from arrival until the request is given up.")
 
@@ -99,40 +104,23 @@ class SamplingBody(_SamplingFields):
         return bool(self.disable_any_whitespace)
 
     def request_fields(self) -> dict[str, Any]:
-        """Those of the shared fields that were given, as arguments of the engine's Request."""
-        given = self._given(_SHARED)
+        """The settings that were given, as arguments of the engine's Request."""
+        named = self.SETTINGS & self.model_fields_set
+        given = {name: value for name in named if (value := getattr(self, name)) is not None}
         if self.wants_compact_json and given.setdefault("json_whitespace", "compact") != "compact":
             raise RequestError("json_whitespace", "contradicts ", FieldName("disable_any_whitespace"), "; give one.")
         return given
 
-    def _given(self, names: frozenset[str]) -> dict[str, Any]:
-        return {name: value for name in names & self.model_fields_set if (value := getattr(self, name)) is not None}
 
-
-_REQUEST_FIELDS = frozenset(each.name for each in fields(Request))
-_SHARED = _REQUEST_FIELDS.intersection(SamplingBody.model_fields)
-
-
-class GenerateBody(SamplingBody):
+class GenerateBody(body_of(Settings), SamplingBody):  # type: ignore[misc]
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_length": 8}]})
 
+    SETTINGS = frozenset(each.name for each in fields(Settings))
+
     prompt: str | list[int] = Field(description="Text, or token ids.")
-    max_length: int | None = Field(
-        None, description="Most new tokens. Left out: 100, or what the context has room for."
-    )
-    eos: int | str | list[int | str] | None = Field(None, description="End tokens, by id or text. [] means none.")
-    do_sample: bool | None = Field(None, description="false is greedy. A temperature or a filter implies true.")
-    filter_thres: float | None = Field(None, description="Drop this share of the vocabulary, worst first.")
-    json_schema: dict[str, Any] | bool | None = Field(None, description="The new text is JSON that fits this schema.")
-    choice: list[str] | None = Field(None, description="The new text is one of these.")
-    grammar: str | None = Field(None, description="The new text fits this Lark grammar.")
-    token_healing: bool | None = Field(None, description="Re-tokenize across the prompt's end.")
-    echo: bool | None = Field(None, description="Put the prompt before the new text.")
-    logprobs: bool | None = Field(None, description="Add each new token's log-probability under the unfiltered model.")
-    adapter: str | None = Field(None, description="The name of an adapter that was given to --lora.")
 
     def to_request(self, tenant: str) -> Request:
-        return Request(**self._given(_REQUEST_FIELDS) | self.request_fields(), tenant=tenant)
+        return Request(prompt=self.prompt, **self.request_fields(), tenant=tenant)
 
 
 class GenerateAnswer(BaseModel):

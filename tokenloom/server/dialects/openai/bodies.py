@@ -1,6 +1,6 @@
 """The bodies of OpenAI's routes."""
 
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -13,7 +13,7 @@ from tokenloom.server.dialects import peers
 from tokenloom.server.dialects.body import DialectBody
 from tokenloom.server.dialects.openai.custom_tools import flat_choice, flat_tool
 from tokenloom.server.dialects.openai.formats import FormatFields
-from tokenloom.server.schemas import Body, agreed
+from tokenloom.server.schemas import Body, agreed, body_of
 
 # Fields of OpenAI's that never change an answer.
 HINTS = frozenset({"user", "metadata", "store", "safety_identifier", "service_tier", "prediction"})
@@ -101,19 +101,17 @@ class Thinking(Body):
     budget_tokens: int | None = Field(None, description="As thinking_token_budget.")
 
 
-class _ConversationFields(Body):
-    """Those of a Conversation. `chat` checks the values, for Python's callers too."""
+if TYPE_CHECKING:
 
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = Field(None, description="none, auto, required, or a tool by name.")
-    parallel_tool_calls: bool | None = Field(None, description="false allows at most one call.")
-    reasoning_effort: str | None = Field(None, description="From none, which asks for the least, to max.")
-    thinking_token_budget: int | None = Field(None, description="Most tokens of reasoning.")
-    add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn. True if left out.")
-    continue_final_message: bool | None = Field(None, description="Go on with the last message.")
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the template.")
-    add_special_tokens: bool | None = Field(None, description="Add the start token. Left out: to a prompt, not a chat.")
-    schema_in_prompt: bool | None = Field(None, description="Show the model the answer's schema. True if left out.")
+    class _ConversationFields(Body):
+        tools: list[dict[str, Any]] | None
+        tool_choice: str | dict[str, Any] | None
+        reasoning_effort: str | None
+        thinking_token_budget: int | None
+        add_special_tokens: bool | None
+
+else:
+    _ConversationFields = body_of(Conversation)  # `chat` checks the values, for Python's callers too
 
 
 class TurnFields(_ConversationFields):
