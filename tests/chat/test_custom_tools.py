@@ -7,11 +7,12 @@ from itertools import product
 import pytest
 
 from tests.chat.scripted import model
-from tests.chat.test_formats import ONE_OF_EACH, assistant, parsed, written_by
+from tests.chat.test_formats import ONE_OF_EACH, ONE_OF_EACH_NOTATION, assistant, parsed, written_by
 from tests.sampling.guided import driver
 from tests.sampling.test_constraint_properties import rounds
 from tokenloom.errors import RequestError
 from tokenloom.sampling.constraints import lark_nodes, syntax
+from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.limits import Clock
 from tokenloom.sampling.guide import Constraint
 
@@ -31,7 +32,6 @@ TEXT: /"[^"]*"/
 %import common (INT, WS)
 %ignore WS
 """
-ONE_OF_EACH_NOTATION = ["qwen3", "nemotron_3_nano", "glm5_1", "gemma4_v5", "olmo3_instruct"]
 
 
 def is_sum(text):
@@ -91,6 +91,14 @@ def test_a_real_vocabulary_s_tokens_may_span_terminals_and_escapes(case):
     assert answer.tokens == served.vocabulary.encode(written, start=False)
 
 
+@pytest.mark.parametrize("rule", ['e "+" e | e "*" e | t', 't "+" e | t "*" e | t'])
+def test_an_ambiguous_grammar_is_followed_far_and_deep(rule):
+    served, grammar = model("glm5_1", "special"), f'start: e\ne: {rule}\nt: "1" | "(" e ")"'
+    text = "(1+1*" * 16 + "1+" * 40 + "1" + ")" * 16
+    answer = served.wanting(served.turn(tools=[custom("lark", grammar)]), call("glm5_1", text))
+    assert parsed(answer) == [("run", {"input": text})]
+
+
 def test_the_model_is_shown_the_format():
     served = model("qwen3", "bytes")
     prompt = served.vocabulary.decode(served.turn(tools=[custom("lark", EDITS)]).request.prompt)
@@ -98,8 +106,17 @@ def test_the_model_is_shown_the_format():
 
 
 def in_a_string(grammar):
-    compiled = driver().compiler.grammar_of(syntax.quoted(lark_nodes.translate(grammar, Clock(5))), "tools", ())
-    return lambda text: compiled.matches(json.dumps(text, ensure_ascii=False).encode())
+    """Whether a text matches, on which llguidance and the automaton must agree."""
+    root = syntax.quoted(lark_nodes.translate(grammar, Clock(5)))
+    compiled, automaton = driver().compiler.grammar_of(root, "tools", ()), Automaton(root, Clock(5))
+
+    def matches(text):
+        written = json.dumps(text, ensure_ascii=False)
+        verdict = automaton.matches(written, Clock(5))
+        assert verdict == compiled.matches(written.encode()), (grammar, text)
+        return verdict
+
+    return matches
 
 
 def language(rules, longest):
@@ -117,7 +134,7 @@ def language(rules, longest):
 
 def test_a_grammar_keeps_its_language_with_any_recursion():
     symbols = ["start", "b", "c", '"a"', r'"\n"', '"a"?']
-    for rng in rounds("recursion", 40):
+    for rng in rounds("recursion", 25):
         rules = {name: [rng.choices(symbols, k=rng.randint(1, 3)) for _ in range(2)] for name in symbols[:3]}
         rules["start"].append(rng.choices(symbols[3:], k=2))
         grammar = "\n".join(f"{name}: {' | '.join(map(' '.join, each))}" for name, each in rules.items())

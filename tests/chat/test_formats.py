@@ -29,6 +29,7 @@ TEMPLATES = {
     "lfm2_2_5_v4": ("lfm2", "<|im_end|>"),
 }
 ONE_OF_EACH = list({name: template for template, (name, _) in TEMPLATES.items()}.values())
+ONE_OF_EACH_NOTATION = ["qwen3_thinking_2507", "nemotron_3_nano", "glm5_1", "gemma4_v5", "olmo3_instruct"]
 ONE_CALL = ("llama3_1", "gptoss")
 KINDS = ["special", "added", "bytes", "bpe"]
 

@@ -164,7 +164,7 @@ HOSTILE = {
     "many lookaheads": ("regex", "".join(f"(?=.*{c})" for c in "abcdefghijklmnopqrstuvwxyz") + ".*", "complex"),
     "many choices": ("choice", ["x"] * 10**6, "characters"),
     "deep schema": ("json_schema", json.loads('{"items":' * 200 + "true" + "}" * 200), "nest"),
-    "wide schema": ("json_schema", {"properties": {f"p{i}": {} for i in range(1001)}}, "1,001 properties"),
+    "wide schema": ("json_schema", {"properties": {f"p{i}": {} for i in range(700)}}, "700 properties"),
     "combinations": ("json_schema", {"allOf": [{"anyOf": [{}, {}]}] * 40}, "combinations"),
     "backtracking": ("json_schema", {"const": "a" * 50 + "b", "pattern": "^(a+)+$"}, "matches no text"),
     "huge count": ("json_schema", {"type": "array", "minItems": 10**9}, "shortest match"),

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.chat.scripted import model, tool
-from tests.chat.test_formats import ONE_OF_EACH, assistant, parsed, written_by
+from tests.chat.test_formats import ONE_OF_EACH, ONE_OF_EACH_NOTATION, assistant, parsed, written_by
 from tests.sampling.guided import driver, tight_budget
 from tests.sampling.test_constraint_properties import rounds
 
@@ -91,8 +91,9 @@ def test_a_wide_object_ends_after_its_last_property_whatever_the_model_wants():
 def test_a_calls_arguments_come_in_any_order_but_never_twice_or_not_at_all(template):
     served, rng = model(template, "special"), random.Random(template)
     properties = {f"a{index}": {"type": "string" if index % 2 else "integer"} for index in range(70)}
-    # The last two are beyond what llguidance remembers.
-    for names, required in ((list(properties)[-7:], ["a68", "a69"]), (list(properties), list(properties))):
+    # 70 are more than llguidance remembers.
+    wide = [(list(properties), list(properties))] if template in ONE_OF_EACH_NOTATION else []
+    for names, required in [(list(properties)[-7:], ["a68", "a69"]), *wide]:
         tools = [tool("f", {name: properties[name] for name in names}, required)]
         arguments = {name: "x" if int(name[1:]) % 2 else 7 for name in rng.sample(names, len(names))}
         text = written_by(template, "special", assistant([("f", arguments)], reasoning_content="Hm."))

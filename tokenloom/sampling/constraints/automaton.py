@@ -7,9 +7,7 @@ requests. No result depends on what is cached, so that answers repeat.
 
 import heapq
 import math
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -22,56 +20,29 @@ from tokenloom.sampling.constraints.nodes import (
     Node,
     Overlap,
     Repeat,
+    Rule,
     Text,
     Unseen,
     bottom_up,
     lexical,
 )
+from tokenloom.sampling.constraints.states import (
+    FORK,
+    Item,
+    Stack,
+    State,
+    States,
+    accepts,
+    covers,
+    fork,
+    is_new,
+    length_of,
+    without_layout,
+)
 
 _MAX_CACHED = 20_000
 _LEAVES = (Text, Chars, Overlap)  # which read characters themselves
 _ASCII = "".join(map(chr, [*range(32, 127), *range(32), 127]))
-_LAYOUT = re.compile(r"""("(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|[ \t\r\n]+""")
-
-
-@dataclass(eq=False, slots=True)
-class _Stack:
-    """What remains to be read: `node` from its place `at`, and then `below`."""
-
-    node: Node
-    # An index into a text or a chain, a count of repetitions, the states of an overlap's parts, the texts of a
-    # `Distinct`'s items so far, an `_Item`, or a `Progress`.
-    at: Any
-    below: "_Stack | None"
-    length: float
-    shape: int  # equal for stacks that differ only in repetitions beyond the least
-    wide: bool  # it lies within an object of more members than llguidance can remember
-
-
-@dataclass(eq=False, slots=True)
-class State:
-    stacks: tuple[_Stack, ...]  # each is ready to read a character
-    accepting: bool
-    distance: float  # in bytes, to the nearest match
-    guarded: bool  # some text is ruled out here only because it would repeat an item
-    wide: bool  # the last character lay within an object of more members than llguidance can remember
-
-    @property
-    def spells_in_wide_object(self) -> bool:
-        """Only fixed texts can come, such as names and marks, and llguidance may allow some that are wrong."""
-        return self.wide and all(isinstance(stack.node, Text) for stack in self.stacks)
-
-
-@dataclass(frozen=True, slots=True)
-class _Item:
-    """How far an `Unseen` has been read. `rivals` are the earlier items that it could still turn out to equal."""
-
-    state: State
-    text: str
-    rivals: tuple[str, ...]
-
-
-_States = tuple[State, ...]  # one for each part of an overlap
 
 
 class Automaton:
@@ -127,7 +98,7 @@ class Automaton:
     def repeats(self, state: State) -> Iterator[str]:
         """The texts that would bring an item closer to repeating an earlier one, each up to a closing quote."""
         for item in (stack.at for stack in state.stacks if isinstance(stack.node, Unseen)):
-            written = len(_without_layout(item.text))
+            written = len(without_layout(item.text))
             yield from (rival[written : rival.find('"', max(1, written)) + 1 or None] for rival in item.rivals)
             yield from self.repeats(item.state)
 
@@ -211,29 +182,29 @@ class Automaton:
         key = "start", node
         return self._cache.get(key) or self._keep(key, self._state([self._push(node, None, None, clock)], clock))  # type: ignore[no-any-return]
 
-    def _starts(self, node: Overlap, clock: Clock) -> _States:
+    def _starts(self, node: Overlap, clock: Clock) -> States:
         starts = (self._start(part, clock) for part in node.parts)
         return self._cache.get(node) or self._keep(node, tuple(starts))  # type: ignore[no-any-return]
 
-    def _moves(self, node: Overlap, states: _States, clock: Clock) -> Iterator[tuple[str, _States, float]]:
+    def _moves(self, node: Overlap, states: States, clock: Clock) -> Iterator[tuple[str, States, float]]:
         """Each kind of character, where it leads, and a lower bound on the distance from there."""
         clock.check()
         for char in self.letters(states):
             moved = tuple(self.read(state, char, clock) for state in states)
             yield char, moved, max(state.distance for state in moved[: node.wanted])
 
-    def _distance(self, node: Overlap, start: _States, clock: Clock) -> float:
+    def _distance(self, node: Overlap, start: States, clock: Clock) -> float:
         """A* through the parts together, up to states whose distance is known. Among equals, deepest first."""
         if (known := self._cache.get(("distance", node, start))) is not None:
             return float(known)
         serial, reached = count(1), {}
-        frontier: list[tuple[float, float, int, _States, Any]] = [(0, 0, 0, start, None)]
+        frontier: list[tuple[float, float, int, States, Any]] = [(0, 0, 0, start, None)]
         while frontier:
             total, height, _, states, parent = heapq.heappop(frontier)
             if states in reached or total == math.inf:
                 continue
             reached[states] = height, parent
-            rest = 0 if _accepts(node, states) else self._cache.get(("distance", node, states))
+            rest = 0 if accepts(node, states) else self._cache.get(("distance", node, states))
             if rest == total + height:
                 while states:
                     self._keep(("distance", node, states), total + reached[states][0])
@@ -244,24 +215,24 @@ class Automaton:
                 heapq.heappush(frontier, (spent + rest, -spent, next(serial), moved, states))
         return float(self._keep(("distance", node, start), math.inf))
 
-    def _read_item(self, item: _Item, char: str, clock: Clock) -> _Item:
+    def _read_item(self, item: Item, char: str, clock: Clock) -> Item:
         text = item.text + char
-        written = _without_layout(text) if item.rivals else ""
-        return _Item(self.read(item.state, char, clock), text, tuple(r for r in item.rivals if r.startswith(written)))
+        written = without_layout(text) if item.rivals else ""
+        return Item(self.read(item.state, char, clock), text, tuple(r for r in item.rivals if r.startswith(written)))
 
-    def _finish_item(self, start: _Item, clock: Clock) -> str | None:
+    def _finish_item(self, start: Item, clock: Clock) -> str | None:
         """The shortest text that ends an item and sets it apart from its rivals, by A*."""
         serial = count(1)
         frontier = [(start.state.distance, 0, 0, "", start)]
         while frontier and frontier[0][0] < math.inf:
             clock.check()
             *_, text, item = heapq.heappop(frontier)
-            if not item.rivals or _is_new(item):
+            if not item.rivals or is_new(item):
                 return text + next(self.endings(item.state, clock))
-            at = len(_without_layout(item.text))
+            at = len(without_layout(item.text))
             sets = frozenset([*self._expected([item.state]), *(ord(r[at]) for r in item.rivals if len(r) > at)])
             for char in self._letters(sets):
-                if len(_without_layout(item.text + char)) == at:
+                if len(without_layout(item.text + char)) == at:
                     continue  # whitespace sets no item apart, and its many forms would swamp the search
                 moved = self._read_item(item, char, clock)
                 total = self._size(text + char) + moved.state.distance
@@ -272,11 +243,11 @@ class Automaton:
         """The shortest items that a `Distinct` still needs, or fewer if there are no more."""
         items: list[str] = []
         while len(seen) < node.least:
-            item = self._finish_item(_Item(self._start(node.parts[1].parts[0], clock), "", seen), clock)
+            item = self._finish_item(Item(self._start(node.parts[1].parts[0], clock), "", seen), clock)
             if item is None:
                 break
             items.append(item)
-            seen += (_without_layout(item),)
+            seen += (without_layout(item),)
         return items
 
     def _owed(self, node: Distinct, done: int, clock: Clock) -> float:
@@ -293,7 +264,7 @@ class Automaton:
         parts = node.shortest_rest(at, self.shortest)
         return math.inf if parts is None else sum(self.shortest.get(part, math.inf) for part in parts)
 
-    def _push(self, node: Node, at: Any, below: _Stack | None, clock: Clock) -> _Stack:
+    def _push(self, node: Node, at: Any, below: Stack | None, clock: Clock) -> Stack:
         """`at` is None at the node's start."""
         at = at or (self._starts(node, clock) if isinstance(node, Overlap) else 0)
         if (stack := self._cache.get((node, at, below))) is None:
@@ -319,12 +290,12 @@ class Automaton:
                 length = sum(map(self.shortest.__getitem__, node.parts[at:]))
             shape = hash((node, place, below and below.shape))
             wide = node in self._wide or (below is not None and below.wide)
-            stack = _Stack(node, at, below, length + (below.length if below else 0), shape, wide)
+            stack = Stack(node, at, below, length + length_of(below), shape, wide)
             stack = self._keep((node, at, below), stack)
         return stack  # type: ignore[no-any-return]
 
     def _step(self, state: State, char: str, clock: Clock) -> State:
-        moved: list[_Stack | None] = []
+        moved: list[Stack | None] = []
         for stack in state.stacks:
             node, at, below = stack.node, stack.at, stack.below
             if isinstance(node, Text):
@@ -339,14 +310,20 @@ class Automaton:
         key = "after", *moved
         return self._cache.get(key) or self._keep(key, self._state(moved, clock))  # type: ignore[no-any-return]
 
-    def _state(self, stacks: Sequence[_Stack | None], clock: Clock) -> State:
+    def _state(self, stacks: Sequence[Stack | None], clock: Clock) -> State:
         """Unfold the stacks until each is about to read a character."""
         ready, todo = [], list(reversed(stacks))
         accepting = guarded = wide = False
-        seen: dict[int, list[_Stack]] = {}
+        seen: dict[int, list[Stack]] = {}
+        callers: dict[Node, list[Stack | None]] = {}
         for turn in count(1):
-            if not todo:
+            if not todo and not callers:
                 break
+            if not todo:
+                rule, belows = callers.popitem()
+                below = belows[0] if len(belows) == 1 else self._keep(tuple(belows), fork(belows))
+                todo += [self._push(part, None, below, clock) for part in rule.parts]
+                continue
             if turn % 64 == 0:
                 clock.check()
             if (stack := todo.pop()) is None:
@@ -355,16 +332,16 @@ class Automaton:
             guarded |= isinstance(stack.node, Unseen) and bool(stack.at.rivals or stack.at.state.guarded)
             wide |= stack.wide
             alike = seen.setdefault(stack.shape, [])
-            if stack.length == math.inf or (alike and any(_covers(other, stack) for other in alike)):
+            if stack.length == math.inf or (alike and any(covers(other, stack) for other in alike)):
                 continue
             alike.append(stack)
             node, at, below = stack.node, stack.at, stack.below
             if isinstance(node, _LEAVES):
                 ready.append(stack)
-                todo += [below] if isinstance(node, Overlap) and _accepts(node, at) else []
+                todo += [below] if isinstance(node, Overlap) and accepts(node, at) else []
             elif isinstance(node, Unseen):
                 ready += [stack] if at.state.stacks else []
-                todo += [self._after_item(stack, "", clock)] if _is_new(at) else []
+                todo += [self._after_item(stack, "", clock)] if is_new(at) else []
             elif isinstance(node, Distinct):
                 todo += [below] if len(at or ()) >= node.least else []
                 todo += [self._next_item(stack, clock)] if len(at or ()) != node.most else []
@@ -372,6 +349,10 @@ class Automaton:
             elif isinstance(node, AnyOrder):
                 todo += [below] if at and node.may_end(at) else []
                 ready += self._next_members(node, stack, clock).stacks
+            elif isinstance(node, Rule):
+                callers.setdefault(node, []).append(below)
+            elif node is FORK:
+                todo += at
             elif isinstance(node, Repeat):
                 todo += [below] if at >= node.least or not self.shortest[node.parts[0]] else []
                 if at != node.most:
@@ -385,7 +366,7 @@ class Automaton:
         distance = 0 if accepting else min((stack.length for stack in ready), default=math.inf)
         return self._keep(key, State(tuple(ready), accepting, distance, guarded, wide))  # type: ignore[no-any-return]
 
-    def _next_members(self, node: AnyOrder, stack: _Stack, clock: Clock) -> State:
+    def _next_members(self, node: AnyOrder, stack: Stack, clock: Clock) -> State:
         """It is kept, since each of the many layouts of a separator leads to all the members that are left."""
         if (state := self._cache.get(("members", stack))) is None:
             moves = node.moves(stack.at or Progress())
@@ -393,22 +374,25 @@ class Automaton:
             state = self._keep(("members", stack), self._state(stacks, clock))
         return state  # type: ignore[no-any-return]
 
-    def _next_item(self, stack: _Stack, clock: Clock) -> _Stack:
+    def _next_item(self, stack: Stack, clock: Clock) -> Stack:
         """From a `Distinct`, one more item. Until that is read, an empty text holds its place among the items."""
         _, unseen, separator = stack.node.parts
         items = stack.at or ()
         rest = self._push(stack.node, (*items, ""), stack.below, clock)
-        item = self._push(unseen, _Item(self._start(unseen.parts[0], clock), "", items), rest, clock)
+        item = self._push(unseen, Item(self._start(unseen.parts[0], clock), "", items), rest, clock)
         return self._push(separator, None, item, clock) if items else item
 
-    def _after_item(self, stack: _Stack, ending: str, clock: Clock) -> _Stack:
+    def _after_item(self, stack: Stack, ending: str, clock: Clock) -> Stack:
         rest = stack.below
         assert rest
-        return self._push(rest.node, (*rest.at[:-1], _without_layout(stack.at.text + ending)), rest.below, clock)
+        return self._push(rest.node, (*rest.at[:-1], without_layout(stack.at.text + ending)), rest.below, clock)
 
-    def _write(self, stack: _Stack | None, clock: Clock) -> str:
+    def _write(self, stack: Stack | None, clock: Clock) -> str:
         pieces: list[str] = []
         while stack:
+            if stack.node is FORK:
+                stack = stack.at[0]
+                continue
             if isinstance(stack.node, Unseen):
                 pieces.append(self._finish_item(stack.at, clock) or "")
                 stack = self._after_item(stack, pieces[-1], clock)
@@ -447,25 +431,3 @@ class Automaton:
             elif (node := todo.pop()) not in self._texts:
                 self._texts[node] = self._rest(node, 0, clock)
         return self._texts[root]
-
-
-def _accepts(node: Overlap, states: Sequence[State]) -> bool:
-    return all(state.accepting == (index < node.wanted) for index, state in enumerate(states))
-
-
-def _without_layout(item: str) -> str:
-    """An item's text, less what does not change its value: whitespace outside strings, and the kind of quotes."""
-    return _LAYOUT.sub(r"\1", item).replace("'", '"')
-
-
-def _is_new(item: _Item) -> bool:
-    return item.state.accepting and not (item.rivals and _without_layout(item.text) in item.rivals)
-
-
-def _covers(one: _Stack | None, other: _Stack | None) -> bool:
-    """Of two stacks of one shape, the one that has spent fewer repetitions reads all that the other does."""
-    while one is not other and one and other:
-        if isinstance(one.node, Repeat) and one.at > other.at:
-            return False
-        one, other = one.below, other.below
-    return True

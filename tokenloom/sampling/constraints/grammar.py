@@ -1,12 +1,13 @@
 """A compiled constraint, which any number of answers follow."""
 
-from tokenloom.sampling.constraints.automaton import Automaton, State
+from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.choices import Choices
 from tokenloom.sampling.constraints.guides import ConstraintGuide
 from tokenloom.sampling.constraints.limits import BURST_SECONDS, Clock, CompileClock, blaming
 from tokenloom.sampling.constraints.matcher import Parser
 from tokenloom.sampling.constraints.position import Position
 from tokenloom.sampling.constraints.spelling import Spelling
+from tokenloom.sampling.constraints.states import State
 from tokenloom.sampling.constraints.steering import Place
 from tokenloom.sampling.guide import Guide, Mask
 

@@ -9,7 +9,18 @@ from functools import cache
 
 from tokenloom.sampling.constraints import nodes
 from tokenloom.sampling.constraints.limits import Clock
-from tokenloom.sampling.constraints.nodes import EMPTY, NOTHING, Chain, Node, Repeat, Rule, chain, either, repeat
+from tokenloom.sampling.constraints.nodes import (
+    EMPTY,
+    NOTHING,
+    Chain,
+    Either,
+    Node,
+    Repeat,
+    Rule,
+    chain,
+    either,
+    repeat,
+)
 
 # A node's texts other than the empty one. Each key is a rule, for a text of it that is not empty, and its value is what
 # follows that. Under None are the texts that begin in any other way.
@@ -33,6 +44,7 @@ def without_left_recursion(root: Node, clock: Clock) -> Node:
         return _sum(*(_followed(starts(part), rest) for part, rest in _leading(node, optional)))
 
     solved: dict[Rule, _Starts] = {}
+    heads: dict[Rule, tuple[Rule, _Starts]] = {}  # what each is before its loop
     for rule in rules:
         own = dict(starts(rule.parts[0]))
         for earlier, theirs in solved.items():
@@ -40,11 +52,16 @@ def without_left_recursion(root: Node, clock: Clock) -> Node:
             if earlier in own:
                 rest = own.pop(earlier)
                 own = _sum(own, _followed(theirs, rest))
-        solved[rule] = _followed(own, repeat(own.pop(rule, NOTHING)))
+        # In `sum: term ("+" sum)*` the last sum may as well be a term, which leaves one way to read each text.
+        heads[rule] = Rule(), own
+        last = repeat(heads[rule][0], int(rule not in optional), 1)
+        solved[rule] = _followed(own, repeat(_with_last(own.pop(rule, NOTHING), rule, last)))
     filled: dict[Rule | None, Node] = {None: EMPTY}
     for rule, own in reversed(solved.items()):
         filled[rule] = either(chain(filled[first], rest) for first, rest in own.items())
         rule.parts = (repeat(filled[rule], int(rule not in optional), 1),)
+    for head, own in heads.values():
+        head.parts = (either(chain(filled[first], rest) for first, rest in own.items()),)
     return root
 
 
@@ -83,6 +100,15 @@ def _begins_with_itself(rule: Rule, optional: set[Node], clock: Clock) -> bool:
             seen.add(node)
             todo += [part for part, _ in _leading(node, optional)]
     return rule in seen
+
+
+def _with_last(node: Node, rule: Rule, other: Node) -> Node:
+    """With `other` wherever the rule is the last thing in a text."""
+    if isinstance(node, Chain) and node.parts:
+        return chain(*node.parts[:-1], _with_last(node.parts[-1], rule, other))
+    if isinstance(node, Either):
+        return either(_with_last(part, rule, other) for part in node.parts)
+    return other if node is rule else node
 
 
 def _followed(starts: _Starts, rest: Node) -> _Starts:

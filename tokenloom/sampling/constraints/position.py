@@ -4,11 +4,11 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenloom.sampling.constraints.automaton import State
 from tokenloom.sampling.constraints.choices import Choices, look_ahead
 from tokenloom.sampling.constraints.limits import STEP_SECONDS, Clock, OutOfTimeError
 from tokenloom.sampling.constraints.matcher import Matcher
 from tokenloom.sampling.constraints.spelling import Spelling
+from tokenloom.sampling.constraints.states import State
 from tokenloom.sampling.constraints.steering import Place
 
 _SHARED_BYTES = 4 << 20  # of masks, for each grammar

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from tokenloom.sampling.constraints.automaton import Automaton, State
+from tokenloom.sampling.constraints.automaton import Automaton
 from tokenloom.sampling.constraints.limits import Clock
 from tokenloom.sampling.constraints.spelling import Spelling, allows, tokens_in
+from tokenloom.sampling.constraints.states import State
 from tokenloom.sampling.guide import Mask
 
 _TRIED = 16  # the shortest ending in bytes is not always the shortest in tokens
