@@ -111,8 +111,8 @@ class Model:
 
     def _answer(self, turn, choose, budget):
         request, ends = turn.request, self.vocabulary.end_tokens
-        if request.guide:
-            guide = request.guide(budget, ends)
+        if request.compiled:
+            guide = request.compiled.guide(budget, ends)
         elif request.constraint:
             guide = self._compiler().compile(request.constraint, budget=budget, finish_match=False, end_tokens=ends)
         else:
@@ -125,7 +125,7 @@ class Model:
                 allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.vocabulary.size]
             tokens = tokens + guide.advance(choose(allowed))
         assert len(tokens) <= budget
-        pieces, stream = request.token_bytes or self.vocabulary.pieces, TextStream()
+        pieces, stream = request.compiled.token_bytes if request.compiled else self.vocabulary.pieces, TextStream()
         outputs = [Output(0, "" if token in ends else stream.push(pieces[token]), [token]) for token in tokens]
         reason = "stop" if guide.finished or ends.intersection(tokens[-1:]) else "length"
         finish = Finish(reason, 0, Usage(0, len(tokens), 0), Timing(0, 0, 0), guide.steered)
@@ -138,7 +138,7 @@ class Answer:
     def __init__(self, turn, outputs, tokens, ends):
         reader = turn.reader()
         self.events = [event for output in outputs for event in reader.read(output)]
-        self.message, whole = gather(self.events), gather(turn.reader().read(join(outputs)))
+        self.message, whole = gather(self.events), gather(turn.read(join(outputs)))
         self.tokens = [token for token in tokens if token not in ends]
         self.content, self.reasoning, self.end = whole.content, whole.reasoning, whole.end
         self.calls = [(call.name, call.arguments) for call in whole.tool_calls]

@@ -101,7 +101,7 @@ def test_an_ambiguous_grammar_is_followed_far_and_deep(rule):
 
 def test_the_model_is_shown_the_format():
     served = model("qwen3", "bytes")
-    prompt = served.vocabulary.decode(served.turn(tools=[custom("lark", EDITS)]).request.prompt)
+    prompt = served.vocabulary.decode(served.turn(tools=[custom("lark", EDITS)]).request.prompt.tokens)
     assert "Runs it." in prompt and json.dumps(EDITS)[1:-1] in prompt
 
 

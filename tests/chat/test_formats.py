@@ -107,8 +107,8 @@ def test_an_answer_that_is_sent_back_begins_the_next_prompt(template):
     answer = served.wanting(turn, written_by(template, "special", *messages))
     assert answer.content == said
     results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in answer.message.tool_calls]
-    following = served.turn([*HI, answer.message.as_json(), *results], tools=TOOLS).request.prompt
-    before = [*turn.request.prompt, *answer.tokens]
+    following = served.turn([*HI, answer.message.as_json(), *results], tools=TOOLS).request.prompt.tokens
+    before = [*turn.request.prompt.tokens, *answer.tokens]
     assert following[: len(before)] == before
 
 
@@ -126,8 +126,8 @@ def test_a_template_that_never_writes_a_call_is_known_by_its_prompt_and_given_th
     answer = served.wanting(turn, text)
     assert (served.chat.format_name, parsed(answer)) == (name, [("mesuré", {"unit": "K"})])
     following = served.turn([*HI, answer.message.as_json(), {"role": "tool", "content": "3"}], tools=TOOLS)
-    before = [*turn.request.prompt, *answer.tokens]
-    assert following.request.prompt[: len(before)] == before
+    before = [*turn.request.prompt.tokens, *answer.tokens]
+    assert following.request.prompt.tokens[: len(before)] == before
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_long_start_is_tokenized_once_for_each_salt_and_as_transformers_does(m
         system = {"role": "system", "content": "".join(rng.choices(["Be", " ", "brief", "\n", "🦩"], k=2000)) + ending}
         for salt, question, is_new in [("a", "One", True), ("a", "Two", False), ("b", "Two", True)]:
             messages, lengths[:] = [system, *user(question)], []
-            prompt = chat.prepare(Conversation(messages=messages), cache_salt=salt).request.prompt
+            prompt = chat.prepare(Conversation(messages=messages), cache_salt=salt).request.prompt.tokens
             assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
             assert (max(lengths) > 2000) == is_new
 

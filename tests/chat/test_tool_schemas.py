@@ -29,7 +29,7 @@ def leave_no_time(patch):
 
 
 def warnings_of(turn):
-    return turn.request.guide(1000, frozenset()).warnings
+    return turn.request.compiled.guide(1000, frozenset()).warnings
 
 
 @pytest.mark.parametrize(("faulty", "value"), FAULTY)
@@ -87,7 +87,7 @@ def test_what_one_scope_has_compiled_is_compiled_anew_for_another(monkeypatch, g
     def compile_for(fields, *others):
         asked = {"tools": [given, *others]} if "type" in given else {}
         turn = served.turn(**asked, fields=fields | ({} if asked else {"json_schema": given}))
-        return turn.request.guide(100, frozenset())
+        return turn.request.compiled.guide(100, frozenset())
 
     served = model("qwen3", "bytes")
     compile_for({"tenant": "a"}, tool("g"))

@@ -3,17 +3,17 @@
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.formats import FORMATS
 from tokenloom.chat.output.events import End, Event, Message, Reasoning, Text, ToolCall, gather
-from tokenloom.chat.output.reader import Reader
+from tokenloom.chat.output.reader import AnswerReader
 from tokenloom.chat.turn import Chat, Turn
 
 __all__ = [
     "FORMATS",
+    "AnswerReader",
     "Chat",
     "Conversation",
     "End",
     "Event",
     "Message",
-    "Reader",
     "Reasoning",
     "Text",
     "ToolCall",

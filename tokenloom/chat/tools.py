@@ -79,6 +79,9 @@ class ToolUse:
         return cls(mode, tools, conversation.parallel_tool_calls is not False and mode != "named")
 
 
+NO_TOOLS = ToolUse("none", (), parallel=False)
+
+
 def check_tools(tools: object) -> list[dict[str, Any]] | None:
     """Copies in the form that templates read, in which a custom tool is a function too."""
     if not tools:

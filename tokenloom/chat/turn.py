@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation
@@ -12,14 +12,16 @@ from tokenloom.chat.detection import Detected, detect
 from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, CallFormat
 from tokenloom.chat.output.calls import CallReader
 from tokenloom.chat.output.detokenizer import Decoding, Detokenizer
-from tokenloom.chat.output.guide import Place, Rules, TurnGuide
+from tokenloom.chat.output.events import Event
+from tokenloom.chat.output.guide import TurnConstraint
 from tokenloom.chat.output.marker_tokens import SPECIAL, MarkerTokens
 from tokenloom.chat.output.markers import begins_with_brace, markers_of
-from tokenloom.chat.output.reader import Reader, TurnReader
-from tokenloom.chat.output.scanner import Scanner
-from tokenloom.chat.prompt.writer import Prompt, Prompts
+from tokenloom.chat.output.reader import AnswerReader, TurnReader
+from tokenloom.chat.output.rules import Progress, Rules
+from tokenloom.chat.prompt.writer import PromptWriter, Rendered
 from tokenloom.chat.template import Template
-from tokenloom.chat.tools import Tool, ToolUse
+from tokenloom.chat.tools import NO_TOOLS, Tool, ToolUse
+from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
 from tokenloom.errors import FieldName, RequestError, StartupError
 from tokenloom.tokenizer.vocabulary import Vocabulary
@@ -29,16 +31,36 @@ if TYPE_CHECKING:
     from tokenloom.sampling.constraints import Compiler, Grammar
 
 _CACHED_TOOL_SETS = 32
-_NO_CONSTRAINT: dict[str, Any] = dict.fromkeys(["regex", "json_schema", "choice", "grammar"])
 
 
 @dataclass(frozen=True)
 class Turn:
-    """The assistant's next turn. For several answers, give copies of the request other seeds."""
+    """The assistant's next turn: what to ask of the engine, and how to read what it writes.
+
+    The request holds the prompt and the constraint. For several answers, give copies of it other seeds.
+    """
 
     request: Request
-    reader: Callable[[], Reader]  # makes a fresh one, for one answer
-    may_call: bool = False
+    rules: Rules | None = None  # without them, the answer can only be text
+    calls: CallFormat | None = None
+    use: ToolUse = NO_TOOLS
+    decoding: Decoding | None = None  # if the tokenizer's text is not just that of each token in turn
+
+    @property
+    def may_call(self) -> bool:
+        return self.use.mode != "none"
+
+    def reader(self) -> AnswerReader:
+        """A fresh one, for one answer as it streams."""
+        if self.rules is None:
+            return AnswerReader()
+        calls = CallReader(self.calls, self.use.tools) if self.calls else None
+        detokenizer = Detokenizer(self.decoding) if self.decoding else None
+        return TurnReader(self.rules, calls, self.request.skip_special_tokens is not False, detokenizer)
+
+    def read(self, answer: Output) -> list[Event]:
+        """The events of a whole answer."""
+        return self.reader().read(answer)
 
 
 class Chat:
@@ -74,14 +96,14 @@ class Chat:
         self, conversation: Conversation, json_schema: Any = None, cache_scope: str = "", limit: float = math.inf
     ) -> list[int]:
         """The prompt that `prepare` would write. One that is far over `limit` tokens is refused."""
-        return self._prompt(conversation, json_schema, cache_scope, limit).tokens
+        return self._render(conversation, json_schema, cache_scope, limit).prompt.tokens
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
         request = Request(prompt="", **fields)
         use = ToolUse.of(conversation, request.cache_scope)
-        prompt = self._prompt(conversation, request.json_schema, request.cache_scope, self._context)
-        request = replace(request, prompt=prompt.tokens, after_tool=prompt.after_tool)
+        rendered = self._render(conversation, request.json_schema, request.cache_scope, self._context)
+        request = replace(request, prompt=rendered.prompt)
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
                 raise RequestError(
@@ -93,11 +115,13 @@ class Chat:
             self._refuse_auto()
         if not use.forced:
             # Nobody asked for a call, so one is steered to its end only for a caller who sets finish_match.
-            return self._turn(conversation, prompt, request, use, own if use.tools else None, "finish_match" in fields)
+            return self._turn(
+                conversation, rendered, request, use, own if use.tools else None, "finish_match" in fields
+            )
         # Markup takes tokens, so a budget that only the arguments fit in gets them without it.
-        if own is None or not self._fits(conversation, prompt, request, use, own):
+        if own is None or not self._fits(conversation, rendered, request, use, own):
             own = BARE_ARGUMENTS if use.mode == "named" else BARE_LIST
-        return self._turn(conversation, prompt, request, use, own)
+        return self._turn(conversation, rendered, request, use, own)
 
     def _refuse_auto(self) -> None:
         reason, flag = "cannot show tools", "another --chat-template"
@@ -109,25 +133,25 @@ class Chat:
             f"Use required or name a tool, or start the server with {flag}.",
         )
 
-    def _prompt(self, conversation: Conversation, json_schema: Any, cache_scope: str, limit: float) -> Prompt:
+    def _render(self, conversation: Conversation, json_schema: Any, cache_scope: str, limit: float) -> Rendered:
         if self.template is None:
             raise RequestError(
                 "messages", "this model has no chat template. Give one with --chat-template FILE, or send a prompt."
             )
-        return self._prompts.write(conversation, json_schema, limit, cache_scope)
+        return self._writer.write(conversation, json_schema, limit, cache_scope)
 
     def _fits(
-        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat
+        self, conversation: Conversation, rendered: Rendered, request: Request, use: ToolUse, calls: CallFormat
     ) -> bool:
-        rules = self._rules(conversation, prompt, request, use, calls)
-        room = self._context - len(prompt.tokens)
+        rules = self._rules(conversation, rendered, request, use, calls)
+        room = self._context - len(rendered.prompt)
         budget = min(room, request.max_length or request.default_max_length or room)
-        return Place(rules, Scanner.start(rules.markers)).fits(int(min(budget, 2**31)))
+        return Progress.start(rules).fits(int(min(budget, 2**31)))
 
     def _turn(
         self,
         conversation: Conversation,
-        prompt: Prompt,
+        rendered: Rendered,
         request: Request,
         use: ToolUse,
         calls: CallFormat | None,
@@ -138,25 +162,18 @@ class Chat:
         if guided and request.token_healing:
             raise RequestError("token_healing", "cannot be combined with tools, reasoning or a format in this chat.")
         if request.constraint and not guided:
-            return Turn(request, Reader)
-        rules = replace(self._rules(conversation, prompt, request, use, calls), finish_calls=finish_calls)
-        # Few models reason without a template that says so, and the rest should not pay for a guide.
-        limited = conversation.reasoning_budget is not None or request.stop
-        guided = guided or bool(chat_format.unnamed_reasoning and limited and not request.token_healing)
-        hidden = any(SPECIAL in marker for marker in rules.markers.opening)  # decoding would leave it out
-        decodes = not (guided or hidden) and self._needs_decoding(conversation, request)
-
-        def reader() -> Reader:
-            found = CallReader(calls, use.tools) if calls else None
-            detokenizer = Detokenizer(self._decoding) if decodes else None
-            return TurnReader(rules, found, request.skip_special_tokens is not False, detokenizer)
-
-        guide = partial(TurnGuide, rules) if guided else None
-        request = replace(request, guide=guide, token_bytes=rules.token_bytes, **_NO_CONSTRAINT)
-        return Turn(request, reader, may_call=use.mode != "none")
+            return Turn(request)
+        rules = replace(self._rules(conversation, rendered, request, use, calls), finish_calls=finish_calls)
+        # Few models reason without a template that says so, and the rest should not pay for a guide. It takes one to
+        # limit such reasoning, to keep a stop string out of it, and to give text to a marker that is a special token.
+        hidden = any(SPECIAL in marker for marker in rules.markers.opening)
+        needed = hidden or conversation.reasoning_budget is not None or request.stop
+        if guided or (chat_format.unnamed_reasoning and needed and not request.token_healing):
+            return Turn(replace(request, compiled=TurnConstraint(rules)), rules, calls, use)
+        return Turn(request, rules, decoding=self._decoding if self._needs_decoding(conversation, request) else None)
 
     def _rules(
-        self, conversation: Conversation, prompt: Prompt, request: Request, use: ToolUse, calls: CallFormat | None
+        self, conversation: Conversation, rendered: Rendered, request: Request, use: ToolUse, calls: CallFormat | None
     ) -> Rules:
         detected, tokens = self._detected, self._marker_tokens
         content = self._compiler().grammar(request.constraint) if request.constraint else None
@@ -166,7 +183,7 @@ class Chat:
             tokens.marker,
             use,
             content,
-            prompt.tail,
+            rendered.tail,
             opens_a_turn=conversation.opens_a_turn,
             drop_first_space=self._drops_first_space(conversation),
         )
@@ -218,8 +235,8 @@ class Chat:
         return detect(self._template, self._override)
 
     @cached_property
-    def _prompts(self) -> Prompts:
-        return Prompts(self._vocabulary, self._template, self._detected)
+    def _writer(self) -> PromptWriter:
+        return PromptWriter(self._vocabulary, self._template, self._detected)
 
     @cached_property
     def _marker_tokens(self) -> MarkerTokens:

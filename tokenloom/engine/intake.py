@@ -87,8 +87,8 @@ class Intake:
         if request.token_healing and max_length and healable:
             healed = vocabulary.pieces[tokens.pop()]
         guide = None
-        if request.guide:
-            guide = request.guide(max_length, end_tokens)
+        if request.compiled:
+            guide = request.compiled.guide(max_length, end_tokens)
         elif request.constraint or healed:
             guide = self.compiler().compile(
                 request.constraint,
@@ -111,7 +111,7 @@ class Intake:
             priority=request.priority or 0,
             salt=request.cache_scope,
             adapter=adapter,
-            after_tool=request.after_tool,
+            after_tool=isinstance(request.prompt, Prompt) and request.prompt.after_tool,
         )
 
     def _pooling(self, request: Request, arrived: float) -> Sequence:
@@ -135,14 +135,15 @@ class Intake:
 
     def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str, arrived: float) -> Answer:
         keep_stop, show_special = bool(request.include_stop_str_in_output), request.skip_special_tokens is False
+        compiled = request.compiled
         special_text = self.vocabulary.special_text if show_special or request.stop else {}
-        if request.constraint and show_special:
+        if request.constraint and not compiled and show_special:
             special_text = {token: text for token, text in special_text.items() if token not in end_tokens}
         return Answer(
-            pieces=request.token_bytes or self.vocabulary.pieces,
+            pieces=compiled.token_bytes if compiled else self.vocabulary.pieces,
             text=TextStream(request.stop_strings, healed, keep_stop=keep_stop, line_limits=request.line_limits),
             # A constraint's match may end in the text of an end token.
-            silent_end_tokens=frozenset() if request.constraint or (keep_stop and not request.guide) else end_tokens,
+            silent_end_tokens=frozenset() if (request.constraint or keep_stop) and not compiled else end_tokens,
             special_text=special_text,
             show_special=show_special,
             new_text=echo,
@@ -216,9 +217,9 @@ class Intake:
         ends = frozenset(self._token("eos", self._named(e) if isinstance(e, str) else e) for e in request.end_tokens)
         # A token with no text is never part of a match, and a guide allows it only once the match is whole.
         textual = [token for token in ends - self.vocabulary.end_tokens if self.vocabulary.pieces[token]]
-        if textual and request.constraint_field:
+        if textual and (constraint := request.constraint):
             problem = f"token {min(textual):,} is text and could cut a match short, so it cannot be combined with "
-            raise RequestError("eos", problem, FieldName(request.constraint_field), ". Use stop, which waits for one.")
+            raise RequestError("eos", problem, FieldName(constraint.kind), ". Use stop, which waits for one.")
         return ends
 
     def _named(self, text: str) -> int:

@@ -14,6 +14,7 @@ class Prompt:
 
     tokens: list[int]
     spans: Sequence[Span] = ()
+    after_tool: bool = False  # it ends with a tool's result, so the user's next turn may part from it far back
 
     def __post_init__(self) -> None:
         edges = [edge for span in self.spans for edge in (span.start, span.stop)]

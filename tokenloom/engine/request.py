@@ -1,13 +1,13 @@
 """A request as plain data, with every check that needs no model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenloom.engine.prompt import Prompt
 from tokenloom.engine.settings import Settings
 from tokenloom.errors import FieldName, RequestError
-from tokenloom.sampling.guide import Constraint, Guide
+from tokenloom.sampling.guide import CompiledConstraint, Constraint
 from tokenloom.sampling.lines import LineLimits
 from tokenloom.sampling.params import check_text, param
 
@@ -24,12 +24,9 @@ class Request(Settings):
     prompt_logprobs: bool = False
     default_max_length: int | None = DEFAULT_MAX_LENGTH  # stands in for max_length; None fills the context
     default_do_sample: bool = False  # stands in for do_sample; other protocols set it, and get the makers' settings
-    guide: Callable[[int, frozenset[int]], Guide] | None = None  # for a chat's turn, from max_length and end tokens
-    constraint_field: str | None = None  # the field that gave a constraint, which stays when `guide` takes that over
-    token_bytes: Sequence[bytes] | None = None  # each token's text, in place of the vocabulary's
+    compiled: CompiledConstraint | None = None
     line_limits: LineLimits | None = None
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
-    after_tool: bool = False  # the prompt ends with a tool's result, so the user's next turn may part from it far back
     pooled_rows: int = 0  # if not 0, the answer is the vector that the model pools from this many last positions
 
     def __post_init__(self) -> None:
@@ -38,11 +35,9 @@ class Request(Settings):
             check_text("prompt", self.prompt, math.inf)
         elif not isinstance(self.prompt, Sequence | Prompt) or not self.prompt:
             raise RequestError("prompt", "must be text, or a list of at least one token id.")
-        if given := self.constraint_kinds:
-            object.__setattr__(self, "constraint_field", given[0])
-            if self.line_limits:
-                problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
-                raise RequestError("line_limits", *problem)
+        if self.line_limits and (given := self.constraint_kinds):
+            problem = "cannot be combined with ", FieldName(given[0]), ", since it could cut a match short."
+            raise RequestError("line_limits", *problem)
 
     @property
     def sampled(self) -> bool:
@@ -51,7 +46,7 @@ class Request(Settings):
 
     @property
     def constrained(self) -> bool:
-        return self.guide is not None or self.constraint is not None
+        return self.compiled is not None or self.constraint is not None
 
     @property
     def constraint(self) -> Constraint | None:

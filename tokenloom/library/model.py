@@ -193,11 +193,11 @@ def _turn(runtime: Runtime, messages: Any, fields: Json) -> Turn:
 
 def _check_ahead(runtime: Runtime, request: Request) -> None:
     """A bad prompt is refused before hours go into those ahead of it. Constraints are too large to build ahead."""
-    runtime.intake.prepare(replace(request, regex=None, json_schema=None, choice=None, grammar=None, guide=None))
+    runtime.intake.prepare(replace(request, regex=None, json_schema=None, choice=None, grammar=None, compiled=None))
 
 
 def _chat_answer(turn: Turn, output: Output) -> Json:
-    return _chat_json(turn.reader().read(output), output)
+    return _chat_json(turn.read(output), output)
 
 
 def _chat_json(events: list[Event], output: Output) -> Json:

@@ -62,3 +62,14 @@ class Guide(Protocol):
 
     def may_stop(self, offset: int) -> bool:
         """Whether a stop string may cut the answer to its first `offset` bytes, which must then be a full match."""
+
+
+class CompiledConstraint(Protocol):
+    """A constraint over a whole answer that was built above the engine. It takes in the request's own, if any."""
+
+    @property
+    def token_bytes(self) -> Sequence[bytes]:
+        """Each token's text, in place of the vocabulary's. A guide's offsets count these bytes."""
+
+    def guide(self, budget: int, end_tokens: frozenset[int]) -> Guide:
+        """A fresh one, for an answer of at most `budget` tokens."""

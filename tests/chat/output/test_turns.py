@@ -88,7 +88,7 @@ def test_without_parallel_calls_the_turn_ends_after_one_whole_call(kind):
 def test_under_none_no_call_opens(template, start, kind):
     served = model(template, kind)
     turn = served.turn(tools=TOOLS, tool_choice="none")
-    assert turn.request.prompt == served.turn(tools=TOOLS).request.prompt
+    assert turn.request.prompt.tokens == served.turn(tools=TOOLS).request.prompt.tokens
     for text in (start, f"So: {start}")[: 1 if template == "gptoss" else 2]:
         answer = served.wanting(turn, text, budget=60)
         assert not answer.calls and start not in served.vocabulary.decode(answer.tokens)
@@ -118,7 +118,7 @@ def test_beside_a_format_a_turn_is_calls_or_content_that_fits(kind):
 def test_a_model_that_would_answer_in_words_gives_the_object_and_is_not_pushed_into_a_call(template, before, kind):
     served = model(template, kind)
     turn = served.turn(tools=TOOLS, fields={"json_schema": PERSON, "finish_match": True})
-    assert turn.request.guide(60, served.vocabulary.end_tokens).mask() is None
+    assert turn.request.compiled.guide(60, served.vocabulary.end_tokens).mask() is None
     for text in (before + "The name is Ada.", before):
         answer = served.wanting(turn, text, budget=60)
         assert not answer.calls
@@ -183,7 +183,7 @@ def test_a_spent_budget_closes_the_reasoning_and_an_answer_follows(template, sta
 )
 def test_an_effort_becomes_the_nearest_setting_that_the_template_has(template, effort, variables):
     served = model(template, "bytes")
-    prompt = served.vocabulary.decode(served.turn(reasoning_effort=effort).request.prompt)
+    prompt = served.vocabulary.decode(served.turn(reasoning_effort=effort).request.prompt.tokens)
     assert prompt == served.render(HI, add_generation_prompt=True, **variables)
 
 
@@ -209,7 +209,7 @@ def test_a_budget_that_only_the_arguments_fit_in_is_enough_for_a_forced_call():
     turn = served.turn(tools=TOOLS, tool_choice=named, fields={"finish_match": True, "max_length": 12})
     assert list(json.loads(served.at_random(turn, 0, 12).calls[0][1])) == ["city"]
     with pytest.raises(RequestError, match="max_length: the shortest answer"):
-        turn.request.guide(8, frozenset())
+        turn.request.compiled.guide(8, frozenset())
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_the_masks_of_a_draft_are_those_that_its_tokens_would_meet(template):
         fields = {"json_schema": PERSON} if seed == 3 else {}
         turn = served.turn(tools=TOOLS, tool_choice=choice, thinking_token_budget=9, fields=fields)
         tokens = served.at_random(turn, seed, 80, liked=["<think>", "<tool_call>"]).tokens
-        guide = turn.request.guide(80, served.vocabulary.end_tokens)
+        guide = turn.request.compiled.guide(80, served.vocabulary.end_tokens)
         at, promised = len(guide.begin()), {}
         while at < len(tokens):
             for offset, mask in enumerate(guide.masks(tokens[at : at + rng.randint(0, 6)])):

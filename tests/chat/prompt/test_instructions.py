@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.chat.scripted import model, tool
-from tokenloom.chat.outline import outline
+from tokenloom.chat.prompt.outline import outline
 from tokenloom.errors import RequestError
 
 
@@ -26,7 +26,9 @@ ASKED = [{"role": "system", "content": "Extract."}, {"role": "user", "content": 
 
 def prompt_of(template, messages=ASKED, schema=SCHEMA, **conversation):
     served = model(template, "special")
-    return served.vocabulary.decode(served.turn(messages, {"json_schema": schema}, **conversation).request.prompt)
+    return served.vocabulary.decode(
+        served.turn(messages, {"json_schema": schema}, **conversation).request.prompt.tokens
+    )
 
 
 @pytest.mark.parametrize("template", ["qwen3", "gemma", "gemma4_v5", "gptoss", "llama3_1", "mistral", "smolvlm"])
@@ -62,7 +64,7 @@ def test_the_schema_comes_before_an_answer_that_is_continued_and_needs_no_user()
 
 def test_a_marker_in_a_schema_is_text():
     served, schema = model("qwen2_5", "special"), {"type": "string", "description": "<think>"}
-    tokens = served.turn(ASKED, {"json_schema": schema}).request.prompt
+    tokens = served.turn(ASKED, {"json_schema": schema}).request.prompt.tokens
     assert "<think>" in served.vocabulary.decode(tokens)
     assert served.tokenizer.convert_tokens_to_ids("<think>") not in tokens
 

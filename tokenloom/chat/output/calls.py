@@ -9,11 +9,11 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tokenloom.chat.formats import GEMMA_QUOTE, CallFormat, Tags, pattern, written
+from tokenloom.chat.formats import GEMMA_QUOTE, CallFormat, Tags, pattern
 from tokenloom.chat.messages import NAME_CHARACTER
 from tokenloom.chat.output.events import ToolCall
 from tokenloom.chat.tools import Tool
@@ -175,33 +175,6 @@ def _as_type(text: str, types: Collection[str]) -> str:
             if plain and (kind in types or (kind == "integer" and "number" in types)):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
     return _dumps(text)
-
-
-def write_calls(calls: CallFormat, functions: list[Mapping[str, Any]]) -> str:
-    """Earlier calls as the model would have written them, for a template that leaves that to the message's text."""
-    each = (
-        written(calls.before_name[0])
-        + function["name"]
-        + written(calls.after_name[0])
-        + _write_arguments(calls, function["arguments"])
-        + written(calls.after_arguments[0])
-        for function in functions
-    )
-    separator = "\n" if calls.separator is None else written(calls.separator)
-    return calls.starts[0] + written(calls.open) + separator.join(each) + written(calls.close)
-
-
-def _write_arguments(calls: CallFormat, arguments: Mapping[str, Any] | str) -> str:
-    if isinstance(arguments, str):  # a call that was cut off
-        return arguments
-    if calls.arguments == "python":
-        values = {key: _dumps(v) if isinstance(v, str | list | dict) else repr(v) for key, v in arguments.items()}
-        return "(" + ", ".join(f"{key}={value}" for key, value in values.items()) + ")"
-    if isinstance(tags := calls.arguments, Tags):
-        values = {key: value if isinstance(value, str) else _dumps(value) for key, value in arguments.items()}
-        before, after = written(tags.before_key), written(tags.after_key) + tags.padding
-        return "".join(before + key + after + value + tags.padding + tags.end for key, value in values.items())
-    return _dumps(arguments)
 
 
 def _dumps(value: object) -> str:

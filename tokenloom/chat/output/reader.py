@@ -5,13 +5,13 @@ from dataclasses import replace
 from tokenloom.chat.output.calls import CallReader
 from tokenloom.chat.output.detokenizer import Detokenizer
 from tokenloom.chat.output.events import End, Event, Reasoning, Text
-from tokenloom.chat.output.guide import Rules
+from tokenloom.chat.output.rules import Rules
 from tokenloom.chat.output.scanner import Phase, Scanner
 from tokenloom.chat.output.splitter import Splitter
 from tokenloom.engine.output import Output
 
 
-class Reader:
+class AnswerReader:
     """Reads one answer that can only be text."""
 
     def __init__(self, detokenizer: Detokenizer | None = None) -> None:
@@ -34,7 +34,7 @@ class Reader:
         return self._detokenizer.push(output) if self._detokenizer else output.text
 
 
-class TurnReader(Reader):
+class TurnReader(AnswerReader):
     """Reads one answer that may also hold reasoning or calls."""
 
     def __init__(

@@ -16,7 +16,7 @@ from typing import Any
 
 from tokenloom.chat.formats import CallFormat, pattern
 from tokenloom.chat.messages import texts_of, with_reasoning, without_reasoning
-from tokenloom.chat.output.calls import write_calls
+from tokenloom.chat.prompt.call_text import write_calls
 from tokenloom.chat.template import PROBE_MESSAGE, TemplateRefusal
 from tokenloom.errors import RequestError
 

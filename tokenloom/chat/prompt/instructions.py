@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.chat.messages import texts_of
-from tokenloom.chat.outline import NoOutline, as_json, outline
+from tokenloom.chat.prompt.outline import NoOutline, as_json, outline
 from tokenloom.chat.tools import ToolUse
 
 Message = dict[str, Any]

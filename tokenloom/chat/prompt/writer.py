@@ -14,6 +14,7 @@ from tokenloom.chat.prompt.results import pair_results
 from tokenloom.chat.template import BLANK_TOOL, Template, time_limit
 from tokenloom.chat.tokenizing import PromptTokenizer, map_text
 from tokenloom.chat.tools import ToolUse, check_tools
+from tokenloom.engine.prompt import Prompt
 from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
@@ -24,13 +25,12 @@ _UNTIMED_MESSAGES = 64  # no template is slow for so few, and the time limit has
 
 
 @dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
+class Rendered:
+    prompt: Prompt
     tail: str  # the text after the last message, or that message's own if the answer continues it
-    after_tool: bool  # the last message is a tool's result
 
 
-class Prompts:
+class PromptWriter:
     """Thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, template: Template, detected: Detected) -> None:
@@ -38,7 +38,7 @@ class Prompts:
         markup = "\n".join([template.source or "", *detected.format.pieces, *detected.format.end_tokens])
         self._tokenizer = PromptTokenizer(vocabulary, markup)
 
-    def write(self, conversation: Conversation, json_schema: Any, limit: float, scope: str) -> Prompt:
+    def write(self, conversation: Conversation, json_schema: Any, limit: float, scope: str) -> Rendered:
         """A conversation that is far over `limit` tokens is refused without being read to its end."""
         try:
             return self._write(conversation, json_schema, limit, scope)
@@ -52,7 +52,7 @@ class Prompts:
         except UnicodeEncodeError:
             raise RequestError("messages", "holds a lone surrogate, which is not text.") from None
 
-    def _write(self, conversation: Conversation, json_schema: Any, limit: float, scope: str) -> Prompt:
+    def _write(self, conversation: Conversation, json_schema: Any, limit: float, scope: str) -> Rendered:
         template = self._template
         messages, tools = check_messages(conversation.messages), check_tools(conversation.tools)
         messages = pair_results(messages, last_may_wait=not conversation.opens_a_turn)
@@ -80,7 +80,9 @@ class Prompts:
         start = self._vocabulary.start_tokens
         if conversation.add_special_tokens and tokens[: len(start)] != start:
             tokens = start + tokens
-        return Prompt(tokens, continued if conversation.continue_final_message else text[-64:], after_tool)
+        return Rendered(
+            Prompt(tokens, after_tool=after_tool), continued if conversation.continue_final_message else text[-64:]
+        )
 
     def _instruction(
         self, conversation: Conversation, messages: list[Message], tools: list[dict[str, Any]], json_schema: Any

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tokenloom.chat import End, Reader, Reasoning, Text, ToolCall
+from tokenloom.chat import AnswerReader, End, Reasoning, Text, ToolCall
 from tokenloom.engine.output import Finish, Output
 from tokenloom.errors import ContextLengthError, TokenloomError
 from tokenloom.server.dialects.anthropic.bodies import MessagesBody
@@ -54,7 +54,13 @@ class Writer:
     """Builds `message` from an answer's outputs."""
 
     def __init__(
-        self, body: MessagesBody, model: str, reader: Reader, prompt_tokens: int, tools: Toolbox, edits: list[Json]
+        self,
+        body: MessagesBody,
+        model: str,
+        reader: AnswerReader,
+        prompt_tokens: int,
+        tools: Toolbox,
+        edits: list[Json],
     ) -> None:
         """`edits` are those that `context_management` made."""
         self.message: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tokenloom.chat import End, Event, Reader, Reasoning, Text, ToolCall
+from tokenloom.chat import AnswerReader, End, Event, Reasoning, Text, ToolCall
 from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.engine.output import Finish, Output
 from tokenloom.errors import ContextLengthError, TokenloomError
@@ -65,7 +65,7 @@ class Writer:
         self,
         body: ResponsesBody,
         model: str,
-        reader: Reader,
+        reader: AnswerReader,
         scores: ChatScores | None,
         tools: Tools,
         defaults: Json,

@@ -120,7 +120,7 @@ def _notes(rest: dict[str, Any], name: str) -> str:
     others = as_json({key: value for key, value in rest.items() if (key, value) not in _GOES_WITHOUT_SAYING})
     if '"$ref":' in others:
         raise NoOutline
-    return " ".join(filter(None, [". ".join(filter(None, [title, description])), others != "{}" and others]))
+    return " ".join(filter(None, [". ".join(filter(None, [title, description])), "" if others == "{}" else others]))
 
 
 def _letters(text: object) -> str:
