@@ -17,8 +17,8 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 from transformers import AutoTokenizer
 
+from tokenloom.constraints import Compiler
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import Compiler
 from tokenloom.sampling.guide import Constraint
 from tokenloom.tokenizer.vocabulary import Vocabulary
 

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.tiny import SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
+from tokenloom.constraints import Compiler
 from tokenloom.engine.output import Finish, Output, Timing, Usage, join
-from tokenloom.sampling.constraints import Compiler
 from tokenloom.sampling.text import TextStream
 from tokenloom.tokenizer.vocabulary import Vocabulary
 

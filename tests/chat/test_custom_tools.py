@@ -8,12 +8,12 @@ import pytest
 
 from tests.chat.scripted import model
 from tests.chat.test_formats import ONE_OF_EACH, ONE_OF_EACH_NOTATION, assistant, parsed, written_by
-from tests.sampling.guided import driver
-from tests.sampling.test_constraint_properties import rounds
+from tests.constraints.guided import driver
+from tests.constraints.test_constraint_properties import rounds
+from tokenloom.constraints import lark_nodes, syntax
+from tokenloom.constraints.automaton import Automaton
+from tokenloom.constraints.limits import Clock
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import lark_nodes, syntax
-from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.limits import Clock
 from tokenloom.sampling.guide import Constraint
 
 # Lines of any text, as in the patches of coding agents.

@@ -6,9 +6,9 @@ from jsonschema import Draft202012Validator
 from tests.chat.scripted import model, tool
 from tests.chat.test_custom_tools import EDITS, custom
 from tests.chat.test_formats import assistant, parsed, written_by
-from tests.sampling.guided import driver
+from tests.constraints.guided import driver
+from tokenloom.constraints import limits
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import limits
 from tokenloom.sampling.guide import Constraint
 
 UNIT = {"enum": ["C", "F"]}

@@ -9,7 +9,7 @@ from tests.server.sdk import HI, serving_sdk
 from tests.server.serving import serving
 from tests.server.watching import generate, metrics, refusal
 from tests.tiny import GRANITE
-from tokenloom.sampling.constraints import lark_writer, schema
+from tokenloom.constraints import lark_writer, schema
 
 CHAT = "/v1/chat/completions"
 

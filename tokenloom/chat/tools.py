@@ -28,14 +28,14 @@ class Tool:
 
     def types_of(self, argument: str) -> frozenset[str]:
         """The JSON types that an argument may have."""
-        from tokenloom.sampling.constraints import arguments, limits
+        from tokenloom.constraints import arguments, limits
 
         with limits.blaming("tools"):
             return arguments.member_types(self.schema, argument, self.cache_scope)
 
     def may_begin(self, members: str) -> bool:
         """Whether its arguments may begin with this JSON text, which ends with a whole member."""
-        from tokenloom.sampling.constraints import arguments
+        from tokenloom.constraints import arguments
 
         return arguments.may_begin(self.schema, members, self.cache_scope)
 

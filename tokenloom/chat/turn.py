@@ -28,7 +28,7 @@ from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
 if TYPE_CHECKING:
-    from tokenloom.sampling.constraints import Compiler, Grammar
+    from tokenloom.constraints import Compiler, Grammar
 
 _CACHED_TOOL_SETS = 32
 
@@ -225,7 +225,7 @@ class Chat:
     @cached_property
     def _call_compiler(self) -> "Compiler":
         """Calls have special tokens in them, to which the engine's own compiler gives no text."""
-        from tokenloom.sampling.constraints import Compiler
+        from tokenloom.constraints import Compiler
 
         special = self._marker_tokens.special.values()
         return Compiler(self._vocabulary.showing(special)) if special else self._compiler()

@@ -21,7 +21,7 @@ from tokenloom.sampling.text import TextStream
 from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 if TYPE_CHECKING:
-    from tokenloom.sampling.constraints import Compiler
+    from tokenloom.constraints import Compiler
 
 _SUPPRESSED = -1e9  # as a bias. It is finite, so that a constraint that allows no other token can still be met.
 
@@ -57,7 +57,7 @@ class Intake:
     def compiler(self) -> "Compiler":
         with self._lock:
             if self._compiler is None:
-                from tokenloom.sampling.constraints import Compiler
+                from tokenloom.constraints import Compiler
 
                 self._compiler = Compiler(self.vocabulary)
             return self._compiler

@@ -7,14 +7,14 @@ from functools import cache, lru_cache
 from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
 from tokenloom.chat.output.calls import DELIMITERS
 from tokenloom.chat.tools import INPUT, Tool
+from tokenloom.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex
+from tokenloom.constraints.arguments import Translation
+from tokenloom.constraints.automaton import Automaton
+from tokenloom.constraints.limits import Clock, CompileClock, blaming
+from tokenloom.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
+from tokenloom.constraints.source import check_text
+from tokenloom.constraints.syntax import Syntax, bare, quoted
 from tokenloom.errors import RequestError
-from tokenloom.sampling.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex
-from tokenloom.sampling.constraints.arguments import Translation
-from tokenloom.sampling.constraints.automaton import Automaton
-from tokenloom.sampling.constraints.limits import Clock, CompileClock, blaming
-from tokenloom.sampling.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
-from tokenloom.sampling.constraints.source import check_text
-from tokenloom.sampling.constraints.syntax import Syntax, bare, quoted
 
 _TRANSLATE_SECONDS = 10.0  # for all of a request's tools
 

@@ -142,7 +142,7 @@ class TurnGuide:
     def _answers_in_words(self, progress: Progress, token: int) -> bool:
         if not progress.chooses_freely or (mask := progress.mask(self._end_tokens)) is None:
             return False
-        from tokenloom.sampling.constraints.spelling import allows
+        from tokenloom.constraints.spelling import allows
 
         return not allows(mask, token)
 

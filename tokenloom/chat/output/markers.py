@@ -9,7 +9,7 @@ from tokenloom.chat.output.scanner import WHITESPACE, Markers, Phase
 from tokenloom.chat.tools import ToolUse
 
 if TYPE_CHECKING:
-    from tokenloom.sampling.constraints import Grammar
+    from tokenloom.constraints import Grammar
 
 
 def markers_of(

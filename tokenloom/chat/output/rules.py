@@ -10,7 +10,7 @@ from tokenloom.chat.output.scanner import Markers, Part, Phase, Scanner
 from tokenloom.sampling.guide import Mask
 
 if TYPE_CHECKING:
-    from tokenloom.sampling.constraints import Grammar
+    from tokenloom.constraints import Grammar
 
 _MAX_LEADING_SPACE = 4  # bytes before a marker or a format, so that a weak model cannot run on
 OBJECT_START = b'{"'

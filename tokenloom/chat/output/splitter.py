@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tokenloom.chat.output.scanner import WHITESPACE, Markers, Part, Phase, Scanner
 
 if TYPE_CHECKING:
-    from tokenloom.sampling.constraints import Grammar
+    from tokenloom.constraints import Grammar
 
 
 class Splitter:
