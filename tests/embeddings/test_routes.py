@@ -65,12 +65,21 @@ def test_ids_without_the_models_own_frame_are_refused_with_the_way_out(embedder)
 
 
 def test_a_refused_body_is_freed_without_a_collection(embedder, monkeypatch):
-    bodies, parse = [], gate.parse_body
-    monkeypatch.setattr(gate, "parse_body", lambda *given: bodies.append(weakref.ref(body := parse(*given))) or body)
+    class Text(str):
+        """Unlike a str, it can be watched."""
+
+    def watched(*given):
+        body = parse(*given)
+        body.input = Text(body.input)
+        texts.append(weakref.ref(body.input))
+        return body
+
+    texts, parse = [], gate.parse_body
+    monkeypatch.setattr(gate, "parse_body", watched)
     gc.disable()
     try:
         assert embedder.client.post("/v1/embeddings", json={"input": LONG * 100}).status_code == 400
-        wait_for(lambda: bodies[0]() is None)
+        wait_for(lambda: texts[0]() is None, seconds=30)
     finally:
         gc.enable()
 

@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,7 +84,7 @@ class _Exchange:
             elif not self.complete:
                 await self.send(body_part(self.ticket.last_events(error), more=False))
             # An error from a thread is in a cycle with its future, so its frames would keep the body for long.
-            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         finally:
             current_ticket.reset(token)
             self.ticket.close()
