@@ -16,7 +16,7 @@ from tokenloom.kernels.draws import Draws, PendingPicks, Picks
 from tokenloom.kernels.ops import Precision
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.models.loading import LoadedModel
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.logs import configure_logging
 from tokenloom.server.run import run_server
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.tiny import save, tiny_network
 from tokenloom.config import EngineConfig
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 
 
 def pytest_collection_finish():

@@ -13,7 +13,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.step import BLOCK
 from tokenloom.models.loading import load_model
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 
 
 @pytest.mark.parametrize("kernels", instruction_sets() or ["the extension is missing"])

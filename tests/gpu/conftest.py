@@ -35,7 +35,7 @@ def load(monkeypatch, tmp_path):
     from tests.tiny import save
     from tokenloom.config import EngineConfig
     from tokenloom.kernels.cuda import check, graphs, kernels, products
-    from tokenloom.runtime import Runtime
+    from tokenloom.runtime.runtime import Runtime
 
     runtimes = []
     if not ON_GPU:

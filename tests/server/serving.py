@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import httpx
 
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.run import Server, listen
 from tokenloom.server.service import Service
 

@@ -14,7 +14,7 @@ from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
-    from tokenloom.runtime import Runtime
+    from tokenloom.runtime.runtime import Runtime
 
 logger = logging.getLogger("tokenloom")
 
@@ -57,7 +57,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     def load() -> "Runtime":
         """Called once the port is open, so that a busy one is reported before the wait for torch."""
         logger.info("Loading %s", engine.model)
-        from tokenloom.runtime import Runtime
+        from tokenloom.runtime.runtime import Runtime
 
         return Runtime(engine)
 

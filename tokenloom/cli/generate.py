@@ -143,7 +143,7 @@ def _generate(arguments: argparse.Namespace) -> None:
         prompt = [*system, {"role": "user", "content": prompt}]
 
     from tokenloom.library.model import Model
-    from tokenloom.runtime import Runtime
+    from tokenloom.runtime.runtime import Runtime
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with Model(Runtime(config)) as model:

@@ -9,7 +9,7 @@ from tokenloom.engine.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.lookup import agreement
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
-from tokenloom.models.model import Model
+from tokenloom.models.model import EngineModel
 from tokenloom.sampling.sampler import DrawBuilder, Sampler
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class _Follower:
 class DraftModel:
     """A draft goes on for as long as its next token is expected to save more time than it takes."""
 
-    def __init__(self, model: Model, policy: Policy, vocabulary_size: int) -> None:
+    def __init__(self, model: EngineModel, policy: Policy, vocabulary_size: int) -> None:
         self.model = model
         self._policy = policy
         self._vocabulary_size = vocabulary_size

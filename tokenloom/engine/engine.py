@@ -14,7 +14,7 @@ from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.engine.speculation import add_drafts
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.kernels.ops import Floats
-from tokenloom.models.model import Model
+from tokenloom.models.model import EngineModel
 from tokenloom.weak import weakly
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ class Stats(NamedTuple):
 class Engine:
     """Not thread-safe: the worker alone calls it. Other threads may read its counts."""
 
-    def __init__(self, model: Model, vocabulary_size: int, policy: Policy, draft: DraftModel | None = None) -> None:
+    def __init__(
+        self, model: EngineModel, vocabulary_size: int, policy: Policy, draft: DraftModel | None = None
+    ) -> None:
         self.model = model
         self.scheduler = Scheduler(policy)
         self.sequences: dict[int, Sequence] = {}

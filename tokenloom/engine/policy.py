@@ -11,7 +11,7 @@ from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.step import BLOCK
 
 if TYPE_CHECKING:
-    from tokenloom.models.model import Model
+    from tokenloom.models.model import EngineModel
 
 # max_running, step_tokens, and the rows up to which a step is bound by reading weights, so that drafts are nearly free
 _DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
@@ -41,7 +41,7 @@ class Policy:
         return CacheManager(self.cache, **options)  # type: ignore[arg-type]
 
 
-def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" = None) -> list[Policy]:
+def choose_policies(config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs."""
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
@@ -76,7 +76,7 @@ def choose_policies(config: EngineConfig, model: "Model", draft: "Model | None" 
     return policies
 
 
-def _reads_whole(model: "Model") -> bool:
+def _reads_whole(model: "EngineModel") -> bool:
     """Whether a prompt takes one chunk, however long it is."""
     return model.bidirectional or not model.chunkable
 

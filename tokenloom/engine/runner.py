@@ -7,7 +7,7 @@ from tokenloom.engine.scheduler import Batch
 from tokenloom.engine.sequence import Sequence
 from tokenloom.kernels.draws import PendingPicks
 from tokenloom.kernels.ops import DeviceArray, Floats
-from tokenloom.models.model import Model
+from tokenloom.models.model import EngineModel
 from tokenloom.sampling.sampler import DrawBuilder
 
 
@@ -20,7 +20,7 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, vocabulary_size: int, fail: Callable[[Sequence, Exception], None]) -> None:
+    def __init__(self, model: EngineModel, vocabulary_size: int, fail: Callable[[Sequence, Exception], None]) -> None:
         self._model = model
         self._vocabulary_size = vocabulary_size
         self._fail = fail

@@ -26,7 +26,7 @@ from tokenloom.library.arguments import (
     plain,
 )
 from tokenloom.library.running import outputs_of, whole_answers
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from tokenloom.engine.output import Output, join
 from tokenloom.engine.request import Request
 from tokenloom.engine.worker import Admission
 from tokenloom.errors import OverloadedError
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 
 
 def whole_answers(runtime: Runtime, requests: Sequence[Request], progress: bool, unit: str = "prompt") -> list[Output]:

@@ -13,7 +13,7 @@ from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import StartupError
 from tokenloom.library.wrapper import AutoregressiveWrapper, evaluating
 from tokenloom.models.loading import adopt_network
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 
 _OF_LOADING = ("model", "revision", "trust_remote_code", "attention", "device", "dtype", "kernels")
 

@@ -22,7 +22,7 @@ from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback, HiddenStates
 from tokenloom.models.families import describe
 from tokenloom.models.families.bert import ENCODERS, bert
-from tokenloom.models.model import Model
+from tokenloom.models.model import EngineModel
 from tokenloom.models.pooling.model import PooledModel
 from tokenloom.models.pooling.pipeline import Pipeline, read_pipeline
 from tokenloom.models.reader import TensorSource
@@ -38,7 +38,7 @@ _FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformer
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Model
+    model: EngineModel
     tokenizer: Any
     end_tokens: list[int]
     adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
@@ -101,7 +101,7 @@ def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Any, *, chats: bool) -> 
                 )
 
 
-def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
+def _build(checkpoint: Checkpoint, config: EngineConfig) -> EngineModel:
     try:
         _require_standard(checkpoint, "AutoModelForCausalLM", config)
         architecture = describe(checkpoint.config)
@@ -112,7 +112,7 @@ def _build(checkpoint: Checkpoint, config: EngineConfig) -> Model:
     return _decoder(checkpoint, checkpoint, architecture, config)
 
 
-def _pooled(checkpoint: Checkpoint, pipeline: Pipeline, config: EngineConfig) -> Model:
+def _pooled(checkpoint: Checkpoint, pipeline: Pipeline, config: EngineConfig) -> EngineModel:
     """An embedding model or a reranker: a network that ends in hidden states, and the pipeline that pools them."""
     source: TensorSource = checkpoint
     loader = "AutoModelForSequenceClassification" if pipeline.own_head else "AutoModel"
@@ -158,7 +158,9 @@ def _require_standard(checkpoint: Checkpoint, loader: str, config: EngineConfig)
         raise UnsupportedError(checkpoint.format.unread_scheme)
 
 
-def _decoder(checkpoint: Checkpoint, source: TensorSource, architecture: Architecture, config: EngineConfig) -> Model:
+def _decoder(
+    checkpoint: Checkpoint, source: TensorSource, architecture: Architecture, config: EngineConfig
+) -> EngineModel:
     context = _context(architecture.longest_context if config.context_length else architecture.context, config)
     bidirectional = checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     kernels = choose_kernels(config, _dtype(checkpoint, config), context)

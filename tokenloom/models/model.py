@@ -10,7 +10,7 @@ from tokenloom.kernels.step import Chunk
 Task = Literal["generate", "embed", "rerank"]
 
 
-class Model(Protocol):
+class EngineModel(Protocol):
     task: Task
     kernels: AnyKernels
     width: int  # logits in a row

@@ -48,7 +48,7 @@ _SCRAPE_SECONDS = 4
 
 class Replica:
     def __init__(self) -> None:
-        from tokenloom.runtime import Runtime  # only replicas need torch
+        from tokenloom.runtime.runtime import Runtime  # only replicas need torch
 
         engine, self.service = EngineConfig.from_environment(), Service(ServerConfig.from_environment())
         configure_logging(self.service.config.log_format)

@@ -22,7 +22,7 @@ from tokenloom.server.service import Service
 from tokenloom.server.sites import is_loopback
 
 if TYPE_CHECKING:
-    from tokenloom.runtime import Runtime
+    from tokenloom.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from tokenloom.server.sites import Sites
 from tokenloom.server.store import Store
 
 if TYPE_CHECKING:
-    from tokenloom.runtime import Runtime
+    from tokenloom.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from uvicorn.loops.auto import auto_loop_factory
 from tokenloom.cli.batch.files import InputFile, Line, OutputFile
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
-from tokenloom.runtime import Runtime
+from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.app import create_app
 from tokenloom.server.body import check_json
 from tokenloom.server.run import warm_up

@@ -9,14 +9,14 @@ import numpy as np
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Chunk
-from tokenloom.models.model import Model, Task
+from tokenloom.models.model import EngineModel, Task
 from tokenloom.models.pooling.pipeline import Pipeline
 
 
 class PooledModel:
     """In place of logits, `extend` gives one vector for each chunk that has outputs, pooled from those rows."""
 
-    def __init__(self, network: Model, pipeline: Pipeline) -> None:
+    def __init__(self, network: EngineModel, pipeline: Pipeline) -> None:
         self.network = network
         self.pipeline = pipeline
         self.task: Task = pipeline.task

@@ -17,7 +17,7 @@ from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
 from tokenloom.models.loading import LoadedModel, load_model
-from tokenloom.models.model import Model
+from tokenloom.models.model import EngineModel
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Runtime:
         return Infill.of(self.vocabulary)
 
     @property
-    def model(self) -> Model:
+    def model(self) -> EngineModel:
         """The worker alone holds it, so that `unload` can let go."""
         return self.worker.engine.model
 
@@ -129,7 +129,7 @@ class Runtime:
             torch.cuda.empty_cache()
 
 
-def _load_draft(config: EngineConfig, target: LoadedModel) -> Model:
+def _load_draft(config: EngineConfig, target: LoadedModel) -> EngineModel:
     """The draft model, once it is known that it can draft for the target."""
     name = config.draft_model or ""
     if not target.model.paged or target.model.task != "generate":
