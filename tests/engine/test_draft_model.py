@@ -9,7 +9,7 @@ from tests.engine.stand_in import overlapping
 from tests.engine.traffic import PLAIN, bits, count_steps, one_by_one, traffic
 from tests.families import TINY
 from tests.tiny import byte_tokenizer, generate, save, tiny_network
-from tokenloom.engine.draft_model import DraftModel
+from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.errors import StartupError
 
 GREEDY = {"prompt": "Once upon a time", "max_length": 200, "eos": [], "repetition_penalty": 2.0}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.engine.stand_in import engine_for, next_token, run_all, run_step, sequence
-from tokenloom.engine.cache import STATE_INTERVAL
+from tokenloom.engine.cache.manager import STATE_INTERVAL
 from tokenloom.engine.fairness import Share
 from tokenloom.kernels.step import BLOCK, Span
 from tokenloom.sampling.sampler import Sampler

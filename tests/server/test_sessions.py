@@ -13,7 +13,7 @@ from tests.server.sdk import MODEL, serving_sdk, writing
 from tests.server.serving import serving
 from tests.server.watching import until
 from tests.tiny import save, tiny_network
-from tokenloom.engine.blocks import StatePool
+from tokenloom.engine.cache.blocks import StatePool
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 READ = {"name": "read", "description": "Reads a file."}

@@ -4,14 +4,14 @@ import logging
 import time
 from typing import NamedTuple
 
-from tokenloom.engine.allocation import ScheduledChunk
-from tokenloom.engine.draft_model import DraftModel
+from tokenloom.engine.cache.allocation import ScheduledChunk
 from tokenloom.engine.output import Output
 from tokenloom.engine.policy import Policy
+from tokenloom.engine.proposers.draft_model import DraftModel
+from tokenloom.engine.proposers.drafts import add_drafts
 from tokenloom.engine.runner import Launched, Runner
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
-from tokenloom.engine.speculation import add_drafts
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.kernels.ops import Floats
 from tokenloom.models.model import EngineModel

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenloom.config import EngineConfig
-from tokenloom.engine.cache import STATE_INTERVAL, WINDOW_REUSE, CacheManager, blocks_for, window_span
+from tokenloom.engine.cache.manager import STATE_INTERVAL, WINDOW_REUSE, CacheManager, blocks_for, window_span
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.step import BLOCK

@@ -2,9 +2,9 @@
 
 import time
 
-from tokenloom.engine.allocation import ScheduledChunk
+from tokenloom.engine.cache.allocation import ScheduledChunk
+from tokenloom.engine.cache.lineage import LONG
 from tokenloom.engine.fairness import Holdings, Share, charge, fair_order
-from tokenloom.engine.lineage import LONG
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.waiting import WaitingQueue

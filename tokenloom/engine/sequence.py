@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.answer import Answer
+from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.fairness import Share
-from tokenloom.engine.lookup import PromptLookup
 from tokenloom.engine.output import Finish, FinishReason, Output, Usage
+from tokenloom.engine.proposers.lookup import PromptLookup
 from tokenloom.errors import GenerationError
 from tokenloom.kernels.draws import Picks
 from tokenloom.kernels.step import Span

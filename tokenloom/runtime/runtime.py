@@ -9,10 +9,10 @@ from tokenloom.chat import Chat
 from tokenloom.chat.infill import Infill
 from tokenloom.config import EngineConfig
 from tokenloom.engine.defaults import ModelDefaults
-from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.policy import choose_policies
+from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory

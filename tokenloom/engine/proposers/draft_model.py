@@ -5,9 +5,9 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 
-from tokenloom.engine.allocation import Allocation, ScheduledChunk
-from tokenloom.engine.lookup import agreement
+from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.policy import Policy
+from tokenloom.engine.proposers.lookup import agreement
 from tokenloom.engine.sequence import Sequence
 from tokenloom.models.model import EngineModel
 from tokenloom.sampling.sampler import DrawBuilder, Sampler

@@ -10,9 +10,9 @@ from array import array
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tokenloom.engine.allocation import Allocation, ScheduledChunk
-from tokenloom.engine.blocks import BlockPool, StatePool
-from tokenloom.engine.lineage import LONG, Lineage
+from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
+from tokenloom.engine.cache.blocks import BlockPool, StatePool
+from tokenloom.engine.cache.lineage import LONG, Lineage
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import BLOCK
 

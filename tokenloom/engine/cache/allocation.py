@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom.engine.blocks import chain
+from tokenloom.engine.cache.blocks import chain
 from tokenloom.kernels.step import BLOCK, Chunk, Span
 
 

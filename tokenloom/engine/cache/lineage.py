@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenloom.engine.allocation import Allocation
+from tokenloom.engine.cache.allocation import Allocation
 
 LONG = 256  # tokens; neither a shorter prompt nor a smaller miss is worth following
 _MOST_BYTES = 2**24

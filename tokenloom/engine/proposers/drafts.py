@@ -6,12 +6,12 @@ So a draft can change how fast an answer comes, and nothing else.
 
 from typing import TYPE_CHECKING
 
-from tokenloom.engine.lookup import LONG_MATCH, SHORT_MATCH
+from tokenloom.engine.proposers.lookup import LONG_MATCH, SHORT_MATCH
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
-    from tokenloom.engine.draft_model import DraftModel
+    from tokenloom.engine.proposers.draft_model import DraftModel
 
 _LONGEST_GUIDE_DRAFT = 16
 
