@@ -9,7 +9,8 @@ import pytest
 
 from tests.chat.scripted import HI, MARKERS, model, tool, vocabulary_of
 from tests.chat.test_formats import ONE_OF_EACH
-from tokenloom.chat import FORMATS, Chat, Conversation, prompts
+from tokenloom.chat import FORMATS, Chat, Conversation
+from tokenloom.chat.prompt import writer
 from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
 from tokenloom.tokenizer.long_text import WINDOW
@@ -220,7 +221,7 @@ def test_a_long_text_that_just_fits_is_not_refused():
 
 
 def test_a_template_that_takes_quadratic_time_is_interrupted(monkeypatch):
-    monkeypatch.setattr(prompts, "_RENDER_SECONDS", 0.2)
+    monkeypatch.setattr(writer, "_RENDER_SECONDS", 0.2)
     rounds = [say("assistant", "", tool_calls=[call("a", {})]), say("tool", "x", tool_call_id="a")] * 2000
     start = time.thread_time()
     with pytest.raises(RequestError, match=r"messages: the chat template takes more than 0\.2 s"):
