@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint test-gpu test-deploy test-clients test-install test-ray test-arm bench soak
+.PHONY: install serve test lint test-gpu test-deploy test-clients test-coding-agents test-install test-ray test-arm bench soak
 
 # Make the environment that the target lies in, with the packages of the first prerequisite.
 define environment
@@ -32,6 +32,10 @@ $(VENV)/.with-templates: requirements/templates.txt $(VENV)/.requirements
 .venv-clients/.requirements: requirements/clients.txt
 	$(environment)
 
+.venv-coding-agents/.installed: requirements/coding-agents.txt
+	npm install --prefix $(@D) --no-audit --no-fund $$(grep -v '^#' $<)
+	touch $@
+
 .venv-tools/.installed: .ci/tools
 	.ci/tools $(@D)
 	touch $@
@@ -57,7 +61,12 @@ test-deploy: install $(VENV)/.with-dev $(VENV)/.with-deploy .venv-tools/.install
 	PATH="$(abspath $(BIN)):$(abspath .venv-tools/bin):$$PATH" pytest tests/deploy $(ARGS)
 
 test-clients: install .venv-clients/.requirements
-	SERVER_PROGRAM=$(abspath $(BIN))/tokenloom .venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
+	SERVER_PROGRAM=$(abspath $(BIN))/tokenloom .venv-clients/bin/pytest --confcutdir tests/clients \
+		--ignore tests/clients/coding_agents tests/clients $(ARGS)
+	$(MAKE) test-coding-agents ARGS=
+
+test-coding-agents: install $(VENV)/.with-dev .venv-coding-agents/.installed
+	PATH="$(abspath .venv-coding-agents/node_modules/.bin):$$PATH" $(BIN)/pytest tests/clients/coding_agents $(ARGS)
 
 test-install: install $(VENV)/.with-dev
 	$(BIN)/pytest tests/install $(ARGS)
