@@ -82,4 +82,4 @@ bench: install
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 soak: install
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks.serving.soak $(ARGS)

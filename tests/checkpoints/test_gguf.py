@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import tokenloom
-from benchmarks.workloads import PROSE
+from benchmarks.harness.workloads import PROSE
 from tests.checkpoints.files import assert_close, hub
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of
 from tests.tiny import SMOLLM2

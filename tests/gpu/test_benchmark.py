@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import gpu
-from benchmarks.gpu_models import GRANITE_3B_A800M, LLAMA_3_8B, Costs, configured
+from benchmarks.gpu.models import GRANITE_3B_A800M, LLAMA_3_8B, Costs, configured
 from tests.gpu.cards import DEVICE
 
 TINY = {"vocab_size": 1200, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}

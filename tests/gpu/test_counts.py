@@ -14,7 +14,7 @@ import triton
 from transformers import AutoModelForCausalLM
 from triton.runtime.interpreter import interpreter_builder
 
-from benchmarks.gpu_models import LLAMA_3_8B, Costs, configured
+from benchmarks.gpu.models import LLAMA_3_8B, Costs, configured
 from tests.families import TINY
 from tests.gpu import test_attention, test_operations
 from tests.gpu.cards import ON_GPU, StandIn, make_card

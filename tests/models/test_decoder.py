@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.workloads import PROSE
+from benchmarks.harness.workloads import PROSE
 from tests.families import rope
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of, random_tokens
 from tests.tiny import GPT2, PYTHIA, SMOLLM2, generate, save, tiny_network

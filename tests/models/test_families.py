@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from benchmarks.workloads import PROSE
+from benchmarks.harness.workloads import PROSE
 from tests.families import GRANITE_4, TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_after, logits_in_steps, model_of, random_tokens
 from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network

@@ -9,10 +9,10 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
-from benchmarks.comparison import heading, row
-from benchmarks.contenders import Server
-from benchmarks.served import served
-from benchmarks.workloads import PROSE, chat
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.contenders import Server
+from benchmarks.harness.served import served
+from benchmarks.harness.workloads import PROSE, chat
 
 CLIENTS, SECONDS = 4, 3
 FRESH = "FRESH"  # becomes a new number in each request, so that no cache spares the server any work

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from urllib.request import Request, urlopen
 
-from benchmarks import contenders
-from benchmarks.comparison import heading, row
-from benchmarks.workloads import Body, send
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.workloads import Body, send
 
 MODEL = "ibm-granite/granite-4.0-350m"  # it was trained to call tools, and its template shows them
 

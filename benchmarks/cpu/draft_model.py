@@ -3,10 +3,10 @@
 import argparse
 import random
 
-from benchmarks import contenders
-from benchmarks.comparison import compare, heading
-from benchmarks.laptop import SUBJECTS, eight_answers
-from benchmarks.workloads import chat, send
+from benchmarks.cpu.laptop import SUBJECTS, eight_answers
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import compare, heading
+from benchmarks.harness.workloads import chat, send
 from tokenloom.config import DEFAULT_MODEL
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

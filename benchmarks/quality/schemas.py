@@ -1,6 +1,6 @@
 """How many of a folder's JSON Schemas are served, and whether `jsonschema` accepts random answers to them.
 
-python -m benchmarks.schemas FOLDER
+python -m benchmarks.quality.schemas FOLDER
 """
 
 import argparse

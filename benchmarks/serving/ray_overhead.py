@@ -1,7 +1,7 @@
 """What one replica can carry, alone and behind Ray Serve: the figures in docs/deployment.md.
 
 After `make test-ray` has made its environment, and with the model already downloaded:
-tests/ray/isolated .venv-ray/bin/python -m benchmarks.ray_overhead
+tests/ray/isolated .venv-ray/bin/python -m benchmarks.serving.ray_overhead
 """
 
 import argparse

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from benchmarks.served import launched, served
-from benchmarks.workloads import completion, send
+from benchmarks.harness.served import launched, served
+from benchmarks.harness.workloads import completion, send
 
 
 class Server:

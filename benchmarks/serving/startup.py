@@ -6,10 +6,10 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.comparison import heading, row
-from benchmarks.served import free_port, launched
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import free_port, launched
 
-HERE = Path(__file__).parents[1]
+HERE = Path(__file__).parents[2]
 NEXT_TO_NO_WEIGHTS = HERE / "tests/data/gguf/llama.gguf"
 
 

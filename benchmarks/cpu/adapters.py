@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import contenders
-from benchmarks.comparison import heading, in_turns, row
-from benchmarks.workloads import Load, completion, filler, throughput
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import heading, in_turns, row
+from benchmarks.harness.workloads import Load, completion, filler, throughput
 
 NAMES = ["first", "second", "third", "fourth"]
 RANK = 16

@@ -4,9 +4,20 @@ import argparse
 import random
 import statistics
 
-from benchmarks import contenders
-from benchmarks.comparison import compare, heading, in_turns, row
-from benchmarks.workloads import PROSE, Body, Load, chat, completion, mixed, order, send, standard_loads, throughput
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import compare, heading, in_turns, row
+from benchmarks.harness.workloads import (
+    PROSE,
+    Body,
+    Load,
+    chat,
+    completion,
+    mixed,
+    order,
+    send,
+    standard_loads,
+    throughput,
+)
 
 
 def features(arguments: argparse.Namespace) -> None:

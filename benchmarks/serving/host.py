@@ -8,10 +8,10 @@ import statistics
 import sys
 import time
 
-from benchmarks.comparison import heading, row
-from benchmarks.served import Served, free_port, launched
-from benchmarks.stand_in_device import STEP_SECONDS
-from benchmarks.workloads import Body, completion, filler
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import Served, free_port, launched
+from benchmarks.harness.workloads import Body, completion, filler
+from benchmarks.serving.stand_in_device import STEP_SECONDS
 
 STREAMS, PROMPT_TOKENS, NEW_TOKENS = 128, 32, 256
 SETTLE_SECONDS, ROUND_SECONDS = 1, 4
@@ -20,7 +20,7 @@ SETTLE_SECONDS, ROUND_SECONDS = 1, 4
 def host(arguments: argparse.Namespace) -> None:
     """The share of the time that a stand-in device is busy, and what a streamed token costs the server's process."""
     port = free_port()
-    command = [sys.executable, "-m", "benchmarks.stand_in_device", arguments.model, str(port)]
+    command = [sys.executable, "-m", "benchmarks.serving.stand_in_device", arguments.model, str(port)]
     with launched(f"http://127.0.0.1:{port}", command, "/ready") as server:
         heading(f"{STREAMS} streams, 8 ms a step", "device busy", "range", "tokens/s", "host µs a token")
         for name, fields in (("plain sampling", {}), ("with a repetition penalty", {"repetition_penalty": 1.1})):

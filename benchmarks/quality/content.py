@@ -13,9 +13,9 @@ from functools import partial
 
 import openai
 
-from benchmarks.comparison import heading, row
-from benchmarks.records import TASKS
-from benchmarks.served import served
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import served
+from benchmarks.quality.records import TASKS
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"]
 RECORDS = [(instruction, text, right) for instruction, texts in TASKS.items() for text, right in texts.items()]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from benchmarks import contenders
-from benchmarks.comparison import compare, heading, row
-from benchmarks.laptop import eight_answers
-from benchmarks.limit_share import random_checkpoint, share_of_limit
-from benchmarks.workloads import completion, filler, send
+from benchmarks.cpu.laptop import eight_answers
+from benchmarks.cpu.limit_share import random_checkpoint, share_of_limit
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import compare, heading, row
+from benchmarks.harness.workloads import completion, filler, send
 
 # The shapes of Qwen3.5-0.8B and Gemma 3 1B.
 HYBRID = {

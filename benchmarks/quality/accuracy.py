@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.comparison import heading, row
-from benchmarks.workloads import PROSE
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.workloads import PROSE
 from tokenloom.config import EngineConfig
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import BLOCK, Chunk

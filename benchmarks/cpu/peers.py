@@ -6,10 +6,10 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import contenders
-from benchmarks.chart import bar_chart
-from benchmarks.comparison import compare, heading, in_turns, memory_and_start, row
-from benchmarks.workloads import order, send, standard, standard_loads, worst_gap
+from benchmarks.harness import contenders
+from benchmarks.harness.chart import bar_chart
+from benchmarks.harness.comparison import compare, heading, in_turns, memory_and_start, row
+from benchmarks.harness.workloads import order, send, standard, standard_loads, worst_gap
 
 
 def tokens_for_the_schema(url: str, rng: random.Random) -> float:

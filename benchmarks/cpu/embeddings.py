@@ -1,6 +1,6 @@
 """Embeddings and reranking against sentence-transformers, side by side, on texts of mixed lengths.
 
-python -m benchmarks.embeddings [MODEL...] [--texts 512] [--rounds 3] [--dtype float32]
+python -m benchmarks.cpu.embeddings [MODEL...] [--texts 512] [--rounds 3] [--dtype float32]
 """
 
 import argparse

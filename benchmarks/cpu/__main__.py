@@ -2,18 +2,18 @@
 
 import argparse
 
-from benchmarks.accuracy import accuracy
-from benchmarks.adapters import adapters
-from benchmarks.agents import agents
-from benchmarks.draft_model import draft_model
-from benchmarks.fairness import fairness
-from benchmarks.families import granite, hybrid, memory
-from benchmarks.features import features
-from benchmarks.host import host
-from benchmarks.laptop import FOUR_BITS, laptop
-from benchmarks.limit_share import large, limit
-from benchmarks.neighbours import neighbours
-from benchmarks.peers import peers
+from benchmarks.cpu.adapters import adapters
+from benchmarks.cpu.draft_model import draft_model
+from benchmarks.cpu.families import granite, hybrid, memory
+from benchmarks.cpu.features import features
+from benchmarks.cpu.laptop import FOUR_BITS, laptop
+from benchmarks.cpu.limit_share import large, limit
+from benchmarks.cpu.peers import peers
+from benchmarks.quality.accuracy import accuracy
+from benchmarks.serving.agents import agents
+from benchmarks.serving.fairness import fairness
+from benchmarks.serving.host import host
+from benchmarks.serving.neighbours import neighbours
 from tokenloom.config import DEFAULT_MODEL
 
 PARTS = (

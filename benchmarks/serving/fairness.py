@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
-from benchmarks.comparison import heading, row
-from benchmarks.served import Served, served
-from benchmarks.workloads import Body, completion, filler
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import Served, served
+from benchmarks.harness.workloads import Body, completion, filler
 
 PLACES, QUEUE, STEP_TOKENS = 64, 64, 256
 HOGS: dict[str, Callable[[random.Random], list[Body]]] = {

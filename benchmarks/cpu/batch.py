@@ -1,7 +1,7 @@
 """`tokenloom batch` beside the server on the same requests, and its memory over a long file.
 
-python -m benchmarks.batch speed [--model MODEL] [--lines 128] [--new-tokens 16] [--rounds 3]
-python -m benchmarks.batch memory [--lines 100000]
+python -m benchmarks.cpu.batch speed [--model MODEL] [--lines 128] [--new-tokens 16] [--rounds 3]
+python -m benchmarks.cpu.batch memory [--lines 100000]
 """
 
 import argparse
@@ -18,9 +18,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.comparison import heading, row
-from benchmarks.served import served
-from benchmarks.workloads import Body, completion, filler
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import served
+from benchmarks.harness.workloads import Body, completion, filler
 from tokenloom.config import DEFAULT_MODEL
 
 CLIENTS = 128  # as many requests as `tokenloom batch` keeps under way on a CPU

@@ -19,10 +19,10 @@ from itertools import pairwise
 import torch
 import transformers
 
-from benchmarks.comparison import heading, row
-from benchmarks.gpu_models import GRANITE_3B_A800M, LLAMA_3_8B, Costs, checkpoint, configured
-from benchmarks.served import Served, served
-from benchmarks.workloads import ORDER, Body, send
+from benchmarks.gpu.models import GRANITE_3B_A800M, LLAMA_3_8B, Costs, checkpoint, configured
+from benchmarks.harness.comparison import heading, row
+from benchmarks.harness.served import Served, served
+from benchmarks.harness.workloads import ORDER, Body, send
 from tokenloom.cli.load import Reply
 
 TIME_LIMIT = 460  # seconds, which leaves the imports theirs within eight minutes

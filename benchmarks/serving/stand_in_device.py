@@ -1,4 +1,4 @@
-"""The real server over a device that is only a clock: python -m benchmarks.stand_in_device MODEL PORT
+"""The real server over a device that is only a clock: python -m benchmarks.serving.stand_in_device MODEL PORT
 
 Like a GPU, it runs what was launched in order, and does not hold the interpreter meanwhile. MODEL lends its tokenizer.
 """

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks import contenders
-from benchmarks.comparison import Measure, compare, heading, memory_and_start
-from benchmarks.workloads import Load, completion, send, throughput
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import Measure, compare, heading, memory_and_start
+from benchmarks.harness.workloads import Load, completion, send, throughput
 
 FOUR_BITS = "HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int4"
 SUBJECTS = ["tides", "rainbows", "bread", "volcanoes", "vaccines", "bridges", "glaciers", "compasses"]

@@ -4,7 +4,7 @@ import random
 import statistics
 from collections.abc import Callable, Collection, Iterable
 
-from benchmarks.contenders import Server
+from benchmarks.harness.contenders import Server
 
 Measure = Callable[[str, random.Random], float]
 RUN = random.random()  # new prompts for every run, or a peer would answer from the last run's cache

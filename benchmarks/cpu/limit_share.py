@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
 
-from benchmarks import contenders, limits
-from benchmarks.comparison import heading, in_turns, row
-from benchmarks.workloads import completion, filler, send, standard
+from benchmarks.cpu import limits
+from benchmarks.harness import contenders
+from benchmarks.harness.comparison import heading, in_turns, row
+from benchmarks.harness.workloads import completion, filler, send, standard
 from tokenloom.config import DEFAULT_MODEL
 
 
