@@ -1,6 +1,5 @@
 """The operations in C: packed weights, a fixed order for every sum, and one call for a whole forward pass."""
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import Packed, address
 from tokenloom.kernels.cpu.program import Program, Slot
 from tokenloom.kernels.cpu.sampler import sample
+from tokenloom.kernels.cpu.threads import shared_pool
 from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
@@ -60,17 +60,14 @@ class CpuKernels:
         self.name = name
         self.precision = precision
         self._quantize, self._keep_float32 = quantize, keep_float32
-        self._context = native.library().tl_open(native.instruction_sets()[name], threads)
-        if not self._context:
-            raise MemoryError("The kernels could not start.")
-        weakref.finalize(self, native.library().tl_close, self._context).atexit = False  # a step may be running then
+        self._pool = shared_pool(name, threads)
 
     @cached_property
     def _packer(self) -> "Packer":
         from tokenloom.kernels.cpu.packing import Packer  # only packing needs torch
 
         isa = native.instruction_sets()[self.name]
-        return Packer(isa, self._context, self.precision, self._quantize, self._keep_float32)
+        return Packer(isa, self._pool, self.precision, self._quantize, self._keep_float32)
 
     def to_device(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(values)
@@ -109,7 +106,7 @@ class CpuKernels:
         return int(free_memory() * HOST_CACHE_SHARE)
 
     def compile(self, forward: Callable[[Program], Slot]) -> Callable[[Step], Floats]:
-        program = Program(self._context, owner=self)
+        program = Program(self._pool, owner=self)
         program.finish(forward(program))
         return program
 
@@ -226,5 +223,5 @@ class CpuKernels:
         return batch.record(native.OUTPUTS, x, Slot(batch, x.width, True))
 
     def sample(self, logits: Floats, size: int, draws: Draws) -> PendingPicks:
-        picks = sample(self._context, logits, size, draws)
+        picks = sample(self._pool, logits, size, draws)
         return lambda: picks

@@ -13,6 +13,7 @@ from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import GROUP, Packed
 from tokenloom.kernels.cpu.superblocks import float_format, pack_quantized
+from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.ops import Precision
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.weights import Linear, LowRank, QuantizedWeight
@@ -38,9 +39,11 @@ class Arena:
 
 
 class Packer:
-    def __init__(self, isa: Any, context: int, precision: Precision, quantize: str | None, keep_float32: bool) -> None:
+    def __init__(
+        self, isa: Any, pool: ThreadPool, precision: Precision, quantize: str | None, keep_float32: bool
+    ) -> None:
         self._isa = isa
-        self._context = context
+        self._pool = pool
         self._dtype: torch.dtype = getattr(torch, precision.name)
         self._quantize = quantize
         self._keep_float32 = keep_float32
@@ -74,7 +77,7 @@ class Packer:
             weight = quantize_int8(weight) if table else quantize_int4(weight)
         if isinstance(weight, QuantizedWeight):
             part.widened = self._dtype == torch.float32 and not self._quantize
-            memory.append(pack_quantized(part, weight, self._isa, self._context, self._weights.take))
+            memory.append(pack_quantized(part, weight, self._isa, self._pool, self._weights.take))
             if weight.order is not None:
                 part.order = keep(weight.order.to(torch.int32, copy=True))
         elif quantize and not table:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.memory import pages, round_up
+from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Step
 
@@ -32,11 +33,11 @@ class Slot:
 
 
 class Program:
-    def __init__(self, context: int, owner: object) -> None:
+    def __init__(self, pool: ThreadPool, owner: object) -> None:
         self.shapes: list[Shape] = []
         self.spare: dict[Shape, list[int]] = defaultdict(list)
         self.embedding_width = 0  # of the rows that spans overlay
-        self._context = context
+        self._pool = pool
         self._ops: list[Any] = []
         self._owners: list[object] = [owner]  # of the memory that the operations point into
 
@@ -77,6 +78,6 @@ class Program:
         addresses = [each.buffer_info()[0] for each in (*arrays, step.layout)]
         counts = rows, outputs, len(step.embedded_rows), len(step.chunks)
         packed = native.Step(*addresses, native.address(embeddings), ctypes.addressof(self._addresses), *counts)
-        if not native.library().tl_run(self._context, self._code, len(self._code), packed):
+        if not self._pool.call(native.library().tl_run, self._code, len(self._code), packed):
             raise MemoryError("The kernels could not allocate their scratch space.")
         return self._buffers[self._result][: outputs if self.shapes[self._result][1] else rows]

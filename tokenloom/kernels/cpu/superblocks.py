@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import native
+from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.weights import SUPERBLOCK, Factors, QuantizedWeight, precision_of
 
 _CODES = {4: native.CODES4, 5: native.CODES5, 6: native.CODES6, 8: native.CODES8}
@@ -17,7 +18,7 @@ _FP8 = {torch.float8_e4m3fn: native.FP8_E4M3, torch.float8_e5m2: native.FP8_E5M2
 
 
 def pack_quantized(
-    part: Any, weight: QuantizedWeight, isa: Any, context: int, allocate: Callable[[int], Tensor]
+    part: Any, weight: QuantizedWeight, isa: Any, pool: ThreadPool, allocate: Callable[[int], Tensor]
 ) -> Tensor:
     """Fill in what the native.Part `part` says about the weight, and return the memory that it then points to."""
     _check(weight)
@@ -50,7 +51,7 @@ def pack_quantized(
     data = allocate(native.library().tl_packed_size(part))
     part.data = data.data_ptr()
     addresses = (None if each is None else each.data_ptr() for each in (codes, *scales, *offsets))
-    native.library().tl_pack(context, part, *addresses)
+    pool.call(native.library().tl_pack, part, *addresses)
     return data
 
 
