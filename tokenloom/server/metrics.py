@@ -1,12 +1,16 @@
 """Prometheus metrics. After the prefix, the names are vLLM's, so that dashboards carry over."""
 
 import collections
+import threading
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from tokenloom.engine.output import Finish
 from tokenloom.engine.worker import Worker
@@ -39,10 +43,25 @@ def failure_reason(error: TokenloomError) -> str:
     return error.code if isinstance(error, GenerationError) else _REASONS.get(error.status, _REASONS[400])
 
 
-class _Histogram(Histogram):
-    def observe_many(self, amount: float, count: int) -> None:
-        self._sum.inc(amount * count)
-        self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
+class _Histogram(Collector):
+    """The library's takes one value at a time, and a step has one for each of its streams."""
+
+    def __init__(self, name: str, about: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._about, self._bounds = name, about, (*bounds, float("inf"))
+        self._counts, self._sum, self._created = [0] * len(self._bounds), 0.0, time.time()
+        self._lock = threading.Lock()
+
+    def observe(self, amount: float, count: int = 1) -> None:
+        with self._lock:
+            self._counts[bisect_left(self._bounds, amount)] += count
+            self._sum += amount * count
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            buckets = list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
+            family = HistogramMetricFamily(self._name, self._about, buckets, self._sum)
+        family.add_sample(f"{self._name}_created", {}, self._created)
+        yield family
 
 
 class Metrics(Collector):
@@ -52,7 +71,8 @@ class Metrics(Collector):
         self.worker: Worker | None = None
 
         def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> _Histogram:
-            return _Histogram(f"tokenloom_{name}", about, buckets=buckets, registry=self.registry)
+            self.registry.register(made := _Histogram(f"tokenloom_{name}", about, buckets))
+            return made
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"tokenloom_{name}", about, labels, registry=self.registry)
@@ -78,7 +98,7 @@ class Metrics(Collector):
         self.generation_tokens.inc(tokens)
         for before, count in collections.Counter(previous).items():
             if before:
-                self.inter_token.observe_many(now - before, count)
+                self.inter_token.observe(now - before, count)
 
     def ended(self, outcome: str, finishes: list[Finish]) -> None:
         """Count a request once it is over: an answer that never reached its client is no success."""
