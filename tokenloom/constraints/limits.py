@@ -51,19 +51,27 @@ def blaming(field: str) -> Iterator[None]:
 
 
 class _ThreadTime(threading.local):
-    """A thread's processor time less garbage collection, which with torch loaded can outlast a whole allowance."""
+    """A thread's processor time less full garbage collections, which with torch loaded can outlast an allowance.
 
-    excluded = 0.0
+    Python counts those and does not time them, so a long stretch between two readings is left out if it had one.
+    """
+
+    _LONG = 0.01
+    excluded = _read_at = _counted_at = 0.0
+    _collections = 0
 
     def now(self) -> float:
-        return time.thread_time() - self.excluded
-
-    def on_collection(self, phase: str, _: object) -> None:
-        self.excluded += time.thread_time() if phase == "stop" else -time.thread_time()
+        now = time.thread_time()
+        if now - self._counted_at > self._LONG:
+            collections = gc.get_stats()[-1]["collections"]
+            if collections != self._collections and now - self._read_at > self._LONG:
+                self.excluded += now - self._read_at
+            self._collections, self._counted_at = collections, now
+        self._read_at = now
+        return now - self.excluded
 
 
 _TIME = _ThreadTime()
-gc.callbacks.append(_TIME.on_collection)
 
 
 @contextmanager
