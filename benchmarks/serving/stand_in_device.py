@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.kernels.cache import CacheLayout, CacheSize
-from tokenloom.kernels.draws import Draws, PendingPicks, Picks
 from tokenloom.kernels.ops import Precision
+from tokenloom.kernels.sampling import PendingSamples, SampledBatch, SamplingBatch
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.models.loading import LoadedModel
 from tokenloom.runtime.runtime import Runtime
@@ -50,14 +50,14 @@ class StandInDevice:
         self._busy_until = max(self._busy_until, time.perf_counter()) + STEP_SECONDS
         return step.outputs
 
-    def sample(self, logits: Sequence[int], size: int, draws: Draws) -> PendingPicks:
+    def sample(self, logits: Sequence[int], size: int, sampling: SamplingBatch) -> PendingSamples:
         rows, ready = len(logits), self._busy_until
         no_alternatives = np.zeros((rows, 0))
-        picks = Picks(self._random.integers(size, size=rows), np.zeros(rows), no_alternatives, no_alternatives)
+        sampled = SampledBatch(self._random.integers(size, size=rows), np.zeros(rows), no_alternatives, no_alternatives)
 
-        def wait() -> Picks:
+        def wait() -> SampledBatch:
             time.sleep(max(0, ready - time.perf_counter()))
-            return picks
+            return sampled
 
         return wait
 

@@ -9,7 +9,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
 from tokenloom.kernels.cache import CacheSize
-from tokenloom.kernels.draws import Picks, placeholder
+from tokenloom.kernels.sampling import SampledBatch, placeholder
 from tokenloom.kernels.step import BLOCK
 
 PIECES = [b"a", b"b", b"c"]
@@ -25,8 +25,12 @@ def next_token(tokens):
 
 def resolved(chunk, picked):
     """The chunk as a device sees it, with the latest picks in place of placeholders."""
-    guesses = [token if token >= 0 else max(0, picked[placeholder(token)]) for token in chunk.guesses]
-    return replace(chunk, tokens=chunk.tokens[: chunk.stop - len(guesses)] + guesses, guesses=())
+    speculative_tokens = [
+        token if token >= 0 else max(0, picked[placeholder(token)]) for token in chunk.speculative_tokens
+    ]
+    return replace(
+        chunk, tokens=chunk.tokens[: chunk.stop - len(speculative_tokens)] + speculative_tokens, speculative_tokens=()
+    )
 
 
 class RecordingModel:
@@ -94,12 +98,12 @@ class RecordingModel:
         known = draws.table["token"].astype(np.int32)
         self._picked = np.where(known < 0, logits, known).tolist()
         none = np.zeros((len(known), 0))
-        picks = Picks(np.array(self._picked), np.zeros(len(known)), none, none)
+        picks = SampledBatch(np.array(self._picked), np.zeros(len(known)), none, none)
         return lambda: picks
 
 
 def engine_for(blocks=99, window=0, window_blocks=0, states=0, draft=None, **policy):
-    policy.setdefault("speculation", bool(policy.get("draft_rows")))
+    policy.setdefault("can_verify_drafts", bool(policy.get("draft_rows")))
     policy = Policy(cache=CacheSize(blocks, window_blocks, states), window=window, **policy)
     return Engine(RecordingModel(window), len(PIECES), policy, draft)
 
@@ -130,7 +134,7 @@ def overlapping(runtime):
     runtime.placeholders = 0
 
     def extend_resolved(chunks):
-        runtime.placeholders += sum(token < 0 for chunk in chunks for token in chunk.guesses)
+        runtime.placeholders += sum(token < 0 for chunk in chunks for token in chunk.speculative_tokens)
         return extend([resolved(chunk, picked) for chunk in chunks])
 
     def sample_remembered(logits, size, draws):

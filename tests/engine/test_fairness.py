@@ -10,14 +10,14 @@ from tokenloom.engine.worker import Worker
 from tokenloom.errors import OverloadedError
 
 
-def request(engine, party, prompts, max_length=1, **fields):
-    """One request with a sequence for each prompt. No party makes it a party of its own."""
+def request(engine, tenant, prompts, max_length=1, **fields):
+    """One request with a sequence for each prompt. No tenant makes it a tenant of its own."""
     shares, sequences = (
-        (party or Share(keyless=True), Share()),
+        (tenant or Share(keyless=True), Share()),
         [sequence(prompt, max_length, **fields) for prompt in prompts],
     )
     for each in sequences:
-        each.party, each.request = shares
+        each.tenant_share, each.request_share = shares
         engine.add(each)
     return sequences
 
@@ -108,7 +108,7 @@ def test_keys_take_turns_at_a_single_place():
     engine, first, second = engine_for(max_running=1, step_tokens=32), Share(), Share()
     for key in (first, first, first, second, second):
         request(engine, key, [[0]])
-    assert [run_step(engine)[0].party for _ in range(5)] == [first, second, first, second, first]
+    assert [run_step(engine)[0].tenant_share for _ in range(5)] == [first, second, first, second, first]
 
 
 def test_priority_orders_a_keys_own_requests_and_takes_nothing_from_another_key():
@@ -138,11 +138,11 @@ def test_a_long_queue_is_served_in_order_and_only_its_front_is_looked_at(key):
 def test_a_queue_that_one_key_has_filled_refuses_that_key_and_takes_others_up_to_their_share():
     worker = Worker(engine_for(max_running=2, step_tokens=32), max_waiting=10)
 
-    def admitted(party):
+    def admitted(tenant):
         held = []
         with pytest.raises(OverloadedError):
             while True:
-                held.append(worker.admit(1, party))
+                held.append(worker.admit(1, tenant))
         return held
 
     hog, other = admitted("hog"), admitted("other")

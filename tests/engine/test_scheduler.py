@@ -80,7 +80,7 @@ def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_
         engine.model.failing = lambda chunks: (
             (len(chunks) > 1 or chunks[0].stop > chunks[0].start + 1) and rng.random() < 0.05
         )
-    scheduler, live, parties = engine.scheduler, {}, [Share(), Share()]
+    scheduler, live, tenants = engine.scheduler, {}, [Share(), Share()]
     texts = [rng.choices(range(3), k=70) for _ in range(3)]
     for step in range(20_000):
         if step < 150 and rng.random() < 0.2:
@@ -92,7 +92,7 @@ def test_over_random_arrivals_aborts_and_faults_nothing_is_misread_or_leaks_and_
                 "spans": (Span(0, len(prompt), two_way=True),) if bidirectional else random_spans(rng, len(prompt)),
             }
             new = sequence(prompt, length, guide=guide, sampler=Sampler(logprobs=logprobs), **fields)
-            new.party = rng.choice([*parties, new.party])
+            new.tenant_share = rng.choice([*tenants, new.tenant_share])
             engine.add(new)
             live[new] = expected_tokens(prompt, length, guide)
         if live and step < 150 and rng.random() < 0.04:

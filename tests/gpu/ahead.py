@@ -25,9 +25,9 @@ from tokenloom.kernels import packed
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.rows import combine
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
-from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
 from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
 
@@ -108,7 +108,7 @@ def recurrent(counts=(1, 200)):
 
 
 def sample(width, count=1):
-    ops, draws = tuned(), Draws.of([Draw(length=count, logprobs=count % 9)] * count, history=[0] * count)
+    ops, draws = tuned(), SamplingBatch.of([SamplingRow(length=count, logprobs=count % 9)] * count, history=[0] * count)
     ops.sample(empty(count, width), width - 256, draws)
     ops.upload(Step([Chunk(0, [-1], 0, 1, [0])] * count))
 

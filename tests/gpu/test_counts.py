@@ -28,8 +28,8 @@ from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cuda.batch import Capacity
 from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.kernels.cuda.tuned import Tuned
-from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
+from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
 from tokenloom.models.decoder import Decoder
@@ -168,7 +168,7 @@ def test_a_group_of_heads_and_a_short_draft_load_the_cache_once(rows, window, po
 def test_the_sampler_loads_the_logits_little_more_than_once(top_k, logprobs, passes):
     """Llama 3's vocabulary, with probabilities that fall as one over the rank."""
     logits = -(1.0 + torch.randperm(128256)).log()[None]
-    draw = Draw(temperature=0.7, top_k=top_k, top_p=0.9, uniform=0.5, logprobs=logprobs)
+    draw = SamplingRow(temperature=0.7, top_k=top_k, top_p=0.9, uniform=0.5, logprobs=logprobs)
     with loads(logits) as count:
-        Tuned(make_card(), BF16, False).sample(logits, 128256, Draws.of([draw]))()
+        Tuned(make_card(), BF16, False).sample(logits, 128256, SamplingBatch.of([draw]))()
     assert count["bytes"] / logits.nbytes == pytest.approx(passes, abs=0.05)

@@ -7,8 +7,8 @@ import torch
 from tests.gpu.cards import DEVICE, make_card
 from tokenloom.kernels.cuda import sampler
 from tokenloom.kernels.cuda.tuned import Tuned
-from tokenloom.kernels.draws import Draw, Draws, placeholder
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.kernels.sampling import SamplingBatch, SamplingRow, placeholder
 from tokenloom.kernels.step import Chunk, Step
 
 WIDTH, SIZE = 700, 650
@@ -22,9 +22,9 @@ def several_spans_in_a_row(monkeypatch):
 def sample(logits, rows, kernels=None, **arrays):
     """Each row's pick, with only what the row asked for."""
     kernels = kernels or Tuned(make_card(), torch.float32, False)
-    picks = kernels.sample(logits.to(DEVICE), SIZE, Draws.of(rows, **arrays))()
+    picks = kernels.sample(logits.to(DEVICE), SIZE, SamplingBatch.of(rows, **arrays))()
     scored = [draw.logprobs >= 0 and token >= 0 for draw, token in zip(rows, picks.tokens, strict=True)]
-    return [picks.pick(i, rows[i].logprobs) if scored[i] else (picks.tokens[i], 0, []) for i in range(len(rows))]
+    return [picks.token(i, rows[i].logprobs) if scored[i] else (picks.tokens[i], 0, []) for i in range(len(rows))]
 
 
 def only(*tokens):
@@ -61,8 +61,8 @@ def random_case(seed, count):
         ]
         for option in options:
             fields |= option if random.random() < 0.4 else {}
-        draw = Draw(temperature=random.choice([0, 0.6, 1, 3]), **fields)
-        rows.append(draw if random.random() < 0.9 else Draw(random.integers(SIZE), logprobs=2))
+        draw = SamplingRow(temperature=random.choice([0, 0.6, 1, 3]), **fields)
+        rows.append(draw if random.random() < 0.9 else SamplingRow(random.integers(SIZE), logprobs=2))
     return logits, rows, arrays
 
 
@@ -94,8 +94,8 @@ def test_ties_go_to_the_lowest_id_and_filters_keep_them_all():
     logits[:, [5, 261, 600]] = torch.tensor([0.0, -0.0, 0.0])
     logits[:, SIZE] = 1  # padding, which has no text
     last = 1 - 2**-53
-    rows = [Draw(logprobs=6), Draw(temperature=1, top_k=1, uniform=last)]
-    rows += [Draw(temperature=1, top_p=0.1, uniform=0.5), Draw(temperature=1, top_k=2, uniform=0)]
+    rows = [SamplingRow(logprobs=6), SamplingRow(temperature=1, top_k=1, uniform=last)]
+    rows += [SamplingRow(temperature=1, top_p=0.1, uniform=0.5), SamplingRow(temperature=1, top_k=2, uniform=0)]
     picks = sample(logits, rows)
     assert [pick[0] for pick in picks] == [5, 600, 261, 5]
     assert list(dict(picks[0].top)) == [5, 261, 600, 0, 1, 2]
@@ -104,8 +104,14 @@ def test_ties_go_to_the_lowest_id_and_filters_keep_them_all():
 def test_a_row_that_is_not_finite_or_allows_nothing_fails_alone():
     logits = torch.zeros(6, WIDTH)
     logits[0, 300], logits[1, 7], logits[2], logits[3, 2] = math.nan, math.inf, -math.inf, math.nan
-    rows = [Draw(mask=0), Draw(temperature=1), Draw(), Draw(4, logprobs=1), Draw(mask=1)]
-    rows += [Draw(mask=2, temperature=1, top_k=9, uniform=0.9)]
+    rows = [
+        SamplingRow(mask=0),
+        SamplingRow(temperature=1),
+        SamplingRow(),
+        SamplingRow(4, logprobs=1),
+        SamplingRow(mask=1),
+    ]
+    rows += [SamplingRow(mask=2, temperature=1, top_k=9, uniform=0.9)]
     picks = sample(logits, rows, masks=[only(1), only(SIZE), only(31, 649)])
     assert [pick[0] for pick in picks] == [-1, -1, -1, -1, -1, 649]
 
@@ -113,6 +119,6 @@ def test_a_row_that_is_not_finite_or_allows_nothing_fails_alone():
 def test_a_placeholder_becomes_the_token_that_the_latest_draw_picked_or_0():
     ops, logits = Tuned(make_card(), torch.float32, False), torch.eye(3, WIDTH).roll(40, 1)
     logits[1] = math.nan
-    sample(logits, [Draw(logprobs=2)] * 3, ops)
+    sample(logits, [SamplingRow(logprobs=2)] * 3, ops)
     tokens = [placeholder(2), 7, placeholder(1), placeholder(0)]
     assert ops.upload(Step([Chunk(0, tokens, 0, 4, [0])])).tokens.tolist() == [42, 7, 0, 40]

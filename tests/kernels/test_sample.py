@@ -9,8 +9,8 @@ import torch
 
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.kernels.cpu import instruction_sets
-from tokenloom.kernels.draws import Draw, Draws
 from tokenloom.kernels.reference import ReferenceKernels
+from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 
 
 @pytest.fixture(params=["reference", *instruction_sets()])
@@ -21,7 +21,7 @@ def sample(request):
         if reference
         else OnTensors(request.param, torch.float32, 2)
     )
-    return lambda logits, size, rows, **arrays: kernels.sample(logits, size, Draws.of(rows, **arrays))()
+    return lambda logits, size, rows, **arrays: kernels.sample(logits, size, SamplingBatch.of(rows, **arrays))()
 
 
 def bitmask(allowed):
@@ -60,7 +60,7 @@ def test_a_draw_lands_where_its_random_number_falls(sample, width, size):
         allowed = np.array([i == 1 or rng.random() < 0.3 for i in range(size)]) | (rng.random() < 0.6)
         biases = {token: rng.uniform(-9, 9) for token in rng.sample(range(size), rng.choice([0, 3]))}
         history = rng.choices(row[:size].topk(3).indices.tolist() + list(biases), k=rng.choice([0, 6]))
-        draw = Draw(
+        draw = SamplingRow(
             biases=len(arrays["bias_ids"]),
             bias_count=len(biases),
             history=len(arrays["history"]),
@@ -91,9 +91,13 @@ def test_log_probabilities_are_those_of_the_unedited_row(sample):
     torch.manual_seed(0)
     logits = 3 * torch.randn(3, 1000)
     only_seven = bitmask(np.arange(1000) == 7)
-    draws = [Draw(token=5, logprobs=0), Draw(mask=0, temperature=0.5, logprobs=20), Draw(logprobs=3)]
+    draws = [
+        SamplingRow(token=5, logprobs=0),
+        SamplingRow(mask=0, temperature=0.5, logprobs=20),
+        SamplingRow(logprobs=3),
+    ]
     result = sample(logits, 990, draws, masks=[only_seven])
-    picks = [result.pick(row, draw.logprobs) for row, draw in enumerate(draws)]
+    picks = [result.token(row, draw.logprobs) for row, draw in enumerate(draws)]
     assert [pick.token for pick in picks] == [5, 7, logits[2, :990].argmax()]
     for draw, pick, row in zip(draws, picks, logits.double().log_softmax(-1), strict=True):
         best = row[:990].topk(draw.logprobs)
@@ -110,6 +114,7 @@ def test_a_row_that_is_not_finite_or_allows_nothing_fails_alone(sample, temperat
     logits[0, 98], logits[1, 50], logits[2, 9], logits[4, 60] = math.nan, math.inf, math.nan, -math.inf
     masks = [bitmask(np.arange(100) == 3), bitmask(np.zeros(100, bool))]
     draws = [
-        Draw(mask=mask, temperature=temperature, top_p=0.9, uniform=0.5, logprobs=2) for mask in (-1, -1, 0, 1, -1)
+        SamplingRow(mask=mask, temperature=temperature, top_p=0.9, uniform=0.5, logprobs=2)
+        for mask in (-1, -1, 0, 1, -1)
     ]
     assert sample(logits, 100, draws, masks=masks).tokens.tolist() == [-1, -1, -1, -1, 3]

@@ -12,7 +12,7 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import Request
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.reference import ReferenceKernels
-from tokenloom.sampling.sampler import DrawBuilder, uniforms
+from tokenloom.sampling.sampler import SamplingBuilder, uniforms
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 WIDTH, PROMPT, ANSWER, DRAWS = 30, [0, 1], [2, 2, 3], 3000
@@ -59,7 +59,7 @@ def test_sampled_frequencies_fit_the_expected_distribution(name, fields, process
 
     intake = Intake(Vocabulary(byte_tokenizer(), WIDTH), 99, bidirectional=False)
     samplers = [intake.prepare(Request(prompt=PROMPT, seed=seed, **fields)).sampler for seed in range(DRAWS)]
-    draws = DrawBuilder()
+    draws = SamplingBuilder()
     for sampler in samplers:
         draws.sample(sampler, PROMPT + ANSWER[:1], len(PROMPT), draft=ANSWER[1:])
     counts = np.bincount(kernels.sample(logits.repeat(DRAWS, 1), WIDTH, draws.build())().tokens, minlength=WIDTH)

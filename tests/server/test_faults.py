@@ -25,7 +25,7 @@ from tests.server.watching import (
 )
 from tokenloom.engine.sequence import Sequence
 from tokenloom.errors import GenerationError
-from tokenloom.sampling.sampler import DrawBuilder
+from tokenloom.sampling.sampler import SamplingBuilder
 
 SHARED = "All of these prompts begin alike, and so share blocks. "
 NEIGHBOURS = [{"prompt": SHARED + "ab" * i, "max_length": 12, "temperature": 1.0, "seed": i} for i in range(6)]
@@ -76,12 +76,12 @@ def failing_pass(position, error):
 
 
 def failing_sampler(server):
-    sample = DrawBuilder.sample
+    sample = SamplingBuilder.sample
 
     def failing(self, sampler, *rest):
         return 1 / 0 if sampler.seed == 666 else sample(self, sampler, *rest)
 
-    return mock.patch.object(DrawBuilder, "sample", failing)
+    return mock.patch.object(SamplingBuilder, "sample", failing)
 
 
 def failing_guide(method):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenloom.engine.output import Output, Timing
-from tokenloom.kernels.draws import Pick
+from tokenloom.kernels.sampling import SampledToken
 from tokenloom.sampling.text import TextStream
 
 
@@ -22,8 +22,8 @@ class Answer:
     arrived: float = field(default_factory=time.monotonic)
 
     new_tokens: list[int] = field(default_factory=list)
-    new_scores: list[Pick] | None = None  # None unless log-probabilities were asked for
-    prompt_scores: list[Pick] | None = None
+    new_scores: list[SampledToken] | None = None  # None unless log-probabilities were asked for
+    prompt_scores: list[SampledToken] | None = None
     min_tokens: int = 0
     length: int = 0  # tokens published
     cached_tokens: int = 0  # of the prompt

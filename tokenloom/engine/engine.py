@@ -74,9 +74,9 @@ class Engine:
             self._release(sequence)
 
     def step(self) -> list[Output]:
-        """Launch the next forward pass, collect the step before it, and launch the new step's draws.
+        """Launch the next forward pass, collect the step before it, and launch the new step's sampling.
 
-        So the device has work while the host reads tokens, and the draws know every token before them.
+        So the device has work while the host reads tokens, and the sampler knows every token before them.
         """
         previous, self._in_flight = self._in_flight, None
         batch = self._schedule() if previous is None or self._can_follow(previous) else []
@@ -104,7 +104,7 @@ class Engine:
         while scheduler.preempted:
             self._release(scheduler.preempted.pop())
             self.preemptions += 1
-        if scheduler.policy.speculation:
+        if scheduler.policy.can_verify_drafts:
             scheduler.step_rows += add_drafts(scheduler, batch, self._draft_model)
         return batch
 
@@ -163,18 +163,18 @@ class Engine:
         if launched.vectors is not None:
             self._collect_vectors(launched.batch, launched.vectors)
             return
-        picks = launched.picks() if launched.picks else None
-        picked = picks.tokens.tolist() if picks else []
+        sampled = launched.sampled() if launched.sampled else None
+        sampled_ids = sampled.tokens.tolist() if sampled else []
         scheduler, commit = self.scheduler, self.scheduler.cache.commit
         for sequence, chunk in launched.batch:
             if chunk.cancelled:
                 continue
             allocation = sequence.allocation
             try:
-                computed = sequence.advance(chunk, picked, picks)
+                computed = sequence.advance(chunk, sampled_ids, sampled)
             except Exception as error:
                 if isinstance(error, GenerationError):
-                    scheduler.cache.distrust(allocation, 0)  # the fault may lie in any of its blocks
+                    scheduler.cache.invalidate_from(allocation, 0)  # the fault may lie in any of its blocks
                 commit(allocation, chunk, allocation.computed)
                 self._fail(sequence, error)
                 continue
@@ -182,14 +182,18 @@ class Engine:
             if chunk.drafted:
                 self._drafted += chunk.drafted
                 self._accepted += max(0, computed - (chunk.stop - chunk.drafted))
-            if (following := allocation.launched) and following.guesses and following.guesses[0] < 0:
-                self._resolve(sequence, following, picked[chunk.last_row])
+            if (
+                (following := allocation.launched)
+                and following.speculative_tokens
+                and following.speculative_tokens[0] < 0
+            ):
+                self._resolve(sequence, following, sampled_ids[chunk.last_row])
             if not self._emit(sequence) and scheduler.policy.rotary_switch:
                 scheduler.restart_if_rotated(sequence)
 
     def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, token: int) -> None:
-        """Fill in the placeholder of a chunk in flight. A guide may have replaced the token that was picked."""
-        chunk.guesses = [token, *chunk.guesses[1:]] if chunk.drafted else (token,)
+        """Fill in the placeholder of a chunk in flight. A guide may have replaced the token that was sampled."""
+        chunk.speculative_tokens = [token, *chunk.speculative_tokens[1:]] if chunk.drafted else (token,)
         if sequence.guide and sequence.tokens[chunk.start : chunk.start + 1] != [token]:
             self.scheduler.cache.cancel(sequence.allocation)
 
@@ -202,7 +206,7 @@ class Engine:
                     self._outputs.append(sequence.pool(next(rows)))
                     self.abort(sequence.id)
                 except GenerationError as error:
-                    self.scheduler.cache.distrust(sequence.allocation, 0)
+                    self.scheduler.cache.invalidate_from(sequence.allocation, 0)
                     self._fail(sequence, error)
 
     def _emit(self, sequence: Sequence) -> bool:

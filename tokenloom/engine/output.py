@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenloom.errors import TokenloomError
-from tokenloom.kernels.draws import Pick
+from tokenloom.kernels.sampling import SampledToken
 
 FinishReason = Literal["stop", "length"]
 
@@ -42,8 +42,10 @@ class Output:
     id: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    scores: list[Pick] | None = None  # one for each token, if log-probabilities were asked for
-    prompt_scores: list[Pick] | None = None  # for all prompt tokens but the first; comes once, in the first output
+    scores: list[SampledToken] | None = None  # one for each token, if log-probabilities were asked for
+    prompt_scores: list[SampledToken] | None = (
+        None  # for all prompt tokens but the first; comes once, in the first output
+    )
     finish: Finish | None = None
     error: TokenloomError | None = None
     vector: Any = None  # a pooled row, as a numpy array, in place of tokens

@@ -24,7 +24,7 @@ class Policy:
     cache: CacheSize
     max_running: int
     step_tokens: int
-    speculation: bool = False  # the model can check drafts, which a constraint's fixed text relies on
+    can_verify_drafts: bool = False  # which a constraint's fixed text relies on
     draft_rows: int = 0  # other drafts may fill a step up to this many rows, so they fade as load grows
     prefix_cache: bool = True
     chunkable: bool = True
@@ -59,13 +59,13 @@ def choose_policies(config: EngineConfig, model: "EngineModel", draft: "EngineMo
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
         generates = each.task == "generate"
-        speculation = each.paged and generates
+        verifies = each.paged and generates
         policy = Policy(
             cache=size,
             max_running=min(places, size.states // _STATES_PER_SEQUENCE) if size.states else places,
             step_tokens=step_tokens,
-            speculation=speculation,
-            draft_rows=min(draft_rows, step_tokens) if speculation and config.speculation else 0,
+            can_verify_drafts=verifies,
+            draft_rows=min(draft_rows, step_tokens) if verifies and config.speculation else 0,
             prefix_cache=config.prefix_cache and each.paged and (generates or each.chunkable),
             chunkable=each.chunkable,
             overlap=each.kernels.asynchronous and each.paged and generates,

@@ -1,20 +1,20 @@
-"""A step on the device: its forward pass and its draws are launched, and its picks are collected later."""
+"""A step on the device: its forward pass and its sampling are launched, and its tokens are collected later."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenloom.engine.scheduler import Batch
 from tokenloom.engine.sequence import Sequence
-from tokenloom.kernels.draws import PendingPicks
 from tokenloom.kernels.ops import DeviceArray, Floats
+from tokenloom.kernels.sampling import PendingSamples
 from tokenloom.models.model import EngineModel
-from tokenloom.sampling.sampler import DrawBuilder
+from tokenloom.sampling.sampler import SamplingBuilder
 
 
 @dataclass(slots=True)
 class Launched:
     batch: Batch
-    picks: PendingPicks | None  # None if no row needs logits
+    sampled: PendingSamples | None  # None if no row needs logits
     vectors: Floats | None = None  # of a model that pools: one for each chunk with outputs
     predictable: bool = True  # each chunk will be kept whole, so the next step can be planned before it is collected
 
@@ -32,7 +32,7 @@ class Runner:
         """On a GPU the forward pass is still running, so constraints build their masks meanwhile."""
         if self._model.task != "generate":
             return Launched(batch, None, logits)
-        draws, rows, predictable = DrawBuilder(), 0, True
+        sampling, rows, predictable = SamplingBuilder(), 0, True
         for sequence, chunk in batch:
             rows += chunk.outputs
             chunk.last_row = rows - 1
@@ -40,10 +40,10 @@ class Runner:
                 predictable = False
             if chunk.outputs and not chunk.cancelled:
                 try:
-                    sequence.add_draws(chunk, draws)
+                    sequence.add_sampling_rows(chunk, sampling)
                     continue
                 except Exception as error:
                     self._fail(sequence, error)
-            draws.skip(rows - draws.rows)
-        picks = self._model.kernels.sample(logits, self._vocabulary_size, draws.build()) if rows else None
-        return Launched(batch, picks, None, predictable)
+            sampling.skip(rows - sampling.rows)
+        sampled = self._model.kernels.sample(logits, self._vocabulary_size, sampling.build()) if rows else None
+        return Launched(batch, sampled, None, predictable)

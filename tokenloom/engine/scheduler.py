@@ -8,7 +8,7 @@ from tokenloom.engine.fairness import Holdings, Share, charge, fair_order
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.waiting import WaitingQueue
-from tokenloom.kernels.draws import placeholder
+from tokenloom.kernels.sampling import placeholder
 
 Batch = list[tuple[Sequence, ScheduledChunk]]
 
@@ -46,18 +46,18 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         del self.running[sequence]
-        sequence.party.running -= 1
-        sequence.request.running -= 1
+        sequence.tenant_share.running -= 1
+        sequence.request_share.running -= 1
         self.cache.retire(sequence.allocation)
         self._out_of_room = False
 
     def retract(self, sequence: Sequence, chunk: ScheduledChunk) -> None:
         """The chunk could not be run. Those who counted on blocks that it was to fill start again."""
-        self.cache.distrust(sequence.allocation, chunk.start)
+        self.cache.invalidate_from(sequence.allocation, chunk.start)
         self.cache.cancel(sequence.allocation)
         while self._borrowers:
             if (borrower := self._borrowers.pop()) in self.running:
-                self.cache.distrust(borrower.allocation, 0)
+                self.cache.invalidate_from(borrower.allocation, 0)
                 self._preempt(borrower)
 
     def next_batch(self) -> Batch:
@@ -66,7 +66,9 @@ class Scheduler:
         self._borrowers = []
         if self._out_of_room and len(self.running) > 1:
             _, *younger = self.running
-            self._preempt(max(younger, key=lambda s: (s.party.running, s.priority, s.request.running, s.id)))
+            self._preempt(
+                max(younger, key=lambda s: (s.tenant_share.running, s.priority, s.request_share.running, s.id))
+            )
         elif self._may_admit and self.waiting:
             self._admit()
         self._out_of_room = False
@@ -111,8 +113,8 @@ class Scheduler:
             allocation = sequence.allocation
             launched = allocation.launched
             stop = (launched.stop if launched else allocation.computed) + 1
-            guesses = [placeholder(launched.last_row)] if launched and stop > len(sequence.tokens) else ()
-            if chunk := extend(allocation, stop, 1, guesses, sequence.rewinds):
+            speculative_tokens = [placeholder(launched.last_row)] if launched and stop > len(sequence.tokens) else ()
+            if chunk := extend(allocation, stop, 1, speculative_tokens, sequence.rewinds):
                 batch.append((sequence, chunk))
                 sequence.last_step = self._steps
             else:
@@ -160,14 +162,14 @@ class Scheduler:
     def _admit_front(self) -> bool:
         """Try the front of the queue. Returns whether places changed hands, so that those behind should try too."""
         places, displaced = None, False
-        refused: set[Share] = set()  # if a party's first sequence gets no place, neither do its others
+        refused: set[Share] = set()  # if a tenant's first sequence gets no place, neither do its others
         for sequence in self.waiting.in_order(max(1, self.policy.max_running - len(self.running)) + 1):
-            if sequence.party in refused:
+            if sequence.tenant_share in refused:
                 continue
             if len(self.running) >= self.policy.max_running:
                 places = places or Holdings(self.running, lambda sequence: 1)
                 if (victim := places.victim_for(sequence)) is None:
-                    refused.add(sequence.party)
+                    refused.add(sequence.tenant_share)
                     continue
                 self._preempt(victim)
                 displaced = True
@@ -184,14 +186,14 @@ class Scheduler:
         victim = Holdings(self.running, lambda sequence: len(sequence.tokens)).victim_for(newcomer)
         if victim is None or victim.preemptions >= _MOST_DISPLACEMENTS:
             return None
-        # A party's only sequence makes way only if it fills most of the cache.
-        return victim if victim.party.running > 1 or 2 * len(victim.tokens) > self.policy.cache_tokens else None
+        # A tenant's only sequence makes way only if it fills most of the cache.
+        return victim if victim.tenant_share.running > 1 or 2 * len(victim.tokens) > self.policy.cache_tokens else None
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.start(sequence)
         self.running[sequence] = None
-        sequence.party.running += 1
-        sequence.request.running += 1
+        sequence.tenant_share.running += 1
+        sequence.request_share.running += 1
         if sequence.answer.started is None:
             sequence.answer.started = time.monotonic()
             self.cache_queries += sequence.prompt_length * self.policy.prefix_cache

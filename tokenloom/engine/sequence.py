@@ -12,10 +12,10 @@ from tokenloom.engine.fairness import Share
 from tokenloom.engine.output import Finish, FinishReason, Output, Usage
 from tokenloom.engine.proposers.lookup import PromptLookup
 from tokenloom.errors import GenerationError
-from tokenloom.kernels.draws import Picks
+from tokenloom.kernels.sampling import SampledBatch
 from tokenloom.kernels.step import Span
 from tokenloom.sampling.guide import Guide
-from tokenloom.sampling.sampler import DrawBuilder, Sampler
+from tokenloom.sampling.sampler import Sampler, SamplingBuilder
 
 NO_LIMIT = 2**31
 
@@ -57,11 +57,11 @@ class Sequence:
         self._scores = self.sampler.logprobs >= 0
         # A guide may put another token in the sampled one's place, and scoring that takes the same logits again.
         self.rewinds = self._scores and self.guide is not None
-        self._plain = not (self._scores or self.guide or self.min_tokens)  # a pick is simply the next token
-        self._last_draw = NO_LIMIT  # the last position of its chunk that was drawn with the right mask
+        self._plain = not (self._scores or self.guide or self.min_tokens)  # a sampled token is simply the next token
+        self._last_masked = NO_LIMIT  # the last position of its chunk that was sampled with the right mask
 
         # The scheduler's.
-        self.party, self.request = Share(keyless=True), Share()
+        self.tenant_share, self.request_share = Share(keyless=True), Share()
         self.preemptions = 0
         self.last_step = 0
         self.chunk_limit = NO_LIMIT
@@ -93,42 +93,46 @@ class Sequence:
     def done(self) -> bool:
         return self.ending is not None and self.scored_tokens == len(self.tokens)
 
-    def add_draws(self, chunk: ScheduledChunk, draws: DrawBuilder) -> None:
+    def add_sampling_rows(self, chunk: ScheduledChunk, sampling: SamplingBuilder) -> None:
         """One for each of the chunk's output rows: it scores a known token, or samples a new one."""
         tokens, sampler = self.tokens, self.sampler
         known = len(tokens)
         if self._plain and chunk.outputs == 1:
-            draws.sample(sampler, tokens, self.prompt_length)
+            sampling.sample(sampler, tokens, self.prompt_length)
             return
-        draft = list(chunk.guesses[len(chunk.guesses) - (chunk.stop - known) :]) if chunk.stop > known else []
+        draft = (
+            list(chunk.speculative_tokens[len(chunk.speculative_tokens) - (chunk.stop - known) :])
+            if chunk.stop > known
+            else []
+        )
         masks: list[Any] = [None] * (1 + len(draft))
         if self.guide and chunk.stop >= known:
             masks = self.guide.masks(draft) if draft else [self.guide.mask()]
-        self._last_draw = known + len(masks) - 1
+        self._last_masked = known + len(masks) - 1
         for position in range(chunk.stop - chunk.outputs + 1, chunk.stop + 1):
             if position < known:
-                draws.score(tokens[position], sampler.logprobs)
-            elif position > self._last_draw:
-                draws.skip(1)
+                sampling.score(tokens[position], sampler.logprobs)
+            elif position > self._last_masked:
+                sampling.skip(1)
             else:
                 mask = self._without_end(masks[position - known], position)
-                draws.sample(sampler, tokens, self.prompt_length, draft[: position - known], mask)
+                sampling.sample(sampler, tokens, self.prompt_length, draft[: position - known], mask)
 
-    def advance(self, chunk: ScheduledChunk, picked: list[int], picks: Picks | None) -> int:
-        """Take the chunk's rows of a step's picks. Returns how many positions in the cache are right."""
-        if self._plain and chunk.outputs == 1 and (token := picked[chunk.last_row]) >= 0:
+    def advance(self, chunk: ScheduledChunk, sampled_ids: list[int], sampled: SampledBatch | None) -> int:
+        """Take the chunk's rows of a step's sampled tokens. Returns how many positions in the cache are right."""
+        if self._plain and chunk.outputs == 1 and (token := sampled_ids[chunk.last_row]) >= 0:
             self._take_plain(token)
             return chunk.stop
-        tokens, guesses = self.tokens, chunk.guesses
-        first_guess = chunk.stop - len(guesses)
+        tokens, speculative_tokens = self.tokens, chunk.speculative_tokens
+        first_speculative = chunk.stop - len(speculative_tokens)
         position = chunk.stop - chunk.outputs
         for row in range(chunk.last_row - chunk.outputs + 1, chunk.last_row + 1):
-            # The rows from a wrong guess on were computed from a token that is not in the answer.
-            if position >= first_guess and guesses[position - first_guess] != tokens[position]:
+            # The rows from a wrong speculative token on were computed from a token that is not in the answer.
+            if position >= first_speculative and speculative_tokens[position - first_speculative] != tokens[position]:
                 break
             position += 1
-            token, is_new = picked[row], position == len(tokens)
-            if is_new and chunk.drafted and position > self._last_draw:
+            token, is_new = sampled_ids[row], position == len(tokens)
+            if is_new and chunk.drafted and position > self._last_masked:
                 break
             if token < 0 and (is_new or position == self.scored_tokens):
                 raise GenerationError(
@@ -136,9 +140,9 @@ class Sequence:
                 )
             if is_new:
                 self._append(self.guide.advance(token) if self.guide else [token])
-            if picks and position == self.scored_tokens and tokens[position : position + 1] == [token]:
+            if sampled and position == self.scored_tokens and tokens[position : position + 1] == [token]:
                 scores = self.answer.prompt_scores if position < self.prompt_length else self.answer.new_scores
-                scores.append(picks.pick(row, self.sampler.logprobs))  # type: ignore[union-attr]
+                scores.append(sampled.token(row, self.sampler.logprobs))  # type: ignore[union-attr]
                 self.scored_tokens += 1
             self._publish()
             if self.ending and self.scored_tokens == len(tokens):

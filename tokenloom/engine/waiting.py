@@ -28,27 +28,27 @@ class WaitingQueue:
         return sequence in self._arrivals
 
     def add(self, sequence: Sequence) -> None:
-        self._group(sequence).setdefault(sequence.request, deque()).append(sequence)
+        self._group(sequence).setdefault(sequence.request_share, deque()).append(sequence)
         self._arrivals[sequence] = next(self._turns)
 
     def put_back(self, sequence: Sequence) -> None:
-        self._begun.setdefault(sequence.request, deque()).appendleft(sequence)
+        self._begun.setdefault(sequence.request_share, deque()).appendleft(sequence)
         self._arrivals[sequence] = 0
 
     def remove(self, sequence: Sequence) -> None:
         del self._arrivals[sequence]
-        siblings = self._group(sequence)[sequence.request]
+        siblings = self._group(sequence)[sequence.request_share]
         siblings.remove(sequence)
         if not siblings:
             self._take_request(sequence)
 
     def start(self, sequence: Sequence) -> None:
-        self._begun[sequence.request] = self._take_request(sequence)
-        sequence.party.last_start = sequence.request.last_start = next(self._turns)
+        self._begun[sequence.request_share] = self._take_request(sequence)
+        sequence.tenant_share.last_start = sequence.request_share.last_start = next(self._turns)
         self.remove(sequence)
 
     def in_order(self, places: int) -> list[Sequence]:
-        """Enough to fill this many places. Those whose party runs the fewest come first, and equals take turns."""
+        """Enough to fill this many places. Those whose tenant runs the fewest come first, and equals take turns."""
 
         def waiting_since(sequence: Sequence, share: Share) -> int:
             arrival = self._arrivals[sequence]
@@ -59,15 +59,15 @@ class WaitingQueue:
         return fair_order(heads, lambda sequence: 1, lambda share: share.running, waiting_since)
 
     def _group(self, sequence: Sequence) -> dict[Share, deque[Sequence]]:
-        return self._begun if sequence.request.last_start else self._lines.setdefault(_line(sequence), {})
+        return self._begun if sequence.request_share.last_start else self._lines.setdefault(_line(sequence), {})
 
     def _take_request(self, sequence: Sequence) -> deque[Sequence]:
         group = self._group(sequence)
-        siblings = group.pop(sequence.request)
+        siblings = group.pop(sequence.request_share)
         if not group and group is not self._begun:
             del self._lines[_line(sequence)]
         return siblings
 
 
 def _line(sequence: Sequence) -> _Line:
-    return None if sequence.party.keyless else (sequence.party, sequence.priority)
+    return None if sequence.tenant_share.keyless else (sequence.tenant_share, sequence.priority)

@@ -29,7 +29,7 @@ _CLOSED = "The model has been closed."
 
 
 @dataclass(eq=False)
-class _Party:
+class _Tenant:
     key: object
     share: Share
     places: int = 0
@@ -41,7 +41,7 @@ class Worker:
         self._engine: Engine | None = engine
         self.capacity = engine.scheduler.policy.max_running + max_waiting
         self.admitted = 0
-        self._parties: dict[object, _Party] = {}  # those that hold places
+        self._tenants: dict[object, _Tenant] = {}  # those that hold places
         self.busy_since: float | None = None  # when the step or the command under way began
         self.on_step: Callable[[int], None] = lambda rows: None
         self.failure: str | None = None  # why it ended, if nobody asked it to
@@ -67,42 +67,42 @@ class Worker:
         """Sequences that are submitted and not in the batch, those that arrived during this step included."""
         return max(0, len(self._sinks) - len(self.engine.scheduler.running))
 
-    def admit(self, count: int, party: str | None = None) -> "Admission":
+    def admit(self, count: int, tenant: str | None = None) -> "Admission":
         """Take places for one request's `count` sequences, before any work is spent on them.
 
-        `party` stands for an API key. Without one, the request is a party of its own.
+        `tenant` stands for an API key. Without one, the request is a tenant of its own.
         """
         if count > self.capacity:
             raise RequestError("n", f"asks for {count:,} answers, and the server holds at most {self.capacity:,}.")
         with self._lock:
             if self._ended:
                 raise UnavailableError(self._ended)
-            holder = self._parties.get(party) or _Party(party or object(), Share(keyless=party is None))
-            # Requests without a key can be any number of parties, so only those for one answer claim a share.
-            claims_share = (party is not None or count == 1) and self._within_share(holder, count)
+            holder = self._tenants.get(tenant) or _Tenant(tenant or object(), Share(keyless=tenant is None))
+            # Requests without a key can be any number of tenants, so only those for one answer claim a share.
+            claims_share = (tenant is not None or count == 1) and self._within_share(holder, count)
             if count and self.admitted + count > self.capacity and not claims_share:
                 raise OverloadedError(f"The queue is full at {self.capacity:,} requests. Try again shortly.")
             self._count(holder, count)
         return Admission(self, holder, count)
 
-    def _within_share(self, party: _Party, count: int) -> bool:
+    def _within_share(self, tenant: _Tenant, count: int) -> bool:
         """A queue that others have filled still takes what is within a fair share, and then runs over for a while.
 
-        A party's own requests may not use up all of that margin, which is there for other parties.
+        A tenant's own requests may not use up all of that margin, which is there for other tenants.
         """
-        total, share = self.admitted + count, self.capacity // (len(self._parties) + (not party.places))
-        within_own = count <= share // (party.requests + 1) and 2 * total <= 3 * self.capacity
-        return (party.places + count <= share and total <= 2 * self.capacity) or within_own
+        total, share = self.admitted + count, self.capacity // (len(self._tenants) + (not tenant.places))
+        within_own = count <= share // (tenant.requests + 1) and 2 * total <= 3 * self.capacity
+        return (tenant.places + count <= share and total <= 2 * self.capacity) or within_own
 
-    def _count(self, party: _Party, places: int) -> None:
+    def _count(self, tenant: _Tenant, places: int) -> None:
         """One request comes or, with a negative number, goes."""
         self.admitted += places
-        party.places += places
-        party.requests += (places > 0) - (places < 0)
-        if party.places:
-            self._parties[party.key] = party
+        tenant.places += places
+        tenant.requests += (places > 0) - (places < 0)
+        if tenant.places:
+            self._tenants[tenant.key] = tenant
         elif places:
-            del self._parties[party.key]
+            del self._tenants[tenant.key]
 
     def overdue(self, seconds: float) -> float:
         """How long the step under way has run, if that is over `seconds`, and 0 otherwise."""
@@ -166,9 +166,9 @@ class Worker:
         for sequence in sequences:
             self.engine.add(sequence)
 
-    def _leave(self, party: _Party, count: int, sequences: Iterable[int]) -> None:
+    def _leave(self, tenant: _Tenant, count: int, sequences: Iterable[int]) -> None:
         with self._lock:
-            self._count(party, -count)
+            self._count(tenant, -count)
             for sequence in sequences:
                 if self._sinks.pop(sequence, None):
                     self._inbox.put(partial(self.engine.abort, sequence))
@@ -208,26 +208,26 @@ class Worker:
 class Admission:
     """Places in the queue. Closing it gives them back and aborts whatever is unfinished."""
 
-    def __init__(self, worker: Worker, party: _Party, count: int) -> None:
+    def __init__(self, worker: Worker, tenant: _Tenant, count: int) -> None:
         self._worker = worker
-        self._party = party
+        self._tenant = tenant
         self._share = Share()
         self._count = count
         self._sequences: list[int] = []
 
     def submit(self, sequences: list[Sequence], sink: Sink) -> None:
         for sequence in sequences:
-            sequence.party, sequence.request = self._party.share, self._share
+            sequence.tenant_share, sequence.request_share = self._tenant.share, self._share
             self._sequences.append(sequence.id)
         self._worker._submit(sequences, sink)
 
     def abort(self) -> None:
         """Stop the work, and keep the places."""
-        self._worker._leave(self._party, 0, self._sequences)
+        self._worker._leave(self._tenant, 0, self._sequences)
 
     def close(self) -> None:
         count, self._count = self._count, 0
-        self._worker._leave(self._party, count, self._sequences)
+        self._worker._leave(self._tenant, count, self._sequences)
 
     def __enter__(self) -> Self:
         return self

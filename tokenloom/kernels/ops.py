@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
-from tokenloom.kernels.draws import Draws, PendingPicks
+from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
 
 if TYPE_CHECKING:
@@ -229,8 +229,8 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keep the rows that need logits."""
 
-    def sample(self, logits: DeviceArray, size: int, draws: Draws) -> PendingPicks:
-        """One draw for each row of logits, among the first `size` tokens. The logits are left as they are."""
+    def sample(self, logits: DeviceArray, size: int, sampling: SamplingBatch) -> PendingSamples:
+        """One token for each row of logits, among the first `size` tokens. The logits are left as they are."""
 
 
 AnyKernels = Kernels[Any, Any, Any, Any]  # for code that holds whichever kernels the machine has

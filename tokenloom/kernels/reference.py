@@ -15,7 +15,6 @@ from torch.nn import functional
 from tokenloom.host import free_memory
 from tokenloom.kernels import packed
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
-from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
     SWIGLU_ALPHA,
@@ -29,6 +28,7 @@ from tokenloom.kernels.ops import (
 )
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference_sampler import sample
+from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import AXES, BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear, precision_of
 
@@ -354,6 +354,6 @@ class ReferenceKernels:
     def outputs(self, batch: RaggedBatch, x: Rows) -> Rows:
         return Rows(x.values[batch.outputs], x.adapters[batch.outputs])
 
-    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
-        picks = sample(logits, size, draws)
-        return lambda: picks
+    def sample(self, logits: Tensor, size: int, sampling: SamplingBatch) -> PendingSamples:
+        sampled = sample(logits, size, sampling)
+        return lambda: sampled

@@ -1,4 +1,4 @@
-"""Draws in plain torch, for all rows at once and with one transfer to the host."""
+"""Sampling in plain torch, for all rows at once and with one transfer to the host."""
 
 import math
 
@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.draws import COLUMNS, Draws, Picks
+from tokenloom.kernels.sampling import COLUMNS, SampledBatch, SamplingBatch
 
 
-def sample(logits: Tensor, size: int, draws: Draws) -> Picks:
+def sample(logits: Tensor, size: int, sampling: SamplingBatch) -> SampledBatch:
     # Pythia pads its output layer to 50,304 rows; those past the tokenizer have no text.
     scores = logits[:, :size].to(torch.float32, copy=True)
-    table = draws.table
+    table = sampling.table
     matrix = torch.tensor(table.view(np.float64).reshape(len(table), -1), device=logits.device)
     column = dict(zip(COLUMNS, matrix.T, strict=True))
-    _bias(scores, draws)
-    _penalize(scores, draws, column)
-    _mask(scores, draws)
+    _bias(scores, sampling)
+    _penalize(scores, sampling, column)
+    _mask(scores, sampling)
     best, tokens = scores.max(-1)
     if table["temperature"].any():
         temperature, top_k = column["temperature"], column["top_k"].where(column["top_k"] > 0, size)
@@ -31,11 +31,11 @@ def sample(logits: Tensor, size: int, draws: Draws) -> Picks:
     tokens = tokens.where(column["token"] < 0, column["token"].long())
     sound = (logits[:, :size].amax(-1) < math.inf) & best.isfinite()
     columns = [tokens.where(sound, -1)[:, None], torch.zeros_like(tokens)[:, None]]
-    if (most := draws.alternatives(size)) >= 0:
+    if (most := sampling.alternatives(size)) >= 0:
         logprobs = logits.float().log_softmax(-1)
         columns[1:] = [logprobs.gather(1, tokens[:, None]), *logprobs[:, :size].topk(most)]
     result, ids = torch.cat([each.double() for each in columns], 1).cpu().numpy(), 2 + max(0, most)
-    return Picks(
+    return SampledBatch(
         result[:, 0].astype(np.int32),
         result[:, 1].astype(np.float32),
         result[:, ids:].astype(np.int32),
@@ -51,20 +51,20 @@ def _spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndar
     return rows, within, starts.astype(np.int64)[rows] + within
 
 
-def _bias(scores: Tensor, draws: Draws) -> None:
-    rows, _, at = _spread(draws.table["biases"], draws.table["bias_count"])
+def _bias(scores: Tensor, sampling: SamplingBatch) -> None:
+    rows, _, at = _spread(sampling.table["biases"], sampling.table["bias_count"])
     if len(rows):
-        places = torch.from_numpy(rows * scores.shape[1] + draws.bias_ids[at]).to(scores.device)
-        scores.view(-1)[places] += torch.from_numpy(draws.bias_values[at]).to(scores.device)
+        places = torch.from_numpy(rows * scores.shape[1] + sampling.bias_ids[at]).to(scores.device)
+        scores.view(-1)[places] += torch.from_numpy(sampling.bias_values[at]).to(scores.device)
 
 
-def _penalize(scores: Tensor, draws: Draws, column: dict[str, Tensor]) -> None:
+def _penalize(scores: Tensor, sampling: SamplingBatch, column: dict[str, Tensor]) -> None:
     """transformers' repetition penalty counts the prompt; OpenAI's two penalties count only the answer."""
-    rows, position, at = _spread(draws.table["history"], draws.table["length"])
+    rows, position, at = _spread(sampling.table["history"], sampling.table["length"])
     if not len(rows):
         return
-    seen = torch.from_numpy(rows * scores.shape[1] + draws.history[at]).to(scores.device)
-    in_answer = torch.from_numpy(position >= draws.table["prompt_length"][rows]).to(scores.device)
+    seen = torch.from_numpy(rows * scores.shape[1] + sampling.history[at]).to(scores.device)
+    in_answer = torch.from_numpy(position >= sampling.table["prompt_length"][rows]).to(scores.device)
     places, inverse = seen.unique(return_inverse=True)
     counts, row = torch.bincount(inverse[in_answer], minlength=len(places)), places // scores.shape[1]
     repetition, x = column["repetition_penalty"][row].float(), scores.view(-1)[places]
@@ -72,11 +72,11 @@ def _penalize(scores: Tensor, draws: Draws, column: dict[str, Tensor]) -> None:
     scores.view(-1)[places] = torch.where(x < 0, x * repetition, x / repetition) + shift.float()
 
 
-def _mask(scores: Tensor, draws: Draws) -> None:
-    rows = np.flatnonzero(draws.table["mask"] >= 0).tolist()
+def _mask(scores: Tensor, sampling: SamplingBatch) -> None:
+    rows = np.flatnonzero(sampling.table["mask"] >= 0).tolist()
     if not rows:
         return
-    words = torch.from_numpy(draws.masks[draws.table["mask"][rows].astype(np.int64)]).to(scores.device)
+    words = torch.from_numpy(sampling.masks[sampling.table["mask"][rows].astype(np.int64)]).to(scores.device)
     bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)) & 1
     scores[rows] = scores[rows].masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 

@@ -47,7 +47,7 @@ class Chunk:
     """One sequence's share of a step: positions `start` up to `stop`."""
 
     sequence: int
-    tokens: list[int]  # the whole sequence, at least up to where its guesses begin
+    tokens: list[int]  # the whole sequence, at least up to where its speculative tokens begin
     start: int
     stop: int
     blocks: Sequence[int]  # position p lives in block blocks[p // BLOCK]
@@ -59,8 +59,8 @@ class Chunk:
     saves: Sequence[tuple[int, int]] = ()  # (n, slot): write the state after n positions, where start < n <= stop
     adapter: int = 0  # 0 is the base model
     rotary_offset: int = 0  # where its positions begin in the rotary table, which may hold two sets of frequencies
-    # Its last tokens, where those are not known yet: a draft, after a placeholder if there is one (see draws.py).
-    guesses: Sequence[int] = ()
+    # Its last tokens, where those are not known yet: a draft, after a placeholder if there is one (see sampling.py).
+    speculative_tokens: Sequence[int] = ()
     outputs_first: bool = False  # the output rows are its first ones, as where an encoder's start token is pooled
 
 
@@ -91,13 +91,13 @@ class Step:
             start, stop, row = chunk.start, chunk.stop, len(tokens)
             end = row + stop - start
             if end - row == chunk.outputs == 1:  # a decode
-                tokens.append(chunk.guesses[0] if chunk.guesses else chunk.tokens[start])
+                tokens.append(chunk.speculative_tokens[0] if chunk.speculative_tokens else chunk.tokens[start])
                 outputs.append(row)
                 ends.append(stop)
                 rotary_rows.append(chunk.rotary_offset + start)
             else:
-                tokens += chunk.tokens[start : stop - len(chunk.guesses)]
-                tokens += chunk.guesses
+                tokens += chunk.tokens[start : stop - len(chunk.speculative_tokens)]
+                tokens += chunk.speculative_tokens
                 outputs += range(row, row + chunk.outputs) if chunk.outputs_first else range(end - chunk.outputs, end)
                 ends += range(start + 1, stop + 1)
                 rotary_rows += range(chunk.rotary_offset + start, chunk.rotary_offset + stop)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tokenloom.engine.request import Request
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.kernels.reference_sampler import sample
-from tokenloom.sampling.sampler import DrawBuilder, Sampler, best_share
+from tokenloom.sampling.sampler import Sampler, SamplingBuilder, best_share
 
 
 @contextmanager
@@ -94,11 +94,11 @@ class AutoregressiveWrapper(nn.Module):
 def _choose(logits: Tensor, seeds: list[int], position: int, temperature: float, filter_thres: float) -> list[int]:
     width = logits.shape[-1]
     top_k = best_share(filter_thres or 0, width)
-    draws = DrawBuilder()
+    sampling = SamplingBuilder()
     for seed in seeds:
-        draws.sample(Sampler(seed=seed, temperature=temperature, top_k=top_k), range(position), 0)
+        sampling.sample(Sampler(seed=seed, temperature=temperature, top_k=top_k), range(position), 0)
     # The sampler sums in float64, which Apple's GPUs lack.
-    tokens: list[int] = sample(logits.cpu() if logits.is_mps else logits, width, draws.build()).tokens.tolist()
+    tokens: list[int] = sample(logits.cpu() if logits.is_mps else logits, width, sampling.build()).tokens.tolist()
     if min(tokens) < 0:
         raise GenerationError(f"The network's logits for new token {position:,} are not finite.")
     return tokens

@@ -1,4 +1,4 @@
-"""A request's sampling settings, and the table of a step's draws that is made from them."""
+"""A request's sampling settings, and the table of a step's rows that is made from them."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.kernels.draws import COLUMNS, ROW, Draw, Draws
+from tokenloom.kernels.sampling import COLUMNS, ROW, SamplingBatch, SamplingRow
 
 _WORD = 2**64 - 1
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -39,7 +39,7 @@ def best_share(filter_thres: float, width: int) -> int:
 
 @dataclass(kw_only=True)
 class Sampler:
-    """One sequence's settings, in the form that each of its draws is copied from."""
+    """One sequence's settings, in the form that each of its sampling rows is copied from."""
 
     seed: int = 0
     temperature: float = 0.0
@@ -50,12 +50,12 @@ class Sampler:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int = -1  # as in Draw
+    logprobs: int = -1  # as in SamplingRow
 
     def __post_init__(self) -> None:
         self.random = self.temperature >= _COLDEST
         self.penalized = bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-        draw = Draw(
+        row = SamplingRow(
             bias_count=len(self.logit_bias),
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
@@ -66,7 +66,7 @@ class Sampler:
             min_p=self.min_p,
             logprobs=self.logprobs,
         )
-        self.row = array("d", draw)
+        self.row = array("d", row)
         self.bias_ids, self.bias_values = array("i", self.logit_bias), array("f", self.logit_bias.values())
         self.history = array("i")  # a copy of the tokens, if they are penalized
         self._uniforms: list[float] = []
@@ -79,8 +79,8 @@ class Sampler:
         return self._uniforms[index - self._first_uniform]
 
 
-class DrawBuilder:
-    """Collects a step's draws, one for each row of logits."""
+class SamplingBuilder:
+    """Collects a step's sampling rows, one for each row of logits."""
 
     def __init__(self) -> None:
         self._table = array("d")
@@ -115,14 +115,14 @@ class DrawBuilder:
             self._masks.append(mask)
 
     def score(self, token: int, alternatives: int) -> None:
-        self._table.extend(Draw(token, logprobs=alternatives))
+        self._table.extend(SamplingRow(token, logprobs=alternatives))
 
     def skip(self, rows: int) -> None:
-        """Fill in for rows whose picks nobody will read."""
-        self._table += array("d", Draw(token=0)) * rows
+        """Fill in for rows whose tokens nobody will read."""
+        self._table += array("d", SamplingRow(token=0)) * rows
 
-    def build(self) -> Draws:
-        return Draws(
+    def build(self) -> SamplingBatch:
+        return SamplingBatch(
             np.frombuffer(self._table, ROW),
             np.frombuffer(self._history, np.int32),
             np.frombuffer(self._bias_ids, np.int32),

@@ -12,7 +12,9 @@ from tokenloom.kernels.step import BLOCK, Chunk, Span
 class ScheduledChunk(Chunk):
     """A chunk, from when it is scheduled until its step is collected."""
 
-    drafted: int = 0  # how many of its guesses are a draft; one before them is a token that is still in flight
+    drafted: int = (
+        0  # how many of its speculative tokens are a draft; one before them is a token that is still in flight
+    )
     last_row: int = -1  # among the step's logits
     cancelled: bool = False  # it may still run, but its result is not wanted
 

@@ -128,7 +128,12 @@ class CacheManager:
         return count * BLOCK
 
     def extend(
-        self, allocation: Allocation, stop: int, outputs: int, guesses: Sequence[int] = (), rewinds: bool = False
+        self,
+        allocation: Allocation,
+        stop: int,
+        outputs: int,
+        speculative_tokens: Sequence[int] = (),
+        rewinds: bool = False,
     ) -> ScheduledChunk | None:
         """Its next chunk, or None if there is no room. If it `rewinds`, its last position may be computed again.
 
@@ -150,7 +155,7 @@ class CacheManager:
             (),
             allocation.adapter,
             allocation.rotary_offset,
-            guesses,
+            speculative_tokens,
         )
         if self.states.size and not self._plan_saves(allocation, chunk, rewinds):
             return None
@@ -168,12 +173,12 @@ class CacheManager:
             chunk.saves = [*chunk.saves, *((n, self.states.take()) for n in range(chunk.stop + 1, stop + 1))]
         self._grow(allocation, stop)
         chunk.drafted = stop - chunk.stop
-        chunk.guesses = [*chunk.guesses, *draft[: chunk.drafted]]
+        chunk.speculative_tokens = [*chunk.speculative_tokens, *draft[: chunk.drafted]]
         chunk.outputs += chunk.drafted
         chunk.stop = stop
 
-    def longest_guess(self, allocation: Allocation) -> int:
-        """The position that a guess may not pass, since a longer sequence is computed anew."""
+    def speculation_limit(self, allocation: Allocation) -> int:
+        """The position that a draft may not pass, since a longer sequence is computed anew."""
         return self._rotary_switch if self._rotary_switch and not allocation.rotary_offset else 2**31
 
     def commit(self, allocation: Allocation, chunk: ScheduledChunk, computed: int) -> None:
@@ -197,7 +202,7 @@ class CacheManager:
             chunk.cancelled, allocation.launched = True, None
             self.states.release([slot for _, slot in chunk.saves])
 
-    def distrust(self, allocation: Allocation, position: int) -> None:
+    def invalidate_from(self, allocation: Allocation, position: int) -> None:
         """Take all from this position on out of the prefix cache, since it was not computed or may be wrong."""
         for key in allocation.hashes[position // BLOCK :]:
             for pool in (self.blocks, self.window_blocks, self.states):

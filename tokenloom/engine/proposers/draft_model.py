@@ -10,7 +10,7 @@ from tokenloom.engine.policy import Policy
 from tokenloom.engine.proposers.lookup import agreement
 from tokenloom.engine.sequence import Sequence
 from tokenloom.models.model import EngineModel
-from tokenloom.sampling.sampler import DrawBuilder, Sampler
+from tokenloom.sampling.sampler import Sampler, SamplingBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -153,18 +153,18 @@ class DraftModel:
             return []
         began = time.perf_counter()
         logits = self.model.extend(list(batch.values()))
-        drafting, draws = [sequence for sequence, chunk in batch.items() if chunk.outputs], DrawBuilder()
+        drafting, sampling = [sequence for sequence, chunk in batch.items() if chunk.outputs], SamplingBuilder()
         if not drafting:
             return []
         for sequence in drafting:
             follower = self._followers[sequence]
-            draws.sample(follower.sampler, sequence.tokens, sequence.prompt_length, follower.draft)
-        picks = self.model.kernels.sample(logits, self._vocabulary_size, draws.build())()
-        if all(chunk.guesses or chunk.stop - chunk.start <= 2 for chunk in batch.values()):
+            sampling.sample(follower.sampler, sequence.tokens, sequence.prompt_length, follower.draft)
+        sampled = self.model.kernels.sample(logits, self._vocabulary_size, sampling.build())()
+        if all(chunk.speculative_tokens or chunk.stop - chunk.start <= 2 for chunk in batch.values()):
             self._pass_seconds = _averaged(self._pass_seconds, time.perf_counter() - began)
-        if picks.tokens.min() < 0:
+        if sampled.tokens.min() < 0:
             raise FloatingPointError("Its logits are not finite.")
-        return list(zip(drafting, picks.tokens.tolist(), map(math.exp, picks.logprobs.tolist()), strict=True))
+        return list(zip(drafting, sampled.tokens.tolist(), map(math.exp, sampled.logprobs.tolist()), strict=True))
 
 
 def _averaged(average: float, value: float) -> float:

@@ -28,8 +28,10 @@ def add_drafts(scheduler: Scheduler, batch: Batch, draft_model: "DraftModel | No
             continue
         if sequence.rewinds or chunk.stop < len(sequence.tokens):
             continue
-        last = min(sequence.longest - 1, cache.longest_guess(sequence.allocation), chunk.start + sequence.chunk_limit)
-        most, in_flight = min(last - chunk.stop, policy.step_tokens - rows), len(chunk.guesses)
+        last = min(
+            sequence.longest - 1, cache.speculation_limit(sequence.allocation), chunk.start + sequence.chunk_limit
+        )
+        most, in_flight = min(last - chunk.stop, policy.step_tokens - rows), len(chunk.speculative_tokens)
         draft = []
         if most > 0 and sequence.guide:
             try:

@@ -11,7 +11,7 @@ def agreement(draft: list[int], tokens: list[int]) -> int:
 
 
 class PromptLookup:
-    """Drafts grow while they come true and pause while they do not, so wrong guesses cost little."""
+    """Drafts grow while they come true and pause while they do not, so wrong drafts cost little."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, which makes the search one call

@@ -16,7 +16,6 @@ from tokenloom.kernels.cpu.native import Packed, address
 from tokenloom.kernels.cpu.program import Program, Slot
 from tokenloom.kernels.cpu.sampler import sample
 from tokenloom.kernels.cpu.threads import shared_pool
-from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
     Activation,
@@ -28,6 +27,7 @@ from tokenloom.kernels.ops import (
     Precision,
     Routing,
 )
+from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import BLOCK, Step
 
 if TYPE_CHECKING:
@@ -222,6 +222,6 @@ class CpuKernels:
     def outputs(self, batch: Program, x: Slot) -> Slot:
         return batch.record(native.OUTPUTS, x, Slot(batch, x.width, True))
 
-    def sample(self, logits: Floats, size: int, draws: Draws) -> PendingPicks:
-        picks = sample(self._pool, logits, size, draws)
-        return lambda: picks
+    def sample(self, logits: Floats, size: int, sampling: SamplingBatch) -> PendingSamples:
+        sampled = sample(self._pool, logits, size, sampling)
+        return lambda: sampled

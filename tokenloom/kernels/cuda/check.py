@@ -19,10 +19,10 @@ from tokenloom.kernels import reference
 from tokenloom.kernels.cuda.batch import DECODE_CHUNK, SPLIT, Batch
 from tokenloom.kernels.cuda.graphs import Graphs
 from tokenloom.kernels.cuda.tuned import Rows, Tuned
-from tokenloom.kernels.draws import Draw, Draws, placeholder
 from tokenloom.kernels.ops import Attention
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
+from tokenloom.kernels.sampling import SamplingBatch, SamplingRow, placeholder
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 
 LENGTH = SPLIT + 8  # enough to need a second split
@@ -156,14 +156,14 @@ def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None
     row = random.normal(size=width)
     row[random.permutation(width)[:12]] = np.linspace(24, 20, 12)[:width]
     best = int(row.argmax())
-    rows = [Draw(logprobs=3), Draw(0, logprobs=0), Draw(mask=0), Draw(bias_count=1)]
-    rows += [Draw(length=2, prompt_length=1, repetition_penalty=1.01, frequency_penalty=0.3)]
-    rows += [Draw(temperature=0.8, top_k=k, top_p=p, uniform=0.77) for k, p in ((0, 1), (4, 0.9), (0, 0.7))]
-    draws = Draws.of(rows, history=[0, best], bias_ids=[best], bias_values=[-2], masks=[mask])
+    rows = [SamplingRow(logprobs=3), SamplingRow(0, logprobs=0), SamplingRow(mask=0), SamplingRow(bias_count=1)]
+    rows += [SamplingRow(length=2, prompt_length=1, repetition_penalty=1.01, frequency_penalty=0.3)]
+    rows += [SamplingRow(temperature=0.8, top_k=k, top_p=p, uniform=0.77) for k, p in ((0, 1), (4, 0.9), (0, 0.7))]
+    sampling = SamplingBatch.of(rows, history=[0, best], bias_ids=[best], bias_values=[-2], masks=[mask])
     logits = torch.tensor(row, dtype=torch.float32, device=reference.device).repeat(len(rows), 1)
-    ours, theirs = tuned.sample(logits, width, draws)(), reference.sample(logits, width, draws)()
+    ours, theirs = tuned.sample(logits, width, sampling)(), reference.sample(logits, width, sampling)()
     for index, draw in enumerate(rows):
-        got, expected = (picks.pick(index, max(0, draw.logprobs)) for picks in (ours, theirs))
+        got, expected = (sampled.token(index, max(0, draw.logprobs)) for sampled in (ours, theirs))
         tokens = [[pick.token, *(token for token, _ in pick.top)] for pick in (got, expected)]
         if tokens[0] != tokens[1] or (draw.logprobs >= 0 and not abs(got.logprob - expected.logprob) < 1e-3):
             raise MismatchError(f"the sampler gives {got} for {expected}")

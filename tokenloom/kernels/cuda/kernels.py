@@ -16,10 +16,10 @@ from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues
 from tokenloom.kernels.cuda.card import Card, CardKernels
-from tokenloom.kernels.draws import Draw, Draws, PendingPicks, placeholder
 from tokenloom.kernels.ops import HOST_CACHE_SHARE
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
+from tokenloom.kernels.sampling import PendingSamples, SamplingBatch, SamplingRow, placeholder
 from tokenloom.kernels.step import BLOCK, Step
 from tokenloom.kernels.weights import Linear
 
@@ -53,7 +53,7 @@ class CudaKernels:
         self._sequences = max(DRAFT_ROWS, config.max_running or SEQUENCES)
         self._rows = max(self._sequences, min(config.step_tokens or STEP_ROWS, self._sequences * context))
         self._graphs: Graphs | None = None
-        self._latest_picks: PendingPicks
+        self._latest_samples: PendingSamples
         self._table_rows = context  # lowered to the shortest table's, so that any number below it is a token
         self._adapters = self._slots = self._cache_bytes = 0
         with self._or_reference():
@@ -113,8 +113,8 @@ class CudaKernels:
         with self._fitting("The largest step does not fit", "Lower --step-tokens, or try a narrower --dtype."):
             logits = rehearse()
             # Penalties need room of their own, and only a sequence's last rows have them.
-            draws = [Draw(length=int(row < self._sequences)) for row in range(len(logits))]
-            self.sample(logits, logits.shape[1], Draws.of(draws, history=[0]))()
+            sampling = [SamplingRow(length=int(row < self._sequences)) for row in range(len(logits))]
+            self.sample(logits, logits.shape[1], SamplingBatch.of(sampling, history=[0]))()
             del logits
         memory = self._card.memory()
         room = self._card.room(memory) - (memory.peak - memory.held) + self._cache_bytes
@@ -129,16 +129,16 @@ class CudaKernels:
                 return partial(self._run, forward)
         return partial(self._run_reference, self._reference.compile(forward))
 
-    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
-        picks: PendingPicks = self._ops.sample(logits, size, draws)
-        self._latest_picks = picks
-        return picks
+    def sample(self, logits: Tensor, size: int, sampling: SamplingBatch) -> PendingSamples:
+        sampled: PendingSamples = self._ops.sample(logits, size, sampling)
+        self._latest_samples = sampled
+        return sampled
 
     def _run_reference(self, run: Callable[[Step], Tensor], step: Step) -> Tensor:
-        """The reference's picks are on the host at once, so placeholders are filled in there."""
+        """The reference's tokens are on the host at once, so placeholders are filled in there."""
         for row, token in enumerate(step.tokens):
             if token < 0:
-                step.tokens[row] = max(0, self._latest_picks().tokens.item(placeholder(token)))
+                step.tokens[row] = max(0, self._latest_samples().tokens.item(placeholder(token)))
         return run(step)
 
     def _run(self, forward: Forward, step: Step) -> Tensor:

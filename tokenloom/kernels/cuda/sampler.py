@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""A step's draws, with one pass over the logits and no sort.
+"""A step's sampling, with one pass over the logits and no sort.
 
 `_survey` is spread over the card. It applies biases, penalties and masks, and keeps the peak and the weight of every
 group of 32 tokens. `_draw` then has a program for each row. The peaks tell it which few groups can hold a token that
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.cuda.card import Card
-from tokenloom.kernels.draws import COLUMNS, Draws, Picks
+from tokenloom.kernels.sampling import COLUMNS, SampledBatch, SamplingBatch
 
 SPAN = 4096  # logits that a program reads at a time
 GROUP = tl.constexpr(32)  # as many as a word of a mask covers
@@ -37,16 +37,16 @@ TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = (
 PEAKS, MASSES, RAW_PEAKS, RAW_SUMS, LISTED, NOTES = map(tl.constexpr, range(6))
 
 
-def sample(card: Card, logits: Tensor, size: int, draws: Draws) -> tuple[Tensor, Callable[[], Picks]]:
-    """Launch the draws. Returns a tensor whose first column will hold the tokens, and a function that waits for all."""
-    (rows, width), table = logits.shape, draws.table
+def sample(card: Card, logits: Tensor, size: int, sampling: SamplingBatch) -> tuple[Tensor, Callable[[], SampledBatch]]:
+    """Launch it. Returns a tensor whose first column will hold the tokens, and a function that waits for all."""
+    (rows, width), table = logits.shape, sampling.table
     groups = triton.next_power_of_2(triton.cdiv(width, GROUP.value))
     span = min(SPAN, groups * GROUP.value)
     tallied = np.maximum(table["length"], table["bias_count"])
     edited = np.flatnonzero((tallied > 0) | (table["mask"] >= 0)).astype(np.int32)
     places = np.full(rows, -1, np.int32)
     places[edited] = np.arange(len(edited))
-    arrays = [table, edited, places, draws.history, draws.bias_ids, draws.bias_values, draws.masks]
+    arrays = [table, edited, places, sampling.history, sampling.bias_ids, sampling.bias_values, sampling.masks]
     settings, edited_rows, edit_places, history, bias_ids, bias_values, masks = card.upload(arrays)
     settings = settings.view(torch.float64)
     # For each edited row: its biases, which its edited logits then replace, and its tokens' counts.
@@ -59,9 +59,20 @@ def sample(card: Card, logits: Tensor, size: int, draws: Draws) -> tuple[Tensor,
         )
     notes = logits.new_empty(rows, NOTES.value, groups)
     _survey[(rows, triton.cdiv(width, span))](
-        logits, settings, edit_places, masks, edits, notes, size, draws.masks.shape[1], width, groups, span, num_warps=8
+        logits,
+        settings,
+        edit_places,
+        masks,
+        edits,
+        notes,
+        size,
+        sampling.masks.shape[1],
+        width,
+        groups,
+        span,
+        num_warps=8,
     )
-    most = max(0, draws.alternatives(size))
+    most = max(0, sampling.alternatives(size))
     out = logits.new_empty((rows, 2 + 2 * most), dtype=torch.int32)
     warps = 16 if groups <= 4096 else 8  # with 16, a thread has 128 registers, too few for a larger vocabulary
     _draw[(rows,)](
@@ -70,24 +81,24 @@ def sample(card: Card, logits: Tensor, size: int, draws: Draws) -> tuple[Tensor,
     )  # fmt: skip
     download = card.download(out)
 
-    def collect() -> Picks:
+    def collect() -> SampledBatch:
         words = download()
         scores = words.view(np.float32)
-        return Picks(words[:, 0], scores[:, 1], words[:, 2::2], scores[:, 3::2])
+        return SampledBatch(words[:, 0], scores[:, 1], words[:, 2::2], scores[:, 3::2])
 
     return out, collect
 
 
-def fill_placeholders(tokens: Tensor, picks: Tensor) -> None:
+def fill_placeholders(tokens: Tensor, sampled: Tensor) -> None:
     """Replace each placeholder with the token that was picked in the row that it names."""
-    _fill[(triton.cdiv(len(tokens), 512),)](tokens, picks, len(tokens), picks.stride(0), 512)
+    _fill[(triton.cdiv(len(tokens), 512),)](tokens, sampled, len(tokens), sampled.stride(0), 512)
 
 
 @triton.jit(do_not_specialize=["rows", "stride"])
-def _fill(tokens, picks, rows, stride, SIZE: tl.constexpr):
+def _fill(tokens, sampled, rows, stride, SIZE: tl.constexpr):
     row = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     token = tl.load(tokens + row, row < rows, 0)
-    tl.store(tokens + row, tl.maximum(tl.load(picks + (-1 - token) * stride, token < 0, 0), 0), token < 0)
+    tl.store(tokens + row, tl.maximum(tl.load(sampled + (-1 - token) * stride, token < 0, 0), 0), token < 0)
 
 
 @triton.jit

@@ -14,9 +14,9 @@ from tokenloom.kernels.cuda import cublas, experts, products, recurrent, rows, s
 from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.products import Groups
-from tokenloom.kernels.draws import Draws, PendingPicks
 from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
 from tokenloom.kernels.packed import Matrix, Stored
+from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
 
 ONE_TILE_ROWS = 64  # the product's tile for this many rows serves all sizes, if tiles round differently
@@ -228,8 +228,8 @@ class Tuned:
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         return Rows(x.settled().index_select(0, batch.outputs), Adapters(batch.output_adapters))
 
-    def sample(self, logits: Tensor, size: int, draws: Draws) -> PendingPicks:
-        self._picks, pending = sampler.sample(self.card, logits.contiguous(), size, draws)
+    def sample(self, logits: Tensor, size: int, sampling: SamplingBatch) -> PendingSamples:
+        self._picks, pending = sampler.sample(self.card, logits.contiguous(), size, sampling)
         return pending
 
 

@@ -1,7 +1,7 @@
-"""The sampler's side of the kernels' protocol: a step's draws and their outcome, as arrays.
+"""The sampler's side of the kernels' protocol: what a step samples, and the outcome, as arrays.
 
 A sampler keeps nothing about a sequence. Penalties are counted on the device from the token history that comes with
-the draws, so a rejected draft, a preemption or a step that is run again leaves nothing to undo.
+the step, so a rejected draft, a preemption or a step that is run again leaves nothing to undo.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,14 +14,17 @@ from numpy.typing import NDArray
 MAX_TOP = 20  # alternatives to a token
 
 
-class Draw(NamedTuple):
-    """How to choose a token from one row of logits: the columns of `Draws.table`, in the order that they apply."""
+class SamplingRow(NamedTuple):
+    """How to sample one row of logits: the columns of `SamplingBatch.table`, in their order of effect.
+
+    The arrays that the comments name are the batch's.
+    """
 
     token: int = -1  # if not -1, nothing is chosen: this token is only scored
-    # Add `Draws.bias_values[biases : biases + bias_count]` to the logits of the `Draws.bias_ids` there, which differ.
+    # Add `bias_values[biases : biases + bias_count]` to the logits of the `bias_ids` there, which differ.
     biases: int = 0
     bias_count: int = 0
-    # The tokens before this one are `Draws.history[history : history + length]`. Without penalties, length is 0.
+    # The tokens before this one are `history[history : history + length]`. Without penalties, length is 0.
     history: int = 0
     length: int = 0
     prompt_length: int = 0
@@ -30,7 +33,7 @@ class Draw(NamedTuple):
     # A token that is n > 0 times in the history after the prompt then gets float32(-presence - frequency * n) added.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    mask: int = -1  # if not -1, its row of `Draws.masks`
+    mask: int = -1  # if not -1, its row of `masks`
     temperature: float = 0.0  # 0 takes the best token, the lowest id among equals
     top_k: int = 0  # 0 is off. Every filter keeps all tokens that tie with the last one it keeps.
     top_p: float = 1.0
@@ -39,13 +42,13 @@ class Draw(NamedTuple):
     logprobs: int = -1  # if not -1, score the token under the unedited row, with this many alternatives
 
 
-COLUMNS = Draw._fields
+COLUMNS = SamplingRow._fields
 ROW = np.dtype([(name, np.float64) for name in COLUMNS])  # one type, so that a kernel can index the table as a matrix
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
-    """One draw for each row of logits. All arrays are contiguous, and any but the table may be empty."""
+class SamplingBatch:
+    """One `SamplingRow` for each row of logits. All arrays are contiguous, and any but the table may be empty."""
 
     table: NDArray[Any]  # [rows] of ROW
     history: NDArray[np.int32]
@@ -55,9 +58,9 @@ class Draws:
 
     @classmethod
     def of(
-        cls, rows: Sequence[Draw], history: Any = (), bias_ids: Any = (), bias_values: Any = (), masks: Any = ()
-    ) -> "Draws":
-        """The plain way to make a few draws."""
+        cls, rows: Sequence[SamplingRow], history: Any = (), bias_ids: Any = (), bias_values: Any = (), masks: Any = ()
+    ) -> "SamplingBatch":
+        """The plain way to make a few rows."""
         return cls(
             np.array([tuple(row) for row in rows], ROW),
             np.array(history, np.int32),
@@ -71,7 +74,7 @@ class Draws:
         return min(size, int(self.table["logprobs"].max()))
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     """A token with its log-probability."""
 
     token: int
@@ -80,27 +83,27 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Picks:
-    """The outcome of the draws. Only what a row asked for has a meaning."""
+class SampledBatch:
+    """The outcome of a `SamplingBatch`. Only what a row asked for has a meaning."""
 
     tokens: NDArray[np.int32]  # [rows]; -1 if the row holds NaN or allows nothing
     logprobs: NDArray[np.float32]  # [rows]
-    top_ids: NDArray[np.int32]  # [rows, at least Draws.alternatives], best first
+    top_ids: NDArray[np.int32]  # [rows, at least SamplingBatch.alternatives], best first
     top_logprobs: NDArray[np.float32]
 
-    def pick(self, row: int, alternatives: int) -> Pick:
+    def token(self, row: int, alternatives: int) -> SampledToken:
         top = zip(
             self.top_ids[row, :alternatives].tolist(), self.top_logprobs[row, :alternatives].tolist(), strict=True
         )
-        return Pick(self.tokens.item(row), self.logprobs.item(row), list(top))
+        return SampledToken(self.tokens.item(row), self.logprobs.item(row), list(top))
 
 
 # What `Kernels.sample` returns. Calling it waits for that sample, and for nothing that was launched after it.
-PendingPicks = Callable[[], Picks]
+PendingSamples = Callable[[], SampledBatch]
 
 
 def placeholder(row: int) -> int:
-    """Stands in `Step.tokens` for the token that the latest `sample` picks in this row, or for token 0 if it fails.
+    """Stands in `Step.tokens` for the token that the latest `sample` gives in this row, or for token 0 if it fails.
 
     Only kernels that are `asynchronous` are given one. It is its own inverse.
     """
