@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 from tokenloom.constraints import Compiler
 from tokenloom.errors import RequestError
 from tokenloom.sampling.guide import Constraint
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 
@@ -55,7 +56,7 @@ def main():
     warnings.simplefilter("ignore", FutureWarning)  # `re` has opinions on some of the patterns
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    vocabulary = Vocabulary(adopt(tokenizer), len(tokenizer))
     compiler = Compiler(vocabulary)
     favourites = [vocabulary.pieces.index(bytes([mark])) for mark in b'",{[']
     paths, seconds, steps, invalid, failed = sorted(arguments.folder.rglob("*.json")), [], [], 0, 0

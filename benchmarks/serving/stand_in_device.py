@@ -19,6 +19,7 @@ from tokenloom.models.loading import LoadedModel
 from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.logs import configure_logging
 from tokenloom.server.run import run_server
+from tokenloom.tokenizer.foreign import adopt
 
 STEP_SECONDS = 0.008
 
@@ -65,7 +66,7 @@ class StandInDevice:
 def main(model: str, port: str) -> None:
     def load() -> Runtime:
         tokenizer = AutoTokenizer.from_pretrained(model)
-        loaded = LoadedModel(StandInDevice(len(tokenizer)), tokenizer, [tokenizer.eos_token_id])
+        loaded = LoadedModel(StandInDevice(len(tokenizer)), adopt(tokenizer), [tokenizer.eos_token_id])
         return Runtime(EngineConfig(model=model, max_running=256, step_tokens=4096), loaded)  # a GPU's defaults
 
     configure_logging("json")

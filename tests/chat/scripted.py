@@ -18,6 +18,7 @@ from tokenloom.chat import Chat, Conversation, gather
 from tokenloom.constraints import Compiler
 from tokenloom.engine.output import Finish, Output, Timing, Usage, join
 from tokenloom.sampling.text import TextStream
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -45,6 +46,12 @@ def template_path(name):
 
 @cache
 def vocabulary_of(kind):
+    vocabulary = Vocabulary(adopt(tokenizer := tokenizer_of(kind)), len(tokenizer) + 3)
+    return vocabulary, cache(lambda: Compiler(vocabulary))
+
+
+@cache
+def tokenizer_of(kind):
     """The markers are `special` tokens, `added` ones, `bytes`, or cut anywhere by `bpe` or `sentencepiece`."""
     if kind in ("bpe", "sentencepiece"):
         tokenizer = AutoTokenizer.from_pretrained(SMOLLM2) if kind == "bpe" else sentencepiece_tokenizer()
@@ -56,8 +63,7 @@ def vocabulary_of(kind):
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|stop|>", bos_token="<|stop|>")
         if kind != "bytes":
             tokenizer.add_tokens([AddedToken(name, special=kind == "special", normalized=False) for name in MARKERS])
-    vocabulary = Vocabulary(tokenizer, len(tokenizer) + 3)
-    return vocabulary, cache(lambda: Compiler(vocabulary))
+    return tokenizer
 
 
 class Model:
@@ -66,7 +72,7 @@ class Model:
     def __init__(self, template, kind, format_name=None):
         self.path = template_path(template)
         self.vocabulary, compiler = vocabulary_of(kind)
-        self.tokenizer, self.end = self.vocabulary.tokenizer, self.vocabulary.tokenizer.eos_token_id
+        self.tokenizer, self.end = tokenizer_of(kind), tokenizer_of(kind).eos_token_id
         self.chat = Chat(self.vocabulary, compiler, template_file=str(self.path), format_name=format_name)
         self._compiler = compiler
 

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.tiny import byte_tokenizer
 from tokenloom.chat.infill import File, Infill
 from tokenloom.errors import ContextLengthError
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 BARRED, BARE = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|>", "<fim_prefix> <fim_suffix> <fim_middle>"
@@ -25,7 +26,7 @@ PUBLISHED = {
 def family(markers, special=False):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(markers.split(), special_tokens=special)
-    return tokenizer, Infill.of(Vocabulary(tokenizer, 300))
+    return tokenizer, Infill.of(Vocabulary(adopt(tokenizer), 300))
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -66,7 +67,7 @@ def test_sentencepiece_puts_its_space_before_the_prefix_and_not_before_the_suffi
     backend.decoder = decoders.Metaspace()
     backend.add_special_tokens([AddedToken(f"▁<{name}>", normalized=False) for name in ("PRE", "SUF", "MID", "EOT")])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
-    infill = Infill.of(Vocabulary(tokenizer, 12))
+    infill = Infill.of(Vocabulary(adopt(tokenizer), 12))
     names = tokenizer.convert_ids_to_tokens(infill.whole("a", "b b", 100, True))
     assert names == ["▁<PRE>", "▁a", "▁<SUF>", "b", "▁b", "▁<MID>"]
     assert tokenizer.convert_tokens_to_ids("▁<EOT>") in infill.end_tokens
@@ -103,7 +104,7 @@ def test_granite_is_asked_in_a_user_s_turn_unless_it_is_the_base_model():
     tokenizer, base = family(f"{BARRED} <|start_of_role|> <|end_of_role|> <|end_of_text|>")
     assert tokenizer.decode(base.whole("P", "S", 100, False)) == PUBLISHED[BARRED]
     tokenizer.chat_template = "{{ messages }}"
-    assert tokenizer.decode(Infill.of(Vocabulary(tokenizer, 300)).whole("P", "S", 100, False)) == (
+    assert tokenizer.decode(Infill.of(Vocabulary(adopt(tokenizer), 300)).whole("P", "S", 100, False)) == (
         f"<|start_of_role|>user<|end_of_role|>{PUBLISHED[BARRED]}<|end_of_text|>\n"
         "<|start_of_role|>assistant<|end_of_role|>"
     )

@@ -11,6 +11,7 @@ from tests.tiny import END, SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation
 from tokenloom.errors import RequestError, StartupError
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 TOOLS_TEMPLATE = (Path(__file__).parents[1] / "data/tools.jinja").read_text()
@@ -28,7 +29,7 @@ class Prompter(Chat):
     """Only renders, so it needs no compiler."""
 
     def __init__(self, tokenizer, template_file=None, context=math.inf):
-        super().__init__(Vocabulary(tokenizer, len(tokenizer)), None, context, template_file)
+        super().__init__(Vocabulary(adopt(tokenizer), len(tokenizer)), None, context, template_file)
 
     def encode(self, messages, tools=None, variables=None, **options):
         conversation = Conversation(messages=messages, tools=tools, chat_template_kwargs=variables, **options)
@@ -72,7 +73,7 @@ def test_clean_conversations_tokenize_as_transformers_does(chat_with):
 
 def test_a_long_start_is_tokenized_once_for_each_salt_and_as_transformers_does(monkeypatch):
     tokenizer, _ = smollm2()
-    vocabulary, rng, lengths = Vocabulary(tokenizer, len(tokenizer)), random.Random(0), []
+    vocabulary, rng, lengths = Vocabulary(adopt(tokenizer), len(tokenizer)), random.Random(0), []
     chat, encode = Chat(vocabulary, None), vocabulary.encode
     monkeypatch.setattr(
         vocabulary, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)

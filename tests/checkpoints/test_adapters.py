@@ -134,7 +134,7 @@ def test_an_adapter_on_the_hub_finds_its_base_and_brings_its_own_tokenizer(tmp_p
         runtime = load("owner/adapter")
         assert_close(prompt_logprobs(load(base, lora=["a=owner/adapter"]), adapter="a"), expected)
     assert_close(prompt_logprobs(runtime), expected)
-    assert runtime.vocabulary.tokenizer.chat_template == "tuned"
+    assert runtime.vocabulary.tokenizer.templates == {"default": "tuned"}
     shutil.rmtree(base)
     with pytest.raises(StartupError, match=f"base of the adapter {folder}.*{base}"):
         model_of(folder)

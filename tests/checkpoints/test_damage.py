@@ -125,4 +125,4 @@ def test_a_byte_order_mark_is_no_part_of_any_text_file(model, template):
         path.write_text(path.read_text(), encoding="utf-8-sig")
     model_of(model)
     tokenizer = Checkpoint(str(model)).tokenizer()
-    assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "Hi"
+    assert tokenizer.render([{"role": "user", "content": "Hi"}]) == "Hi"

@@ -242,11 +242,11 @@ def test_a_byte_level_vocabulary_tokenizes_as_its_tokenizer_json_does():
     padded = {"tokens": [*tokens, "[PAD]"], "token_type": [*kinds, TokenType.UNUSED]}
     metadata = with_prefix(model="gpt2", pre="smollm", merges=merges, bos_token_id=1, eos_token_id=2, **padded)
     tokenizer = read_tokenizer(metadata, 50_000)
-    assert len(tokenizer) == len(tokens)
+    assert tokenizer.size == len(tokens)
     for text in TEXTS:
         assert tokenizer.encode(text) == original.encode(text).ids
         assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert tokenizer.convert_ids_to_tokens(read_end_tokens(metadata)) == ["<|endoftext|>", "<|im_end|>", "<reponame>"]
+    assert [*map(tokenizer.name, read_end_tokens(metadata))] == ["<|endoftext|>", "<|im_end|>", "<reponame>"]
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_end_tokens_are_known_by_name_whatever_their_type_and_have_no_text(kinds
     tokens, types = [*kinds, "a"], [TokenType[kind] for kind in [*kinds.values(), "NORMAL"]]
     metadata = with_prefix(model="gpt2", pre="gpt-2", merges=[], tokens=tokens, token_type=types)
     assert read_end_tokens(metadata) == list(range(ends))
-    assert read_tokenizer(metadata, 10).decode([len(kinds), *range(ends)], skip_special_tokens=True) == "a"
+    assert read_tokenizer(metadata, 10).backend.decode([len(kinds), *range(ends)], skip_special_tokens=True) == "a"
 
 
 def test_a_sentencepiece_vocabulary_tokenizes_as_its_merges_do():
@@ -275,7 +275,7 @@ def test_a_sentencepiece_vocabulary_tokenizes_as_its_merges_do():
     tokenizer = read_tokenizer(metadata, 1000)
     for text in ("The quick brown fox jumps over the lazy dog.", "Hello\nworld!", TEXTS[2]):
         assert tokenizer.encode(text) == original.encode(text)
-        assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+        assert tokenizer.backend.decode(tokenizer.encode(text), skip_special_tokens=True) == text
 
 
 def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(tmp_path):
@@ -288,8 +288,8 @@ def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(
         "general.sampling.temp": 0.7,
     }
     checkpoint = Checkpoint(str(write(tmp_path / "model.gguf", metadata, tensors)))
-    render, messages = checkpoint.tokenizer().apply_chat_template, [{"role": "user", "content": ""}]
-    assert (render(messages, tokenize=False), render(messages, tools=[{}], tokenize=False)) == ("<s>A", "B")
+    render, messages = checkpoint.tokenizer().render, [{"role": "user", "content": ""}]
+    assert (render(messages), render(messages, [{}])) == ("<s>A", "B")
     assert checkpoint.generation_config() == {"temperature": 0.7, "suppress_tokens": [11, 12], "eos_token_id": [2, 9]}
 
 
@@ -309,7 +309,7 @@ def pooling_file(tmp_path, pooling, settings=(), **more):
 @pytest.mark.parametrize(("pooling", "rows"), [(1, slice(None)), (2, slice(1)), (3, slice(-1, None))])
 def test_a_file_with_a_pooling_type_embeds_a_text_between_its_start_and_end_tokens(pooling, rows, tmp_path):
     path, tokenizer, hidden = pooling_file(tmp_path, pooling, {"tokenizer.ggml.add_eos_token": True})
-    expected = hidden([1, *tokenizer.encode("a b", add_special_tokens=False), 2])[rows].mean(0)
+    expected = hidden([1, *tokenizer.encode("a b", framed=False), 2])[rows].mean(0)
     with tokenloom.load(path, device="cpu", dtype="float32", cache_tokens=256) as model:
         assert_close(torch.tensor(model.embed("a b")), expected / expected.norm())
 
@@ -318,6 +318,6 @@ def test_a_file_that_ranks_scores_its_template_by_the_probability_of_yes(tmp_pat
     labels = random_blocks("F32", (2, Checkpoint(str(DATA / "llama.gguf")).config.hidden_size), 0.2)
     template = {"tokenizer.chat_templates": ["rerank"], "tokenizer.chat_template.rerank": "<s>a{query}b{document}c"}
     path, tokenizer, hidden = pooling_file(tmp_path, 4, template, **{"cls.output.weight": (labels, Type.F32)})
-    logits = torch.from_numpy(labels) @ hidden(tokenizer.encode("<s>adbec", add_special_tokens=False))[-1]
+    logits = torch.from_numpy(labels) @ hidden(tokenizer.encode("<s>adbec", framed=False))[-1]
     with tokenloom.load(path, device="cpu", dtype="float32", cache_tokens=256) as model:
         assert_close(torch.tensor(model.rerank("d", ["e"])[0]["relevance_score"]), logits.softmax(0)[0])

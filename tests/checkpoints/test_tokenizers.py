@@ -41,7 +41,7 @@ def test_neither_the_class_nor_the_models_type_changes_how_a_text_is_cut(family,
     tokenizer = tokenizer_in(tmp_path, family)
     assert tokenizer.encode(TEXT) == expected
     assert tokenizer.decode(expected) == TEXT
-    assert (len(tokenizer), tokenizer.eos_token) == (49152, "<|im_end|>")
+    assert (tokenizer.size, tokenizer.roles["eos_token"]) == (49152, "<|im_end|>")
 
 
 def test_an_adapter_with_its_bases_tokenizer_files_reads_a_text_as_its_base_does(expected, tmp_path):
@@ -52,7 +52,7 @@ def test_an_adapter_with_its_bases_tokenizer_files_reads_a_text_as_its_base_does
     copy_from(SMOLLM2, adapter, "tokenizer.json")
     (adapter / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     tokenizer = Checkpoint(str(adapter)).tokenizer()
-    assert (tokenizer.encode(TEXT), tokenizer.chat_template) == (expected, "of the base")
+    assert (tokenizer.encode(TEXT), tokenizer.templates) == (expected, {"default": "of the base"})
 
 
 def test_an_older_checkpoint_gets_its_special_tokens_from_its_class_with_or_without_the_file(tmp_path):
@@ -63,7 +63,8 @@ def test_an_older_checkpoint_gets_its_special_tokens_from_its_class_with_or_with
         path.write_bytes(BOM_UTF8 + path.read_bytes())
     rebuilt = tokenizer_in(tmp_path, "gpt2")
     assert whole.encode(TEXT) == rebuilt.encode(TEXT)
-    assert whole.bos_token_id == whole.eos_token_id == rebuilt.eos_token_id == 50256
+    assert whole.role("bos_token") == whole.role("eos_token") == rebuilt.role("eos_token") == 50256
+    assert whole.class_name == rebuilt.class_name == "GPT2Tokenizer"
 
 
 def test_tokens_that_only_the_config_lists_are_appended_at_their_ids(tiny_llama, tmp_path):
@@ -90,16 +91,17 @@ def test_a_mistral_pattern_is_mended_only_where_the_file_shows_the_mistake(first
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     file.pre_tokenizer = pre_tokenizers.Sequence(steps)
     file.save(str(tmp_path / "tokenizer.json"))
-    assert tokenizer_in(tmp_path, "mistral").tokenize("eBay12") == cut.split()
+    tokenizer = tokenizer_in(tmp_path, "mistral")
+    assert [*map(tokenizer.name, tokenizer.encode("eBay12"))] == cut.split()
 
 
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.json"])
 def test_a_template_is_found_in_a_json_file_too(name, tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     named = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
-    for stated, found in [("A", "A"), (named, {"default": "A", "tool_use": "B"})]:
+    for stated, found in [("A", {"default": "A"}), (named, {"default": "A", "tool_use": "B"})]:
         (folder / name).write_text(json.dumps({"chat_template": stated}))
-        assert Checkpoint(str(folder)).tokenizer().chat_template == found
+        assert Checkpoint(str(folder)).tokenizer().templates == found
 
 
 def test_the_token_with_which_a_template_ends_a_turn_is_an_end_though_no_config_lists_it(tiny_llama, tmp_path):

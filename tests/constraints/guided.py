@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.constraints import Compiler
 from tokenloom.sampling.guide import Constraint
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 _HUB = {
@@ -39,7 +40,7 @@ def allowed(mask):
 
 class Driver:
     def __init__(self, tokenizer, width):
-        self.vocabulary = Vocabulary(tokenizer, width)
+        self.vocabulary = Vocabulary(adopt(tokenizer), width)
         self.compiler = Compiler(self.vocabulary)
         self.ids = {piece: token for token, piece in enumerate(self.vocabulary.pieces) if piece}
         self._sizes = np.array([len(piece) for piece in self.vocabulary.pieces])

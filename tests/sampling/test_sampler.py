@@ -13,6 +13,7 @@ from tokenloom.engine.request import Request
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.sampling.sampler import SamplingBuilder, uniforms
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 WIDTH, PROMPT, ANSWER, DRAWS = 30, [0, 1], [2, 2, 3], 3000
@@ -57,7 +58,7 @@ def test_sampled_frequencies_fit_the_expected_distribution(name, fields, process
         scores = processor(torch.tensor([PROMPT + ANSWER]), scores)
     expected = scores[0].double().softmax(-1).numpy() * DRAWS
 
-    intake = Intake(Vocabulary(byte_tokenizer(), WIDTH), 99, bidirectional=False)
+    intake = Intake(Vocabulary(adopt(byte_tokenizer()), WIDTH), 99, bidirectional=False)
     samplers = [intake.prepare(Request(prompt=PROMPT, seed=seed, **fields)).sampler for seed in range(DRAWS)]
     draws = SamplingBuilder()
     for sampler in samplers:

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from tests.tiny import GPT2, PYTHIA, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.sampling.text import TextStream
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 
@@ -21,7 +22,7 @@ def stream(pieces, stops=()):
 @pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOLLM2])
 def test_any_tokens_read_as_the_tokenizer_reads_them(name):
     tokenizer, rng = AutoTokenizer.from_pretrained(name), random.Random(0)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    vocabulary = Vocabulary(adopt(tokenizer), len(tokenizer))
     plain = [token for token in range(vocabulary.size) if token not in vocabulary.special]
     for tokens in (plain, rng.choices(plain[:300], k=5000)):  # the first are single bytes, so much is not UTF-8
         assert stream(vocabulary.pieces[token] for token in tokens) == vocabulary.decode(tokens)
@@ -31,7 +32,7 @@ def test_any_tokens_read_as_the_tokenizer_reads_them(name):
 
 def test_sentencepiece_keeps_the_space_before_the_first_new_word_and_starts_once():
     tokenizer = sentencepiece_tokenizer()
-    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    vocabulary = Vocabulary(adopt(tokenizer), len(tokenizer))
     prompt, whole = vocabulary.encode("the"), vocabulary.encode("the answer 🦩")
     assert stream(vocabulary.pieces[token] for token in whole[len(prompt) :]) == " answer 🦩"
     for text in ("the", tokenizer.bos_token + "the"):
@@ -39,7 +40,7 @@ def test_sentencepiece_keeps_the_space_before_the_first_new_word_and_starts_once
 
 
 def test_a_tokenizer_of_plain_bytes_keeps_characters_that_take_several():
-    vocabulary, text = Vocabulary(ByT5Tokenizer(), 384), "déjà vu 🦩"
+    vocabulary, text = Vocabulary(adopt(ByT5Tokenizer()), 384), "déjà vu 🦩"
     assert stream(vocabulary.pieces[token] for token in vocabulary.encode(text)) == text
 
 

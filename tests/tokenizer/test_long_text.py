@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.tiny import GRANITE, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.tokenizer import long_text
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.long_text import WINDOW, encoder_of, token_runs
 from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
@@ -59,7 +60,7 @@ def test_the_tokenizer_is_given_a_window_at_a_time_and_little_of_the_text_twice(
 
 def test_a_text_far_over_its_limit_is_not_read_to_its_end_and_the_error_holds_a_lower_bound():
     tokenizer = sentencepiece_tokenizer()
-    vocabulary, text, lengths = Vocabulary(tokenizer, len(tokenizer)), PROSE * 60, []
+    vocabulary, text, lengths = Vocabulary(adopt(tokenizer), len(tokenizer)), PROSE * 60, []
     whole, encode = tokenizer.encode(text), encoder_of(tokenizer.backend_tokenizer)
     assert vocabulary.encode(text) == vocabulary.encode(text, limit=len(whole)) == whole
     with pytest.raises(TooManyTokens) as raised:

@@ -48,7 +48,7 @@ class Infill:
         """None if the vocabulary has no markers for it."""
         for name, each in INFILL_FORMATS.items():
             has_markers = _ids(vocabulary, each.markers).keys() == set(each.markers)
-            if has_markers and (vocabulary.tokenizer.chat_template or not each.for_chat):
+            if has_markers and (vocabulary.tokenizer.templates or not each.for_chat):
                 return cls(vocabulary, name)
         return None
 
@@ -116,8 +116,6 @@ def overrun_stops(suffix: str) -> list[str]:
 
 
 def _ids(vocabulary: Vocabulary, names: list[str]) -> dict[str, int]:
-    """Of those that the vocabulary has. For another name, a tokenizer gives None or its unknown token."""
-    tokenizer = vocabulary.tokenizer
-    found = zip(names, tokenizer.convert_tokens_to_ids(names), strict=True)
-    ids = {name: token for name, token in found if token is not None and token < vocabulary.size}
-    return {name: token for name, token in ids.items() if tokenizer.convert_ids_to_tokens(token) == name}
+    """Of those that the vocabulary has."""
+    found = {name: vocabulary.tokenizer.find(name) for name in names}
+    return {name: token for name, token in found.items() if token is not None and token < vocabulary.size}

@@ -1,14 +1,9 @@
-"""A model's chat template, run by transformers."""
+"""A model's chat template, and what chats do where it fails."""
 
-import inspect
 import json
 import re
-import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +11,20 @@ from jinja2 import TemplateSyntaxError
 
 from tokenloom.chat.conversation import EFFORTS, Conversation
 from tokenloom.errors import RequestError, StartupError
-from tokenloom.models.checkpoints.templates import is_a_name, try_template
+from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.trial import is_a_name, try_template
 
 # Made up, to learn what a template does.
 PROBE_MESSAGE = {"role": "user", "content": "probe_text"}
 # What a function may leave out, though some templates fail without it.
 _BLANK_FUNCTION = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 BLANK_TOOL = {"type": "function", "function": _BLANK_FUNCTION | {"name": "probe_tool"}}
+# The template's own input, and the arguments of transformers' apply_chat_template, which a caller may take them for.
+_RESERVED = {
+    *("self", "messages", "conversation", "tools", "documents", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "tokenize", "sanitize_control_tokens", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
 _TYPES = ("string", "number", "integer", "boolean")
 
 
@@ -33,7 +35,7 @@ class TemplateRefusal(RequestError):
 class Template:
     """The tokenizer's own template, or the one in `file`."""
 
-    def __init__(self, tokenizer: Any, file: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, file: str | None) -> None:
         self._tokenizer = tokenizer
         self._override = None
         if file is not None:
@@ -46,8 +48,7 @@ class Template:
 
     @property
     def source(self) -> str | None:
-        templates = self._override or self._tokenizer.chat_template
-        source = templates.get("default") if isinstance(templates, dict) else templates
+        source = self._override or self._tokenizer.templates.get("default")
         return source if source and not is_a_name(source) else None
 
     def mentions(self, word: str) -> bool:
@@ -80,7 +81,7 @@ class Template:
     def options(self, conversation: Conversation, variables: Mapping[str, Any]) -> dict[str, Any]:
         """The options of `render`. The caller's own `variables` have the last word."""
         for name in variables:
-            if not isinstance(name, str) or name in self._reserved:
+            if not isinstance(name, str) or name in _RESERVED:
                 raise RequestError("chat_template_kwargs", f"cannot set {name}.")
         options: dict[str, Any] = {
             "add_generation_prompt": conversation.opens_a_turn,
@@ -102,18 +103,11 @@ class Template:
 
     def _apply(self, messages: list[Any], tools: Any = None, /, **options: Any) -> str:
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self._override, tokenize=False, **options
-            )
+            return self._tokenizer.render(messages, tools, chat_template=self._override, **options)
         except (TemplateSyntaxError, RequestError):
             raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateRefusal("messages", f"the chat template refuses this conversation: {error!s:.300}") from None
-        return text
-
-    @cached_property
-    def _reserved(self) -> set[str]:
-        return {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "self", "messages"}
 
     @cached_property
     def _shows_bare_tool(self) -> bool:
@@ -142,24 +136,3 @@ def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {
         "function": function | {"description": told(function.get("description"), rest), "parameters": parameters}
     }
-
-
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Interrupt a template after this much of the thread's processor time.
-
-    Some take time that is quadratic in the number of messages, and Jinja has no limit of its own. Its sandbox calls
-    a function for each attribute that a template reads, so a hook on calls runs often enough.
-    """
-    deadline, calls = time.thread_time() + seconds, count()
-
-    def on_call(*_: object) -> None:
-        if not next(calls) % 4096 and time.thread_time() > deadline:
-            raise RequestError("messages", f"the chat template takes more than {seconds:g} s for so many. Send fewer.")
-
-    previous = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)

@@ -31,7 +31,7 @@ class PromptTokenizer:
 
     def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
         self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
-        added = self._tokenizer.added_tokens_decoder
+        added = self._tokenizer.added
         self._markers = {
             token.content: index
             for index, token in added.items()
@@ -85,7 +85,7 @@ class PromptTokenizer:
         text = self._restore(self._any_marker.sub(lambda found: alias + found[0], text), mark)
         tokens = self._vocabulary.encode(text, start=False, limit=limit, encoder=encoder)
         # Some vocabularies also list a marker among their ordinary pieces.
-        for token in self._names.keys() & set(tokens) - ids.keys() - {self._tokenizer.unk_token_id}:
+        for token in self._names.keys() & set(tokens) - ids.keys() - {self._tokenizer.role("unk_token")}:
             if len(name := self._names[token]) > 1:
                 raise RequestError("messages", f"this model's tokenizer cannot write {name} as plain text.")
         return [ids.get(token, token) for token in tokens]
@@ -99,8 +99,9 @@ class PromptTokenizer:
     @cached_property
     def _aliased(self) -> tuple[Encoder, str, dict[Any, int]]:
         """An encoder that knows markers only behind a secret prefix; the prefix; and a map to real ids."""
-        if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
+        if self._tokenizer.is_python:
             raise RequestError("messages", "holds a special token's text, which this tokenizer cannot keep as text.")
+        backend = self._tokenizer.backend
         plain, alias = Tokenizer(backend.model), secrets.token_hex(12)
         plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = {
@@ -108,7 +109,7 @@ class PromptTokenizer:
                 alias + token.content if token.content in self._markers else token.content,
                 **{flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "normalized")},
             )
-            for index, token in self._tokenizer.added_tokens_decoder.items()
+            for index, token in self._tokenizer.added.items()
         }
         plain.add_tokens(list(added.values()))
         return encoder_of(plain), alias, {plain.token_to_id(token.content): index for index, token in added.items()}

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from importlib.metadata import version
 from itertools import takewhile
@@ -20,6 +21,10 @@ logger = logging.getLogger("tokenloom")
 
 
 class _Parser(argparse.ArgumentParser):
+    def flags(self) -> set[str]:
+        """argparse tells them only through its help."""
+        return set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", self.format_help(), re.MULTILINE))
+
     def error(self, message: str) -> NoReturn:
         """Without the usage, whose forty flags would bury the message."""
         self.exit(2, f"tokenloom: {message.rstrip('.')}. See '{self.prog} --help'.\n")
@@ -28,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 class _CommandParser(_Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         """argparse would leave unknown flags to the top parser, whose help does not list the command's."""
-        ours, command = self._option_string_actions, self.prog.split()[-1]
+        ours, command = self.flags(), self.prog.split()[-1]
         given = [each.partition("=")[0] for each in takewhile("--".__ne__, args) if each.startswith("-")]
         advice = {flag: peers.advice(flag, ours, command) for flag in given if flag not in ours}
         # A peer's flag cannot wait for the parse, in which -hf is -h and the value of -c is MODEL.
@@ -43,7 +48,7 @@ class _CommandParser(_Parser):
 
     def _refuse(self, advice: dict[str, str | None]) -> NoReturn:
         """By the flags' names alone, since a value may be a secret."""
-        ours = self._option_string_actions
+        ours = self.flags()
         self.error("; ".join(f"{flag}: {text or peers.guess(flag, ours)}" for flag, text in advice.items()))
 
 
@@ -91,7 +96,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser = _parser()
     if instead := peers.COMMANDS.get(words[0]):
         parser.error(f"there is no command {words[0]}; use 'tokenloom {instead}'")
-    if words[0].startswith("-") and words[0] not in parser._option_string_actions:
+    if words[0].startswith("-") and words[0] not in parser.flags():
         parser.error("a command comes before its flags, as in 'tokenloom serve MODEL --port 8000'")
     return parser.parse_args(words)
 

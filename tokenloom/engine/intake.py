@@ -165,9 +165,10 @@ class Intake:
                 raise ContextLengthError(
                     "prompt", problem, context=self.context, prompt_tokens=error.at_least
                 ) from None
-            if not tokens and vocabulary.tokenizer.bos_token_id is None:
-                raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
-            tokens = tokens or [vocabulary.tokenizer.bos_token_id]
+            if not tokens:
+                if (start := vocabulary.tokenizer.role("bos_token")) is None:
+                    raise RequestError("prompt", "is empty, and this model has no start token to begin from.")
+                tokens = [start]
         else:
             tokens = list(prompt.tokens if isinstance(prompt, Prompt) else prompt)  # type: ignore[call-overload]
         self._check_length(len(tokens))

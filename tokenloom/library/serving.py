@@ -7,13 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from torch import nn
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import StartupError
 from tokenloom.library.wrapper import AutoregressiveWrapper, evaluating
 from tokenloom.models.loading import adopt_network
 from tokenloom.runtime.runtime import Runtime
+from tokenloom.tokenizer.foreign import adopt
 
 _OF_LOADING = ("model", "revision", "trust_remote_code", "attention", "device", "dtype", "kernels")
 
@@ -28,9 +29,7 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
 
     if not isinstance(net, nn.Module):
         raise StartupError(f"net must be a torch.nn.Module, not {type(net).__name__}.")
-    if isinstance(tokenizer, Tokenizer):
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+    if not isinstance(tokenizer, Tokenizer | PreTrainedTokenizerBase):
         raise StartupError(f"tokenizer must come from transformers or tokenizers, and is a {type(tokenizer).__name__}.")
     if idle := [name for name in _OF_LOADING if name in settings]:
         raise StartupError(f"{idle[0]} does not apply to a network that is already loaded, which is served as it is.")
@@ -43,5 +42,5 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
     engine = EngineConfig(model=type(net).__name__, **settings)
     if not logging.root.handlers or server.log_format != "text":  # a program's own logging is left alone
         configure_logging(server.log_format)
-    with evaluating(net), closing(Runtime(engine, adopt_network(net, tokenizer, engine, limit))) as runtime:
+    with evaluating(net), closing(Runtime(engine, adopt_network(net, adopt(tokenizer), engine, limit))) as runtime:
         run_server(server, lambda: runtime)

@@ -17,7 +17,6 @@ from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import one_line, reading
-from tokenloom.models.checkpoints.templates import is_a_name, try_template
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback, HiddenStates
 from tokenloom.models.families import describe
@@ -28,6 +27,8 @@ from tokenloom.models.pooling.pipeline import Pipeline, read_pipeline
 from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
+from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.trial import is_a_name, try_template
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ _FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformer
 @dataclass(frozen=True)
 class LoadedModel:
     model: EngineModel
-    tokenizer: Any
+    tokenizer: Tokenizer
     end_tokens: list[int]
     adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
     default_adapter: int = 0  # for a request that names none
@@ -69,7 +70,9 @@ def load_model(config: EngineConfig) -> LoadedModel:
         raise StartupError(f"Cannot load {config.model}: {one_line(error)}") from error
 
 
-def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limit: int | None = None) -> LoadedModel:
+def adopt_network(
+    network: nn.Module, tokenizer: Tokenizer, config: EngineConfig, limit: int | None = None
+) -> LoadedModel:
     """Serve a caller's own module where it lies, in the precision it has."""
     weight = next(network.parameters(), torch.empty(0))
     kernels = reference_kernels(config, weight.dtype, weight.device)
@@ -77,11 +80,11 @@ def adopt_network(network: nn.Module, tokenizer: Any, config: EngineConfig, limi
     context = _context(min(filter(None, (stated, limit)), default=None), config)
     generation = getattr(network, "generation_config", None)
     ends = as_token_list(getattr(generation, "eos_token_id", None))
-    defaults = getattr(generation, "to_diff_dict", dict)()
+    defaults: dict[str, Any] = getattr(generation, "to_diff_dict", dict)()
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, ends, sampling_defaults=defaults)
 
 
-def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Any, *, chats: bool) -> None:
+def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, *, chats: bool) -> None:
     """Its template must run, and the model must have a row for each token that a text or a chat can come to."""
     written = "".join(
         try_template(tokenizer, text, place, "Mend it, or give another with --chat-template FILE.")
@@ -89,15 +92,15 @@ def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Any, *, chats: bool) -> 
         if chats and use in ("default", "tool_use") and not is_a_name(text)
     )
     width = getattr(checkpoint.config.get_text_config(), "vocab_size", 0)
-    if width and (size := len(tokenizer)) > width:
+    if width and (size := tokenizer.size) > width:
         # Makers do leave a special token past the end that no text needs, such as a pad or a picture's place.
-        needed, added = {*tokenizer.encode(written), tokenizer.eos_token_id}, tokenizer.added_tokens_decoder
+        needed, added = {*tokenizer.encode(written), tokenizer.role("eos_token")}, tokenizer.added
         for token in range(width, size):
             if token in needed or token not in added or not added[token].special:
                 raise StartupError(
                     f"The tokenizer of {checkpoint.name} is for another model: its files, such as tokenizer.json, have "
                     f"{size:,} tokens, and vocab_size in config.json is {width:,}, which leaves out "
-                    f"{tokenizer.convert_ids_to_tokens(token)!r}."
+                    f"{tokenizer.name(token)!r}."
                 )
 
 

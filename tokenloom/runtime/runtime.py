@@ -136,10 +136,10 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> EngineModel:
         raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
     own = {"revision": None, "lora": (), "draft_model": None, "context_length": None, "attention": "auto"}
     draft = load_model(replace(config, model=name, **own))  # type: ignore[arg-type]
-    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
-    if ours != theirs or draft.model.width < min(target.model.width, max(ours.values()) + 1):
-        differing = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1], default=None)
-        example = f", first at token {differing[1]:,} ({differing[0]!r})" if differing else ""
+    ours, theirs = target.tokenizer.names(), draft.tokenizer.names()
+    if ours != theirs or draft.model.width < min(target.model.width, max(ours) + 1):
+        differing = min(ours.items() ^ theirs.items(), default=None)
+        example = f", first at token {differing[0]:,} ({differing[1]!r})" if differing else ""
         raise StartupError(f"--draft-model {name} has another vocabulary than {config.model}{example}.")
     if not draft.model.paged or draft.model.bidirectional or draft.model.task != "generate":
         raise StartupError(f"--draft-model {name} must be a causal model that runs on the decoder.")

@@ -1,13 +1,14 @@
-"""A tokenizer, seen as a table from token ids to bytes."""
+"""A model's tokenizer, seen as a table from token ids to bytes."""
 
 import copy
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Self
 
-from tokenloom.tokenizer.long_text import WINDOW, Encoder, token_runs
+from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.long_text import Encoder, token_runs
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -27,15 +28,13 @@ class Vocabulary:
     `pieces[i]` is what token i adds to an answer. That is nothing for a special token, whose name is in `special_text`.
     """
 
-    def __init__(self, tokenizer: Any, width: int, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, width: int, end_tokens: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.width = width
-        names = {index: name for name, index in tokenizer.get_vocab().items()}
+        names = tokenizer.names()
         self.size = min(width, max(names) + 1)
-        added = tokenizer.added_tokens_decoder
-        # `all_special_ids` alone misses added tokens that have no named role.
-        self.special = frozenset(tokenizer.all_special_ids) | {i for i, token in added.items() if token.special}
-        ends = {*end_tokens, tokenizer.eos_token_id}
+        self.special = tokenizer.special
+        ends = {*end_tokens, tokenizer.role("eos_token")}
         self.end_tokens: frozenset[int] = frozenset(token for token in ends if token is not None and token < self.size)
         self.pieces = _pieces(tokenizer, [names.get(i, "") for i in range(self.size)])
         self.special_text = {token: names.get(token, "").encode() for token in self.special if token < self.size}
@@ -52,27 +51,18 @@ class Vocabulary:
         """Tokenize a raw prompt, with the tokenizer's start token once if it has one.
 
         A text that is far over `limit` tokens raises TooManyTokens, at a cost that depends on the limit and not on the
-        length of the text. One that is just over is returned.
+        length of the text. One that is just over is returned. `encoder` stands in for the model's own tokenizer.
         """
         if not encoder and len(text) > limit * self.longest:
             raise TooManyTokens(-(-len(text) // self.longest))
         tokens: list[int] = []
-        for run in self.runs(text, encoder):
+        for run in token_runs(encoder, text) if encoder else self.tokenizer.runs(text):
             if len(tokens) > limit:
                 raise TooManyTokens(len(tokens) + len(run))
             tokens += run
         if start and tokens[: len(self.start_tokens)] != self.start_tokens:
             return self.start_tokens + tokens
         return tokens
-
-    def runs(self, text: str, encoder: Encoder | None = None) -> Iterator[list[int]]:
-        """The text's ids with no start token, a run at a time. `encoder` stands in for the model's own tokenizer."""
-        if encoder or (len(text) > WINDOW and hasattr(self.tokenizer, "backend_tokenizer")):
-            return token_runs(encoder or self._encoding, text)
-        return iter([self.tokenizer.encode(text, add_special_tokens=False, verbose=False)])
-
-    def _encoding(self, text: str) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
 
     def showing(self, tokens: Iterable[int]) -> Self:
         """A copy in which these special tokens have their names as text, so that a grammar can hold them."""
@@ -84,17 +74,16 @@ class Vocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         """The text of a whole prompt, special tokens included."""
-        text: str = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        return text
+        return self.tokenizer.decode(tokens)
 
 
-def _decoder_kinds(tokenizer: Any) -> set[str]:
-    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+def _decoder_kinds(tokenizer: Tokenizer) -> set[str]:
+    decoder = tokenizer.backend.decoder
     described = json.loads(decoder.__getstate__()) if decoder else {}
     return {step.get("type") for step in described.get("decoders", [described])}
 
 
-def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
+def _pieces(tokenizer: Tokenizer, names: list[str]) -> list[bytes]:
     kinds = _decoder_kinds(tokenizer)
     if "ByteLevel" in kinds:
         table, alphabet = _byte_level_table()
@@ -104,9 +93,9 @@ def _pieces(tokenizer: Any, names: list[str]) -> list[bytes]:
     if kinds & {"Metaspace", "ByteFallback"}:
         return [_named_byte(name) or name.replace("▁", " ").encode() for name in names]
     # Any other scheme: what a token adds when it follows another, so that joining spaces count.
-    anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
+    anchor = tokenizer.encode("a", framed=False)[:1]
     skip = len(tokenizer.decode(anchor))
-    texts = (tokenizer.decode([*anchor, i], clean_up_tokenization_spaces=False) for i in range(len(names)))
+    texts = (tokenizer.decode([*anchor, i]) for i in range(len(names)))
     return [_named_byte(name) or _alone(name, text[skip:]) for name, text in zip(names, texts, strict=True)]
 
 

@@ -12,6 +12,7 @@ from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
 from tokenloom.engine.output import Finish, Output, Timing, Usage
 from tokenloom.sampling.text import TextStream
+from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 CORPUS = ["It isn't the fox's box, is it? We 've said ' no ' to them. Café!"]
@@ -51,7 +52,7 @@ TOKENIZERS = {
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_random_tokens_read_as_transformers_decodes_them(kind, tmp_path):
     tokenizer, rng = TOKENIZERS[kind](), random.Random(0)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    vocabulary = Vocabulary(adopt(tokenizer), len(tokenizer))
     (template := tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
     messages = [{"role": "user", "content": CORPUS[0]}]
     turn = Chat(vocabulary, None, template_file=str(template)).prepare(Conversation(messages=messages))

@@ -5,10 +5,9 @@ the first space, replace a whole run of byte tokens if one is invalid, or close 
 """
 
 import re
-from collections.abc import Callable
-from functools import partial
 
 from tokenloom.engine.output import Output
+from tokenloom.tokenizer import clean_spaces
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 _SAFE_CUT = re.compile(r".*[^ ]{4}", re.S)  # the clean-up looks at no more than three characters after a space
@@ -20,19 +19,14 @@ class Decoding:
     def __init__(self, vocabulary: Vocabulary) -> None:
         tokenizer, pieces = vocabulary.tokenizer, vocabulary.pieces
         self.skipped = vocabulary.special | vocabulary.end_tokens
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        self.decode: Callable[[list[int]], str] = (
-            backend.decode if backend else partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        )
-        self.byte_tokens = {token for name, token in tokenizer.get_vocab().items() if re.fullmatch("<0x..>", name)}
+        self.decode = tokenizer.decode
+        self.byte_tokens = {token for token, name in tokenizer.names().items() if re.fullmatch("<0x..>", name)}
         self.byte_tokens |= {
             token for token, piece in enumerate(pieces) if piece.decode(errors="ignore").encode() != piece
         }
         spaced = next((token for token, piece in enumerate(pieces) if re.fullmatch(rb" [a-z]+", piece)), None)
         self.drops_first_space = spaced is not None and not self.decode([spaced]).startswith(" ")
-        sample = vocabulary.encode("a ' a .", start=False)
-        cleans = tokenizer.clean_up_tokenization_spaces and tokenizer.decode(sample) != vocabulary.decode(sample)
-        self.clean_up: Callable[[str], str] | None = tokenizer.clean_up_tokenization if cleans else None
+        self.cleans_spaces = tokenizer.cleans_spaces
 
 
 class Detokenizer:
@@ -53,9 +47,9 @@ class Detokenizer:
         window, self._waiting = self._context + self._waiting[:settled], self._waiting[settled:]
         text = decoding.decode(window)[len(decoding.decode(self._context)) :]
         self._context = window[-1:]
-        if decoding.clean_up is None:
+        if not decoding.cleans_spaces:
             return text
         text = self._uncleaned + text
         cut = len(text) if last else found.end() if (found := _SAFE_CUT.match(text)) else 0
         self._uncleaned = text[cut:]
-        return decoding.clean_up(text[:cut])
+        return clean_spaces(text[:cut])

@@ -11,11 +11,12 @@ from tokenloom.chat.formats import HERMES
 from tokenloom.chat.messages import check_messages, texts_of
 from tokenloom.chat.prompt import history, instructions
 from tokenloom.chat.prompt.results import pair_results
-from tokenloom.chat.template import BLANK_TOOL, Template, time_limit
+from tokenloom.chat.template import BLANK_TOOL, Template
 from tokenloom.chat.tokenizing import PromptTokenizer, map_text
 from tokenloom.chat.tools import ToolUse, check_tools
 from tokenloom.engine.prompt import Prompt
 from tokenloom.errors import ContextLengthError, RequestError
+from tokenloom.tokenizer.jinja import time_limit
 from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 Message = dict[str, Any]

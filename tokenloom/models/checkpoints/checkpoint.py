@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from tokenloom.models.checkpoints.stored import (
     reading,
 )
 from tokenloom.models.checkpoints.tokenizer import has_vocabulary, read_chat_templates, read_tokenizer
+from tokenloom.tokenizer import Tokenizer
 
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
 # Tensors that take no part in predicting the next token from text.
@@ -103,27 +105,26 @@ class Checkpoint:
     def json(self, name: str) -> dict[str, Any]:
         return self.source.json(name) if self.file(name) else {}
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         """An adapter's own comes first, since fine-tuning often adds a chat template or tokens."""
         own = self._own_adapter and self._own_adapter.source
         if own and own is not self.source and has_vocabulary(own):
             tokenizer = read_tokenizer(own, self.config, self._trust_remote_code)
         else:
             tokenizer = self.format.tokenizer()
+        tokenizer = replace(tokenizer, templates={use: text for use, (text, _) in self.chat_templates().items()})
         # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
-        if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 3:
+        if tokenizer.size - len(tokenizer.added) < 3:
             raise StartupError(
                 f"The tokenizer of {self.name} has no vocabulary. It needs a file such as tokenizer.json."
             )
-        texts = {use: text for use, (text, _) in self.chat_templates().items()}
-        tokenizer.chat_template = texts["default"] if [*texts] == ["default"] else texts or None
         return tokenizer
 
     def chat_templates(self) -> ChatTemplates:
         own = self._own_adapter and read_chat_templates(self._own_adapter.source)
         return own or self.format.chat_templates()
 
-    def end_tokens(self, tokenizer: Any) -> list[int]:
+    def end_tokens(self, tokenizer: Tokenizer) -> list[int]:
         """Those of the generation config, or else of the config, and those with which the chat template ends a turn."""
         configs = (self.config, self.config.get_text_config())
         stated = [self.generation_config().get("eos_token_id"), *(getattr(c, "eos_token_id", None) for c in configs)]
@@ -132,7 +133,10 @@ class Checkpoint:
             raise StartupError(
                 f"eos_token_id in generation_config.json of {self.name} must be token ids, not {stated[0]!r}."
             )
-        added, templates = tokenizer.get_added_vocab(), [text for text, _ in self.chat_templates().values()]
+        added, templates = (
+            {token.content: index for index, token in tokenizer.added.items()},
+            tokenizer.templates.values(),
+        )
         written = [added[name] for name in sorted(turn_ends(added)) if any(name in text for text in templates)]
         return [token for token in dict.fromkeys([*ends, *written]) if token >= 0]
 

@@ -18,6 +18,7 @@ from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.checkpoints.stored import ChatTemplates, StoredTensor, UnreadSchemeError, reading, refuse_pointer
 from tokenloom.models.checkpoints.tokenizer import read_chat_templates, read_tokenizer
 from tokenloom.models.checkpoints.zeros import Extent, refuse_unfinished
+from tokenloom.tokenizer import Tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _RESIDENT_SHARE = 0.05  # of a pickle
@@ -60,7 +61,7 @@ class Pretrained:
         """For transformers' from_pretrained."""
         return self.source.options | {"trust_remote_code": self.trust_remote_code}
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.source, self.config, self.trust_remote_code)
 
     def chat_templates(self) -> ChatTemplates:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import QuantizedWeight, Weight
+from tokenloom.tokenizer import Tokenizer
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 ChatTemplates = dict[str, tuple[str, str]]  # by use, such as "default": the text, and where it was found
@@ -54,7 +55,7 @@ class Format(Protocol):
     tensors: dict[str, StoredTensor]  # by the names that they have in transformers' safetensors files
     pooling: str | None  # of a file that says by itself that it embeds: one of the poolings, or "rank"
 
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Tokenizer: ...
 
     def chat_templates(self) -> ChatTemplates: ...
 

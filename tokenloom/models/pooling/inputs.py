@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, normalizers
+import tokenizers
+from tokenizers import normalizers
 
 from tokenloom.errors import ContextLengthError
+from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.long_text import encoder_of, token_runs
 
 
@@ -41,16 +43,16 @@ class _Reading:
 
 
 class PlainInputs:
-    """Texts between the tokenizer's special tokens. Thread-safe, as the tokenizer's own truncation is not.
+    """Texts between the tokenizer's special tokens. Thread-safe, as the backend's own truncation is not.
 
     A token of type 1, as in the second text of BERT's pairs, is given as its id plus `type_stride`.
     """
 
-    def __init__(self, tokenizer: Any, *, lower_case: bool, type_stride: int) -> None:
-        self._tokenizer = _private_copy(tokenizer, lower_case)
+    def __init__(self, tokenizer: Tokenizer, *, lower_case: bool, type_stride: int) -> None:
+        self._tokenizer = _backend(tokenizer, lower_case)
         self._encode = encoder_of(self._tokenizer)
-        self._special = set(tokenizer.all_special_ids)
-        self._keeps_end = tokenizer.truncation_side == "left"
+        self._special = tokenizer.special
+        self._keeps_end = tokenizer.truncates_left
         self._type_stride = type_stride
         self._frames = {count: self._frame(count) for count in (1, 2)}
         values, at = [value for _, value in self._frames[1]], self._frames[1].index((0, 0))
@@ -101,10 +103,10 @@ class PlainInputs:
 class TemplatedInputs:
     """Texts as messages of the chat template, for a checkpoint that asks for it. A prompt is the system message."""
 
-    def __init__(self, tokenizer: Any, *, lower_case: bool, in_parts: bool, variables: dict[str, Any]) -> None:
-        self._tokenizer = _private_copy(tokenizer, lower_case)
+    def __init__(self, tokenizer: Tokenizer, *, lower_case: bool, in_parts: bool, variables: dict[str, Any]) -> None:
+        self._tokenizer = _backend(tokenizer, lower_case)
         self._encode = encoder_of(self._tokenizer)
-        self._render = tokenizer.apply_chat_template
+        self._render = tokenizer.render
         self._in_parts = in_parts
         self._variables = variables
 
@@ -151,7 +153,7 @@ class TemplatedInputs:
             {"role": role, "content": [{"type": "text", "text": content}] if self._in_parts else content}
             for role, content in contents.items()
         ]
-        return token_runs(self._encode, self._render(messages, **self._variables | {"tokenize": False}))
+        return token_runs(self._encode, self._render(messages, **self._variables))
 
 
 def _up_to(count: int | None, runs: Iterable[list[int]]) -> Iterator[list[int]]:
@@ -161,12 +163,11 @@ def _up_to(count: int | None, runs: Iterable[list[int]]) -> Iterator[list[int]]:
             return
 
 
-def _private_copy(tokenizer: Any, lower_case: bool) -> Any:
-    copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    copy.no_padding()
-    copy.no_truncation()
-    if lower_case:
-        copy.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [copy.normalizer])])
+def _backend(tokenizer: Tokenizer, lower_case: bool) -> Any:
+    if not lower_case:
+        return tokenizer.backend
+    copy = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    copy.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [copy.normalizer])])
     return copy
 
 

@@ -16,6 +16,7 @@ from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.families.bert import ENCODERS, SpelledPads
 from tokenloom.models.pooling.heads import ACTIVATIONS, POOLINGS, Array, Dense, LayerNorm, Module, normalize
 from tokenloom.models.pooling.inputs import PlainInputs, TemplatedInputs
+from tokenloom.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Pipeline:
         return normalize(vector[:dimensions]) if normalize in self.modules else vector[:dimensions]
 
 
-def read_pipeline(checkpoint: Checkpoint, tokenizer: Any) -> Pipeline | None:
+def read_pipeline(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Pipeline | None:
     """None for a model that generates."""
     config, listed = checkpoint.config, _listed_modules(checkpoint)
     classifies = (getattr(config, "architectures", None) or [""])[0].endswith("ForSequenceClassification")
@@ -106,7 +107,7 @@ def read_pipeline(checkpoint: Checkpoint, tokenizer: Any) -> Pipeline | None:
     dimensions = len(_pool(head.poolings, tuple(head.modules), hidden, 0))
     if reranks and dimensions != 1:
         raise StartupError(f"{checkpoint.name} is a classifier with {dimensions} labels. A reranker gives one score.")
-    has_types = getattr(config, "type_vocab_size", 0) > 1 and "token_type_ids" in tokenizer.model_input_names
+    has_types = getattr(config, "type_vocab_size", 0) > 1 and tokenizer.has_token_types
     type_stride = config.vocab_size if reranks and has_types else 0
     return Pipeline(
         task="rerank" if reranks else "embed",
@@ -228,7 +229,7 @@ def _listed_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     return listed
 
 
-def _inputs(tokenizer: Any, transformer: dict[str, Any], type_stride: int) -> PlainInputs | TemplatedInputs:
+def _inputs(tokenizer: Tokenizer, transformer: dict[str, Any], type_stride: int) -> PlainInputs | TemplatedInputs:
     lower_case = bool(transformer.get("do_lower_case"))
     if message := transformer.get("modality_config", {}).get("message"):
         variables = (transformer.get("processing_kwargs") or {}).get("chat_template", {})
@@ -237,7 +238,7 @@ def _inputs(tokenizer: Any, transformer: dict[str, Any], type_stride: int) -> Pl
     return PlainInputs(tokenizer, lower_case=lower_case, type_stride=type_stride)
 
 
-def _pair_inputs(checkpoint: Checkpoint, tokenizer: Any) -> TemplatedInputs:
+def _pair_inputs(checkpoint: Checkpoint, tokenizer: Tokenizer) -> TemplatedInputs:
     """A GGUF reranker's template is no Jinja, but plain text around {query} and {document}."""
     if not (found := checkpoint.chat_templates().get("rerank")):
         raise StartupError(f"{checkpoint.name} reranks, and lacks tokenizer.chat_template.rerank. Convert it again.")
@@ -250,9 +251,9 @@ def _pair_inputs(checkpoint: Checkpoint, tokenizer: Any) -> TemplatedInputs:
     return TemplatedInputs(tokenizer, lower_case=False, in_parts=False, variables=variables)
 
 
-def _max_length(tokenizer: Any, transformer: dict[str, Any]) -> int:
+def _max_length(tokenizer: Tokenizer, transformer: dict[str, Any]) -> int:
     override = (transformer.get("processing_kwargs") or {}).get("text", {}).get("max_length")
-    return int(override or transformer.get("max_seq_length") or tokenizer.model_max_length)
+    return int(override or transformer.get("max_seq_length") or tokenizer.max_length or 2**31)
 
 
 def _score_activation(config: Any, settings: dict[str, Any]) -> str:

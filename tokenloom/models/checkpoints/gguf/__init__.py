@@ -9,6 +9,7 @@ from tokenloom.models.checkpoints.gguf.file import read_parts
 from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
 from tokenloom.models.checkpoints.stored import ChatTemplates, reading
+from tokenloom.tokenizer import Tokenizer
 
 _SAMPLING = {
     "temp": "temperature",
@@ -30,7 +31,7 @@ class Gguf:
             self.tensors = rename_tensors(tensors, self._metadata, self.config)
             self.pooling = _pooling(self._metadata)
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         with reading(f"the tokenizer in {self._path}"):
             return read_tokenizer(self._metadata, self.config.vocab_size)
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenloom.models.checkpoints import words
 from tokenloom.models.checkpoints.ends import OF_A_GAP, turn_ends
-from tokenloom.models.checkpoints.tokenizer import BuiltTokenizer
+from tokenloom.models.checkpoints.tokenizer import settle_roles
+from tokenloom.tokenizer import Tokenizer
 
 _LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2")
 _QWEN = ("qwen2", "deepseek-r1-qwen")
@@ -28,7 +30,7 @@ _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
-def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
+def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Tokenizer:
     settings, tokens, types = _vocabulary(metadata)
     if len(tokens) > width:
         raise ValueError(f"it has {len(tokens):,} tokens, and token_embd.weight has {width:,} rows")
@@ -65,7 +67,7 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Any:
     if frame:
         single = [part for part in ("bos", "$A", "eos") if part in (*frame, "$A")]
         tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=list(frame.items()))
-    return BuiltTokenizer(tokenizer, **named)
+    return Tokenizer(tokenizer, roles=settle_roles(tokenizer, named))
 
 
 def read_end_tokens(metadata: Mapping[str, Any]) -> list[int]:
@@ -110,11 +112,11 @@ def _stated_merges(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(merge[: (space := merge.index(" ", 1))], merge[space + 1 :]) for merge in settings["merges"]]
 
 
-def _byte_level(settings: Mapping[str, Any], tokens: list[str]) -> Tokenizer:
+def _byte_level(settings: Mapping[str, Any], tokens: list[str]) -> tokenizers.Tokenizer:
     if (pre := settings.get("pre")) not in _WORDS:
         raise ValueError(f"tokenizer.ggml.pre is {pre or 'missing'}, and tokenloom reads {', '.join(_WORDS)}")
     ids = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(ids, _stated_merges(settings), ignore_merges=pre in _WHOLE_WORDS_FIRST))
+    tokenizer = tokenizers.Tokenizer(models.BPE(ids, _stated_merges(settings), ignore_merges=pre in _WHOLE_WORDS_FIRST))
     if pre in (*_QWEN, "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _WORDS[pre]]
@@ -124,10 +126,12 @@ def _byte_level(settings: Mapping[str, Any], tokens: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(settings: Mapping[str, Any], tokens: list[str], types: list[int], unknown: str | None) -> Tokenizer:
+def _sentencepiece(
+    settings: Mapping[str, Any], tokens: list[str], types: list[int], unknown: str | None
+) -> tokenizers.Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     merges = _stated_merges(settings) if settings["model"] == "gemma4" else _merges_by_score(settings, tokens, types)
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if settings.get("add_space_prefix", settings["model"] == "llama"):

@@ -11,7 +11,7 @@ _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 def _spelled(vocabulary: Vocabulary, token: int) -> bytes:
     """A token's bytes, with a special token by its name."""
-    return vocabulary.pieces[token] or (vocabulary.tokenizer.convert_ids_to_tokens(token) or "").encode()
+    return vocabulary.pieces[token] or (vocabulary.tokenizer.name(token) or "").encode()
 
 
 def _label(piece: bytes) -> str:

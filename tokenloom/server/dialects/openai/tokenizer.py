@@ -50,7 +50,7 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
                 if getattr(body, name) and name != "add_special_tokens":
                     raise RequestError(name, "applies to messages, not to a prompt.")
             tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
-        names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        names = list(map(vocabulary.tokenizer.name, tokens)) if body.return_token_strs else None
         return json_response(
             {"count": len(tokens), "max_model_len": runtime.context, "tokens": tokens, "token_strs": names}
         )
@@ -77,6 +77,6 @@ async def tokenizer_info(service: TheService) -> dict[str, Any]:
     """The tokenizer's named tokens, and the chat template in use."""
     runtime = service.runtime
     tokenizer = runtime.vocabulary.tokenizer
-    named = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-    about = {"tokenizer_class": type(tokenizer).__name__, "model_max_length": runtime.context}
+    named = {name: tokenizer.roles.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    about = {"tokenizer_class": tokenizer.class_name, "model_max_length": runtime.context}
     return about | named | {"chat_template": runtime.chat.template}

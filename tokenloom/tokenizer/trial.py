@@ -1,11 +1,11 @@
 """Trying a chat template at the start, so that a broken one is not blamed on each caller."""
 
 import re
-from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from tokenloom.errors import StartupError
+from tokenloom.tokenizer import Tokenizer
 
 _TEXT = "probe_text"
 
@@ -15,17 +15,13 @@ def is_a_name(template: str) -> bool:
     return bool(re.fullmatch(r"[\w.-]+", template))
 
 
-def try_template(tokenizer: Any, template: str, place: str, way_out: str = "") -> str:
+def try_template(tokenizer: Tokenizer, template: str, place: str, way_out: str = "") -> str:
     """What it writes for a user's message, as plain text and in parts. `place` is where the template was found."""
     written, refused = "", False
     for content in (_TEXT, [{"type": "text", "text": _TEXT}]):
         try:
-            written += tokenizer.apply_chat_template(
-                [{"role": "user", "content": content}],
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=True,
-            )
+            message = {"role": "user", "content": content}
+            written += tokenizer.render([message], chat_template=template, add_generation_prompt=True)
         except TemplateSyntaxError as error:
             raise StartupError(f"Cannot use {place} (line {error.lineno}): {error.message} {way_out}".strip()) from None
         except Exception:  # a template is a program, and may want another kind of conversation
