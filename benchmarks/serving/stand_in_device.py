@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.kernels.cache import CacheLayout, CacheSize
-from tokenloom.kernels.ops import Precision
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SampledBatch, SamplingBatch
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.models.loading import LoadedModel

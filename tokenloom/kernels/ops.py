@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
 
@@ -31,11 +32,6 @@ Floats = NDArray[np.float32]
 # An array where the kernels compute, which only they read. `to_device` makes one, and `to_host` brings one back.
 # Those in the descriptions below are contiguous, and float32 unless they say otherwise.
 DeviceArray = Any
-
-
-class Precision(NamedTuple):
-    name: str
-    size: int  # of a value, in bytes
 
 
 @dataclass(frozen=True)

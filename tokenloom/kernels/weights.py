@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.kernels.ops import Precision
+from tokenloom.kernels.precision import Precision
 
 RowIndex = slice | NDArray[np.int64] | Tensor
 

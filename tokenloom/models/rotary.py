@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import AXES
-from tokenloom.models.checkpoints.frequencies import plain_frequencies, scaled_frequencies
+from tokenloom.models.frequencies import plain_frequencies, scaled_frequencies
 from tokenloom.models.unsupported import UnsupportedError
 
 # Dynamic scaling changes with every token, which would leave cached keys out of date. LongRoPE changes once.

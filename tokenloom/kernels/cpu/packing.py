@@ -14,7 +14,7 @@ from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import GROUP, Packed
 from tokenloom.kernels.cpu.superblocks import float_format, pack_quantized
 from tokenloom.kernels.cpu.threads import ThreadPool
-from tokenloom.kernels.ops import Precision
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.weights import Linear, LowRank, QuantizedWeight
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from tokenloom.models.architecture import Architecture, Head
-from tokenloom.models.checkpoints.frequencies import plain_frequencies
 from tokenloom.models.families.common import (
     activation,
     architecture,
 )
+from tokenloom.models.frequencies import plain_frequencies
 from tokenloom.models.layers import (
     Mlp,
     ParallelLayer,
