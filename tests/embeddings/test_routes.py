@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from tests.commands import wait_for
 from tests.embeddings.tiny import LIMIT, LONG, TEXTS, save_embedder, save_network
 from tests.server.serving import serving
-from tokenloom.server import gate
+from tokenloom.server import routing
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +74,8 @@ def test_a_refused_body_is_freed_without_a_collection(embedder, monkeypatch):
         texts.append(weakref.ref(body.input))
         return body
 
-    texts, parse = [], gate.parse_body
-    monkeypatch.setattr(gate, "parse_body", watched)
+    texts, parse = [], routing.parse_body
+    monkeypatch.setattr(routing, "parse_body", watched)
     gc.disable()
     try:
         assert embedder.client.post("/v1/embeddings", json={"input": LONG * 100}).status_code == 400

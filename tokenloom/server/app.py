@@ -1,16 +1,15 @@
 """The ASGI application."""
 
 from importlib.metadata import version
-from typing import Any, get_type_hints
+from typing import Any
 
 from fastapi import FastAPI
-from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tokenloom.server import dialects, native, playground
 from tokenloom.server.errors import translate
-from tokenloom.server.gate import Endpoint, Gate
+from tokenloom.server.gate import Gate
 from tokenloom.server.schemas import ErrorAnswer
 from tokenloom.server.service import Service
 from tokenloom.server.sites import cors_origins
@@ -38,13 +37,9 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: translate},
     )
     app.state.service = service
-    endpoints = {}
     for router in (native.router, *dialects.ROUTERS, playground.router):
         app.include_router(router)
-        for route in router.routes:
-            if isinstance(route, APIRoute) and route.methods == {"POST"}:
-                endpoints[route.path] = Endpoint(get_type_hints(route.endpoint)["body"], route.endpoint)
-    app.add_middleware(Gate, service=service, endpoints=endpoints)
+    app.add_middleware(Gate, service=service)
     if origins := cors_origins(service.config):
         app.add_middleware(  # outside the gate: a preflight has no key, and a page must be able to read its errors
             CORSMiddleware,

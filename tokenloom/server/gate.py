@@ -1,50 +1,36 @@
-"""What every request goes through: an id, the key, the site, the body, one ending and one log line."""
+"""What every request goes through: an id, the key, the site, one ending and one log line."""
 
 import asyncio
 import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
-from pydantic import BaseModel
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom.errors import TokenloomError, UnavailableError
 from tokenloom.server.access import PROBES
-from tokenloom.server.body import parse_body, read_body
 from tokenloom.server.dialects import error_format
 from tokenloom.server.events import body_part
 from tokenloom.server.job import Ticket, current_ticket
 from tokenloom.server.metrics import failure_reason
-from tokenloom.server.responses import json_response
 from tokenloom.server.service import Service
 
 logger = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _FIELD_NAME = re.compile(r"[\w.\[\]-]{1,80}", re.ASCII)  # an unknown field's name is the client's, and may be any text
-_SMALL_BODY = 16_384  # bytes that are quicker to check than to hand to a thread
-
-
-class Endpoint(NamedTuple):
-    """A POST route. `answer` takes the body and the service, and returns a Response or a value to send as JSON."""
-
-    body: type[BaseModel]
-    answer: Callable[[Any, Service], Awaitable[Any]]
 
 
 class Gate:
-    """Calls POST routes itself. FastAPI would parse each body a second time, on the event loop."""
+    """The middleware around all routes."""
 
-    def __init__(self, app: ASGIApp, service: Service, endpoints: Mapping[str, Endpoint]) -> None:
-        self.app, self.service, self.endpoints = app, service, endpoints
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self.app, self.service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -65,6 +51,8 @@ class _Exchange:
         self.status: int | None = None
         self.error: TokenloomError | None = None
         self.complete = self.gone = False
+        self._presence = asyncio.timeout(None)  # expires when the client leaves
+        self._watcher: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         outcome, token = "aborted", current_ticket.set(self.ticket)
@@ -90,6 +78,13 @@ class _Exchange:
             self.ticket.close()
             self._record(outcome)
 
+    async def receive(self) -> Message:
+        """Once a body has come in full, the next message can only say that the client has left."""
+        message = await self._receive()
+        if self.scope["method"] == "POST" and message["type"] == "http.request" and not message.get("more_body"):
+            self._watcher = asyncio.create_task(self._watch())
+        return message
+
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
@@ -105,40 +100,28 @@ class _Exchange:
         ticket, service = self.ticket, self.service
         ticket.key = service.keys.check(self.path, self.headers)
         service.sites.check(self.scope, self.headers)
-        if self.scope["method"] != "POST" or not (endpoint := self.gate.endpoints.get(self.path)):
-            await self.gate.app(self.scope, self._receive, self.send)
-            return
-        if ticket.key:
-            ticket.held.enter_context(ticket.key.request())
-        data = await read_body(Request(self.scope, self._receive), service.config)
-        ticket.body_bytes = len(data)
         try:
-            async with asyncio.timeout(None) as presence:
-                watcher = asyncio.create_task(self._watch(presence))
-                try:
-                    parse = partial(parse_body, data, endpoint.body, service.config.ignore_field)
-                    body = await service.offload(parse) if len(data) > _SMALL_BODY else parse()
-                    answer = await endpoint.answer(body, service)
-                    response = answer if isinstance(answer, Response) else json_response(answer)
-                    await response(self.scope, self._receive, self.send)
-                finally:
-                    watcher.cancel()
+            async with self._presence:
+                await self.gate.app(self.scope, self.receive, self.send)
         except TimeoutError:
-            if presence.expired():
+            if self._presence.expired():
                 raise ClientDisconnect from None
             raise
         except asyncio.CancelledError:
             if service.draining:  # uvicorn has stopped waiting, for work on a thread that cannot be stopped
                 raise UnavailableError("The server is shutting down.") from None
             raise
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
 
-    async def _watch(self, presence: asyncio.Timeout) -> None:
+    async def _watch(self) -> None:
         """A client that leaves stops its work, however far that has come."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
         if not self.complete:
             self.gone = True
-            presence.reschedule(0)
+            self._presence.reschedule(0)
 
     def _record(self, outcome: str) -> None:
         if self.path in PROBES and self.scope["method"] != "POST":

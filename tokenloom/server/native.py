@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tokenloom.server.events import DONE, event
 from tokenloom.server.responses import EventResponse, WholeResponse
+from tokenloom.server.routing import Router
 from tokenloom.server.schemas import GenerateAnswer, GenerateBody
 from tokenloom.server.service import TheService
 
-router = APIRouter()
+router = Router()
 
 
 @router.post("/generate", responses={200: {"model": GenerateAnswer, "content": {"text/event-stream": {}}}})

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from tokenloom.engine.output import Output
@@ -15,12 +15,13 @@ from tokenloom.errors import RequestError
 from tokenloom.server.errors import error_at
 from tokenloom.server.job import Job
 from tokenloom.server.responses import WholeResponse
+from tokenloom.server.routing import Router
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import Service, TheService
 
 MAX_TEXTS = 2048  # in one request, as at OpenAI
 
-router = APIRouter()
+router = Router()
 
 
 class PoolingBody(Body):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from tokenloom.chat import Conversation
 from tokenloom.chat.prompt.results import UnpairedError
@@ -18,6 +18,7 @@ from tokenloom.server.dialects.anthropic.transcript import reworded
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
 from tokenloom.server.events import Json
 from tokenloom.server.responses import EventResponse, WholeResponse
+from tokenloom.server.routing import Router
 from tokenloom.server.schemas import AnthropicErrorAnswer
 from tokenloom.server.service import TheService
 
@@ -25,7 +26,7 @@ _ERRORS = {"model": AnthropicErrorAnswer}
 _NAMES = {"prompt": "messages", "continue_final_message": "messages"}
 _NAMES |= {"reasoning_effort": "thinking", "thinking_token_budget": "thinking.budget_tokens"}
 
-router = APIRouter(prefix="/v1", responses={"4XX": _ERRORS, "5XX": _ERRORS})
+router = Router(prefix="/v1", responses={"4XX": _ERRORS, "5XX": _ERRORS})
 
 
 @router.post("/messages", responses=MAY_STREAM)

@@ -1,13 +1,14 @@
 """Filling in the middle."""
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from tokenloom.server.dialects.llama_cpp.answers import Writer
 from tokenloom.server.dialects.llama_cpp.bodies import InfillBody
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
+from tokenloom.server.routing import Router
 from tokenloom.server.service import TheService
 
-router = APIRouter()
+router = Router()
 
 
 @router.post("/infill", responses=MAY_STREAM)

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from tokenloom.errors import FieldName, RequestError
 from tokenloom.server.dialects.openai.answers import ChatChoice, TextChoice, Writer
@@ -11,9 +11,10 @@ from tokenloom.server.dialects.openai.bodies import ChatBody, CompletionBody, Op
 from tokenloom.server.dialects.openai.custom_tools import custom_names
 from tokenloom.server.dialects.openai.logprobs import ChatScores, TextScores
 from tokenloom.server.dialects.translation import MAY_STREAM, Translation
+from tokenloom.server.routing import Router
 from tokenloom.server.service import Service, TheService
 
-router = APIRouter(prefix="/v1")
+router = Router(prefix="/v1")
 
 _STARTED = datetime.now(UTC)
 

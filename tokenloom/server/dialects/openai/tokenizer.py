@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import Field
 
 from tokenloom.chat.messages import LIMITS
@@ -12,10 +12,11 @@ from tokenloom.server.dialects.body import checked
 from tokenloom.server.dialects.openai.bodies import TurnFields
 from tokenloom.server.dialects.openai.formats import FormatFields
 from tokenloom.server.responses import json_response
+from tokenloom.server.routing import Router
 from tokenloom.server.schemas import Body
 from tokenloom.server.service import TheService
 
-router = APIRouter()
+router = Router()
 
 
 class TokenizeBody(TurnFields, FormatFields):

@@ -1,6 +1,6 @@
 """Creating, reading and deleting responses."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import TypeAdapter
 
 from tokenloom.chat import Conversation
@@ -16,10 +16,11 @@ from tokenloom.server.errors import NotFoundError
 from tokenloom.server.events import Json, encode
 from tokenloom.server.job import current_ticket
 from tokenloom.server.responses import EventResponse, WholeResponse
+from tokenloom.server.routing import Router
 from tokenloom.server.service import Service, TheService
 from tokenloom.server.store import Stored
 
-router = APIRouter(prefix="/v1")
+router = Router(prefix="/v1")
 
 _NAMES = {"messages": "input", "prompt": "input", "reasoning_effort": "reasoning.effort"}
 _ITEM: TypeAdapter[Item] = TypeAdapter(Item)
