@@ -69,7 +69,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     run_server(server, load)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> _Parser:
     parser = _Parser(prog="tokenloom", description="An inference server for language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tokenloom {version('tokenloom')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)

@@ -16,9 +16,10 @@ from itertools import count
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenloom.errors import RequestError
@@ -141,8 +142,10 @@ class _Namespace(Namespace):
 class _Dict:
     """In place of the type, whose unbound methods would get round the sandbox's checks."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
 
 
 def _raise_exception(message: str) -> NoReturn:
