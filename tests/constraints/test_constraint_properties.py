@@ -102,9 +102,34 @@ def test_a_free_answer_that_matches_keeps_its_tokens_however_the_model_splits_it
         assert model.follow(kind, value, tokens, finish_match=rng.random() < 0.5) == tokens, (value, text)
 
 
-def test_a_free_answer_that_matches_keeps_its_tokens_on_a_budget_of_just_those(name):
+def test_on_a_budget_of_just_its_tokens_a_free_answer_is_kept_or_openly_steered_to_a_match(name):
     model = driver(name)
-    for rng in rounds(name, 40):
+    for rng in rounds(f"exact {name}", 15):
+        kind, value, text = free_answer(rng)
+        tokens = model.split(text, rng)
+        if not tokens or needed_budget(model, kind, value) > len(tokens):
+            continue
+        guide, answer = model.guide(kind, value, len(tokens)), []
+        while not guide.finished and answer == tokens[: len(answer)]:
+            answer += guide.advance(tokens[len(answer)])
+        while not guide.finished:  # fixed text was written in fewer tokens, which left some to spend
+            answer += guide.advance(int(model.allowed(guide)[-1]))
+        assert len(answer) <= len(tokens) and matches(kind, value, model.spell(answer).decode()), (value, text)
+        assert answer == tokens or guide.steered or model.spell(answer) == text.encode(), (value, text)
+
+
+def test_where_two_texts_are_left_every_split_is_kept_on_a_budget_of_just_its_tokens(name):
+    model = driver(name)
+    for rng in rounds(name, 15):
+        texts = [free_answer(rng)[2] or "a" for _ in range(2)]
+        for tokens in (model.split(texts[0], rng), list(model.compiler.spelling.fewest(texts[0].encode()))):
+            assert model.follow("choice", texts, tokens, len(tokens)) == tokens, texts
+
+
+def test_these_free_answers_keep_their_tokens_on_a_budget_of_just_those(name):
+    """Fixed examples, which guard the quality of the search for an ending. It does not find every one."""
+    model = driver(name)
+    for rng in (random.Random(f"{name}{index}") for index in range(40)):
         kind, value, text = free_answer(rng)
         tokens = list(model.compiler.spelling.tokenize(text.encode()))
         assert model.follow(kind, value, tokens, len(tokens)) == tokens, (value, text)

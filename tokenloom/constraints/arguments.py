@@ -33,7 +33,7 @@ from tokenloom.constraints.syntax import Syntax
 _JSON = Syntax(any_order=True)
 
 
-class Translation(NamedTuple):
+class Arguments(NamedTuple):
     root: Node
     left_out: tuple[str, ...] = ()
 
@@ -47,7 +47,7 @@ class _Fault(NamedTuple):
 
 
 @lru_cache(512)
-def translate(source: str, syntax: Syntax, strict: bool, cache_scope: str) -> Translation:
+def translate(source: str, syntax: Syntax, strict: bool, cache_scope: str) -> Arguments:
     with nullcontext() if strict else _noting_faults():
         return _translate(source, syntax, strict, ())
     return _translate(source, syntax, strict, _faults(source, cache_scope))
@@ -77,12 +77,12 @@ def _read(source: str, clock: Clock, strict: bool, faults: Iterable[_Fault]) -> 
     return document
 
 
-def _translate(source: str, syntax: Syntax, strict: bool, faults: Iterable[_Fault]) -> Translation:
+def _translate(source: str, syntax: Syntax, strict: bool, faults: Iterable[_Fault]) -> Arguments:
     clock = CompileClock.for_text(source)
     document = _read(source, clock, strict, faults)
     root = schema.translate(document, document.root, syntax, clock)
     Automaton(root, CompileClock.for_text(source)).check_matches()
-    return Translation(root, tuple(document.left_out))
+    return Arguments(root, tuple(document.left_out))
 
 
 def _member_kinds(source: str, name: str, faults: Iterable[_Fault]) -> frozenset[str]:

@@ -16,7 +16,7 @@ from tokenloom.weak import weakly
 _MAX_CACHED_TEXT = 1024
 _MAX_SEARCHED_TEXT = 2048
 _MAX_UNCUT_TEXT = 256
-_BEFORE_A_CLOSING_QUOTE = re.compile(rb'(?<=[a-zA-Z])(?=")')  # where tokenizers end a word
+_BEFORE_A_QUOTE_OR_TAG = re.compile(rb'(?<=[a-zA-Z0-9])(?=["<])|(?<=\n)(?=<)')  # where tokenizers end a word
 
 
 class Spelling:
@@ -121,13 +121,13 @@ class Spelling:
 
 
 def _cached(spell: Callable[[bytes], tuple[int, ...]]) -> Callable[[bytes], tuple[int, ...]]:
-    """Long JSON is spelled a key at a time, since an answer's ending is spelled again at every step."""
+    """A long object is spelled a key at a time, since an answer's ending is spelled again at every step."""
     remembered = lru_cache(4096)(spell)
 
     def in_parts(data: bytes) -> tuple[int, ...]:
         if len(data) <= _MAX_UNCUT_TEXT:
             return remembered(data)
-        parts = _BEFORE_A_CLOSING_QUOTE.split(data)
+        parts = _BEFORE_A_QUOTE_OR_TAG.split(data)
         return tuple(t for part in parts for t in (remembered if len(part) <= _MAX_CACHED_TEXT else spell)(part))
 
     return in_parts

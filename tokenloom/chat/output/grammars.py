@@ -8,7 +8,7 @@ from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
 from tokenloom.chat.output.calls import DELIMITERS
 from tokenloom.chat.tools import INPUT, Tool
 from tokenloom.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex
-from tokenloom.constraints.arguments import Translation
+from tokenloom.constraints.arguments import Arguments
 from tokenloom.constraints.automaton import Automaton
 from tokenloom.constraints.limits import Clock, CompileClock, blaming
 from tokenloom.constraints.nodes import ANYTHING, EMPTY, NOTHING, Node, chain, either, lexeme, repeat, text
@@ -56,12 +56,12 @@ def call_grammar(
     return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools", warnings)
 
 
-def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Translation:
+def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Arguments:
     try:
         with blaming("tools"):
             clock.check()
             if tool.input_format:
-                return Translation(_input(*tool.input_format, syntax, tool.cache_scope))
+                return Arguments(_input(*tool.input_format, syntax, tool.cache_scope))
             return arguments.translate(tool.schema, syntax, tool.strict, tool.cache_scope)
     except RequestError as error:
         what = f"{tool.name} is strict, and its schema" if tool.strict else f"the schema of {tool.name}"
