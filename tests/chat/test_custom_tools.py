@@ -62,8 +62,7 @@ CASES = {
 def test_an_input_that_fits_passes_token_for_token(template):
     served = model(template, "special")
     for tool, text, fits in CASES.values():
-        # This template writes a tab bare within quotes, where the constraint wants an escape.
-        written = call(template, text).replace("\t", "\\t" if template.startswith("lfm2") else "\t")
+        written = call(template, text)
         answer = served.wanting(served.turn(tools=[tool]), written)
         assert fits(text) and parsed(answer) == [("run", {"input": text})]
         assert answer.tokens == served.vocabulary.encode(written, start=False)

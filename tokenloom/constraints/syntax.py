@@ -21,8 +21,9 @@ from tokenloom.constraints.nodes import (
 MAX_INDENT = 32  # spaces, of which a tab counts as four
 
 _SPACE = repeat(text(" "), 0, 1)
+_TAB = text("\t")
 _BREAKS = repeat(either([text("\n"), text("\r\n")]), 1, 2)
-_INDENT = either([repeat(text(" "), 0, MAX_INDENT), repeat(text("\t"), 1, MAX_INDENT // 4)])
+_INDENT = either([repeat(text(" "), 0, MAX_INDENT), repeat(_TAB, 1, MAX_INDENT // 4)])
 _GAP = either([_SPACE, chain(_BREAKS, _INDENT)])
 _LEAD = repeat(lexeme(either([text(" "), chain(_BREAKS, _INDENT)])), 0, 1)
 _WORDS = {value: lexeme(text(json.dumps(value))) for value in (None, True, False)}
@@ -105,21 +106,24 @@ def _past(closer: str) -> Node:
 
 
 @lru_cache(256)
-def quoted(contents: Node, quote: str = '"') -> Node:
-    """A string between quotes, with backslash escapes."""
+def quoted(contents: Node, quote: str = '"', *, bare_tabs: bool = False) -> Node:
+    """A string between quotes, with backslash escapes. Python, unlike JSON, lets a tab go without one."""
     if contents is NOTHING:
         return NOTHING
     if isinstance(contents, nodes.Text):
         return lexeme(text(quote + _escaped(contents.text, quote) + quote))
     # Where texts are ruled out, a second spelling of one would slip past.
-    one_spelling = quote != '"' or any(
+    one_spelling = any(
         isinstance(node, nodes.OneSpelling) or (isinstance(node, nodes.Overlap) and node.wanted < len(node.parts))
         for node in nodes.bottom_up(contents)
     )
 
     def spelled(node: Node) -> Node:
         if isinstance(node, nodes.Chars):
-            return _ANY_CHARACTER if node is ANY and not one_spelling else _character(node, quote)
+            if one_spelling:
+                return _character(node, quote)
+            escaped = _ANY_CHARACTER if node is ANY and quote == '"' else _character(node, quote)
+            return either([escaped, _TAB]) if bare_tabs and ord("\t") in node else escaped
         return text(_escaped(node.text, quote)) if isinstance(node, nodes.Text) else node
 
     return lexeme(chain(text(quote), nodes.rebuilt(contents, spelled), text(quote)))

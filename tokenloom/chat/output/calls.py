@@ -105,7 +105,7 @@ class CallReader:
         """The rest of a string with backslash escapes."""
         self._write('"')
         while (token := (yield from self._match(_STRING_TOKEN))[0]) != quote:
-            self._write({"\\'": "'", '"': '\\"'}.get(token, token))
+            self._write({"\\'": "'", '"': '\\"'}.get(token, token.replace("\t", "\\t")))
         self._write('"')
 
     def _read_bare_string(self, end: str, padding: str = "") -> Reading[None]:

@@ -105,7 +105,7 @@ def _key(key: Node, allowed: Node, forbidden: str) -> Node:
 
 
 def _either_quote(contents: Node) -> Node:
-    return either([quoted(contents), quoted(contents, "'")])
+    return either(quoted(contents, quote, bare_tabs=True) for quote in "\"'")
 
 
 @cache
