@@ -57,8 +57,9 @@ def chat(content: str, new: int, **fields: Any) -> Body:
 
 
 def order(rng: random.Random) -> Body:
+    """Peers do not show the model its schema, so for equal work nobody does."""
     schema = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
-    return chat(filler(rng, 16) + "\nThe order as JSON.", 160, response_format=schema)
+    return chat(filler(rng, 16) + "\nThe order as JSON.", 160, response_format=schema, schema_in_prompt=False)
 
 
 def mixed(rng: random.Random, count: int) -> list[Body]:

@@ -1,6 +1,6 @@
 """The server's CPU time for a request of a usual size, and of ten times that size, along each limit.
 
-Prints the table in docs/operations.md. Flags go to the server.
+Prints the table in docs/performance.md. Flags go to the server.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""What one replica can carry, alone and behind Ray Serve: the figures in docs/deployment.md.
+"""What one replica can carry, alone and behind Ray Serve.
 
 After `make test-ray` has made its environment, and with the model already downloaded:
 tests/ray/isolated .venv-ray/bin/python -m benchmarks.serving.ray_overhead

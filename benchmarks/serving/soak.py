@@ -1,6 +1,6 @@
 """Mixed traffic at three times a server's capacity, with disconnects, stalled readers and bad bodies.
 
-Prints the table in docs/operations.md, and exits 1 if any promise was broken. Other flags go to the server.
+Prints what it saw, and exits 1 if any promise was broken. Other flags go to the server.
 """
 
 import argparse
