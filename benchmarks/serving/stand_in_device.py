@@ -70,7 +70,7 @@ def main(model: str, port: str) -> None:
         return Runtime(EngineConfig(model=model, max_running=256, step_tokens=4096), loaded)  # a GPU's defaults
 
     configure_logging("json")
-    run_server(ServerConfig(port=int(port)), load)
+    run_server(ServerConfig(port=int(port)), model, load)
 
 
 if __name__ == "__main__":

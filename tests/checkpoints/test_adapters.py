@@ -273,7 +273,8 @@ def test_an_adapter_that_is_damaged_or_for_another_model_is_named(activation, tm
 def test_an_adapter_may_not_hide_the_model_by_taking_its_name(three_adapters, load):
     _, base, adapters = three_adapters
     with pytest.raises(StartupError, match="adapter 'a', which would hide the model"):
-        Service(ServerConfig(served_model_name="a")).attach(load(base, lora=adapters))
+        service = Service(ServerConfig(served_model_name="a"))
+        service.registry.load(service.offer(base, lambda: load(base, lora=adapters)))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ SETTINGS = ["--device", "cpu", "--threads", "1", "--cache-tokens", "4096", "--se
 
 @pytest.fixture(autouse=True)
 def _leave_this_process_untuned(monkeypatch):
-    monkeypatch.setattr("tokenloom.cli.batch.answering.warm_up", lambda runtime: None)
+    monkeypatch.setattr("tokenloom.cli.batch.answering.load_first", lambda service, name: service.registry.load(name))
 
 
 def request(name, url="/v1/completions", **body):

@@ -18,7 +18,7 @@ def serving(model, server=None, **engine):
     config = ServerConfig(**{"port": 0, "shutdown_grace": 0} | (server or {}))
     runtime = Runtime(EngineConfig(model=str(model), **{"device": "cpu", "cache_tokens": 4096} | engine))
     service = Service(config)
-    service.attach(runtime)
+    service.registry.load(service.offer(str(model), lambda: runtime))
     listener, web = listen(config), Server(service)
     port = listener.getsockname()[1]
     thread = threading.Thread(target=web.run, args=([listener],), daemon=True)

@@ -49,7 +49,7 @@ from tokenloom.config import ServerConfig
 from tokenloom.server.run import run_server
 
 assert not {"torch", "transformers"} & set(sys.modules)
-run_server(ServerConfig(port=int(sys.argv[-1])), threading.Event().wait)
+run_server(ServerConfig(port=int(sys.argv[-1])), "never", threading.Event().wait)
 """
 
 

@@ -5,19 +5,15 @@ import logging
 import os
 import re
 import sys
+from functools import partial
 from importlib.metadata import version
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from tokenloom.cli import batch, bench, generate, peers
 from tokenloom.cli.settings import add_settings, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
-
-if TYPE_CHECKING:
-    from tokenloom.runtime.runtime import Runtime
-
-logger = logging.getLogger("tokenloom")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,19 +50,12 @@ class _CommandParser(_Parser):
 
 def _serve(arguments: argparse.Namespace) -> None:
     engine, server = read_settings(EngineConfig, arguments), read_settings(ServerConfig, arguments)
+    from tokenloom.runtime.registry import load_runtime
     from tokenloom.server.logs import configure_logging
     from tokenloom.server.run import run_server
 
     configure_logging(server.log_format)
-
-    def load() -> "Runtime":
-        """Called once the port is open, so that a busy one is reported before the wait for torch."""
-        logger.info("Loading %s", engine.model)
-        from tokenloom.runtime.runtime import Runtime
-
-        return Runtime(engine)
-
-    run_server(server, load)
+    run_server(server, engine.model, partial(load_runtime, engine))
 
 
 def _parser() -> _Parser:

@@ -1,7 +1,6 @@
 """Serving a caller's own network over HTTP."""
 
 import logging
-from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
@@ -42,5 +41,6 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
     engine = EngineConfig(model=type(net).__name__, **settings)
     if not logging.root.handlers or server.log_format != "text":  # a program's own logging is left alone
         configure_logging(server.log_format)
-    with evaluating(net), closing(Runtime(engine, adopt_network(net, adopt(tokenizer), engine, limit))) as runtime:
-        run_server(server, lambda: runtime)
+    with evaluating(net):
+        adopted = adopt_network(net, adopt(tokenizer), engine, limit)
+        run_server(server, engine.model, lambda: Runtime(engine, adopted))

@@ -75,7 +75,7 @@ class _Exchange:
             error.__traceback__ = error.__context__ = error.__cause__ = None
         finally:
             current_ticket.reset(token)
-            self.ticket.close()
+            await self.ticket.close()
             self._record(outcome)
 
     async def receive(self) -> Message:

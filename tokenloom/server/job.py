@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -130,10 +130,11 @@ class Ticket:
     arrived: float = field(default_factory=time.monotonic)
     key: Key | None = None
     body_bytes: int = 0
+    model_name: str = ""  # of the runtime that it has borrowed
     time_limit: float = math.inf  # seconds from arrival
     job: Job | None = None
     admission: Admission | None = None
-    held: ExitStack = field(default_factory=ExitStack)
+    held: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     @property
     def time_left(self) -> float:
@@ -147,8 +148,8 @@ class Ticket:
         if self.admission:
             self.admission.abort()
 
-    def close(self) -> None:
-        self.held.close()
+    async def close(self) -> None:
+        await self.held.aclose()
 
 
 current_ticket: ContextVar[Ticket] = ContextVar("ticket")

@@ -13,7 +13,9 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from tokenloom.errors import UnavailableError
@@ -57,13 +59,13 @@ class Lane:
         return not self._running
 
     def run(self, key: Key | None, work: Callable[[], T]) -> asyncio.Future[T]:
-        """Cancelling the future drops work that has not begun."""
+        """The work sees its request's context. Cancelling the future drops work that has not begun."""
         result: Future[T] = Future()
         with self._lock:
             share = self._shares[key]
             if not (share.waiting or share.running):
                 share.seconds = max(share.seconds, self._level)  # a quiet spell earns no credit
-            share.waiting.append((work, result))
+            share.waiting.append((partial(copy_context().run, work), result))
             self._backlogged[share] = None
             self._fill()
         return asyncio.wrap_future(result)

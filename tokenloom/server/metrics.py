@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from tokenloom.engine.output import Finish
-from tokenloom.engine.worker import Worker
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.runtime.registry import Registry
 from tokenloom.server.access import Key
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -29,6 +29,13 @@ _REASONS = {
     499: "aborted",
     500: "internal_error",
     503: "unavailable",
+}
+_ENGINE_COUNTERS = {
+    "num_preemptions": ("preemptions", "Requests sent back to wait."),
+    "prefix_cache_queries": ("cache_queries", "Prompt tokens looked up."),
+    "prefix_cache_hits": ("cache_hits", "Prompt tokens found."),
+    "spec_decode_num_draft_tokens": ("drafted", "Tokens drafted."),
+    "spec_decode_num_accepted_tokens": ("accepted", "Drafted tokens kept."),
 }
 _KEY_COUNTERS = {
     "requests": "POST requests of each key.",
@@ -65,10 +72,9 @@ class _Histogram(Collector):
 
 
 class Metrics(Collector):
-    def __init__(self, keys: Iterable[Key]) -> None:
-        self._keys = list(keys)
+    def __init__(self, keys: Iterable[Key], models: Registry) -> None:
+        self._keys, self._models = list(keys), models
         self.registry = CollectorRegistry()
-        self.worker: Worker | None = None
 
         def histogram(name: str, about: str, buckets: tuple[float, ...] = _SECONDS) -> _Histogram:
             self.registry.register(made := _Histogram(f"tokenloom_{name}", about, buckets))
@@ -114,17 +120,17 @@ class Metrics(Collector):
         """What the engine counts anyway is read at a scrape, and costs a step nothing."""
         if self._keys:
             yield from self._by_key()
-        if self.worker is None:
+        if not (workers := [runtime.worker for runtime in self._models.loaded.values()]):
             return
-        stats = self.worker.engine.stats()
-        yield GaugeMetricFamily("tokenloom_num_requests_running", "Requests in the batch.", stats.running)
-        yield GaugeMetricFamily("tokenloom_num_requests_waiting", "Requests in the queue.", self.worker.waiting)
-        yield GaugeMetricFamily("tokenloom_kv_cache_usage_perc", "Share held by live requests.", stats.cache_usage)
-        yield CounterMetricFamily("tokenloom_num_preemptions", "Requests sent back to wait.", stats.preemptions)
-        yield CounterMetricFamily("tokenloom_prefix_cache_queries", "Prompt tokens looked up.", stats.cache_queries)
-        yield CounterMetricFamily("tokenloom_prefix_cache_hits", "Prompt tokens found.", stats.cache_hits)
-        yield CounterMetricFamily("tokenloom_spec_decode_num_draft_tokens", "Tokens drafted.", stats.drafted)
-        yield CounterMetricFamily("tokenloom_spec_decode_num_accepted_tokens", "Drafted tokens kept.", stats.accepted)
+        stats = [worker.engine.stats() for worker in workers]
+        for name, about, value in (
+            ("num_requests_running", "Requests in the batch.", sum(each.running for each in stats)),
+            ("num_requests_waiting", "Requests in the queue.", sum(worker.waiting for worker in workers)),
+            ("kv_cache_usage_perc", "Share held by live requests.", max(each.cache_usage for each in stats)),
+        ):
+            yield GaugeMetricFamily(f"tokenloom_{name}", about, value)
+        for name, (field, about) in _ENGINE_COUNTERS.items():
+            yield CounterMetricFamily(f"tokenloom_{name}", about, sum(getattr(each, field) for each in stats))
 
     def _by_key(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {

@@ -9,6 +9,7 @@ import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import OverloadedError, TokenloomError, UnavailableError
+from tokenloom.runtime.registry import load_runtime
 from tokenloom.server.access import Keys
 from tokenloom.server.app import create_app
 from tokenloom.server.body import read_body
@@ -32,7 +34,7 @@ from tokenloom.server.dialects import error_format
 from tokenloom.server.errors import ErrorFormat, HttpError
 from tokenloom.server.events import body_part
 from tokenloom.server.logs import configure_logging
-from tokenloom.server.run import warm_up
+from tokenloom.server.run import load_first
 from tokenloom.server.service import Service
 from tokenloom.server.sites import Sites
 
@@ -48,15 +50,12 @@ _SCRAPE_SECONDS = 4
 
 class Replica:
     def __init__(self) -> None:
-        from tokenloom.runtime.runtime import Runtime  # only replicas need torch
-
         engine, self.service = EngineConfig.from_environment(), Service(ServerConfig.from_environment())
         configure_logging(self.service.config.log_format)
         # Ray's share of a node is not enforced, so the cores that this process can see say nothing about it.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
-        runtime = Runtime(replace(engine, threads=engine.threads or max(1, cores)))
-        warm_up(runtime)
-        self.service.attach(runtime)
+        engine = replace(engine, threads=engine.threads or max(1, cores))
+        load_first(self.service, self.service.offer(engine.model, partial(load_runtime, engine)))
         self.app = create_app(self.service)
 
     async def respond(self, *_routing: object, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:

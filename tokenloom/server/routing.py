@@ -32,6 +32,7 @@ class _Route(APIRoute):
             data = await read_body(request, service.config)
             ticket.body_bytes = len(data)
             body = await service.offload(partial(parse_body, data, model, service.config.ignore_field), _SMALL_BODY)
+            await service.borrow(getattr(body, "model", None))
             answer = await self.endpoint(body, service)
             return answer if isinstance(answer, Response) else json_response(answer)
 

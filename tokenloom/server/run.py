@@ -8,7 +8,9 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from importlib import import_module
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -83,51 +85,54 @@ def listen(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def run_server(config: ServerConfig, load: Callable[[], "Runtime"]) -> None:
+def run_server(config: ServerConfig, model: str, load: Callable[[], "Runtime"]) -> None:
     """Serve until told to stop. The port opens first, so that probes are answered while the model loads."""
     service = Service(config)
+    name = service.offer(model, load)
     listener, server = listen(config), Server(service)
     warn_if_exposed(listener.getsockname()[0], service)
     _allow_many_sockets()
-    loaded: list[Runtime | BaseException] = []
+    started: Future[None] = Future()
 
     def start() -> None:
         try:
-            gc.disable()  # collections during the imports take most of a second, and find next to nothing
-            runtime = load()
-            warm_up(runtime)
-            service.attach(runtime)
-            loaded.append(runtime)
+            logger.info("Loading %s", model)
+            load_first(service, name)
             _announce(service, listener)
+            started.set_result(None)
         except BaseException as error:
-            loaded.append(error)
+            started.set_exception(error)
             server.should_exit = True
-        finally:
-            gc.enable()
 
     threading.Thread(target=start, name="tokenloom-load", daemon=True).start()
     server.run([listener])
     # Python can neither stop a thread that is inside a download, a kernel or a tokenizer, nor exit cleanly around it.
-    if not loaded:
+    if not started.done():
         os._exit(0)
-    if isinstance(runtime := loaded[-1], BaseException):
-        raise runtime
-    if not (runtime.worker.join(1) and service.lanes.idle):
-        os._exit(1 if runtime.worker.failure else 0)
-    if runtime.worker.failure:
-        raise UnavailableError(runtime.worker.failure)
+    started.result()
+    failure = next((worker.failure for worker in service.workers if worker.failure), None)
+    if not (all(worker.join(1) for worker in service.workers) and service.lanes.idle):
+        os._exit(1 if failure else 0)
+    if failure:
+        raise UnavailableError(failure)
 
 
-def warm_up(runtime: "Runtime") -> None:
-    """Tune a process whose one job is to serve this runtime."""
-    if runtime.task == "generate":
-        compiler = runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
-        compiler.give_way(lambda: runtime.worker.busy_since is not None)
-    # The worker needs the interpreter back as soon as a pass ends, and must not wait for a full collection.
-    sys.setswitchinterval(0.0005)
-    gc.collect()
-    gc.freeze()
+def load_first(service: Service, name: str) -> "Runtime":
+    """Load the model that a server starts with, in a process that is tuned for serving."""
+    gc.disable()  # collections during the imports take most of a second, and find next to nothing
+    try:
+        import_module("tokenloom.runtime.runtime")
+        from tokenloom.constraints import Compiler
+
+        # A full collection would walk every library while the worker waits. No model is there yet to be frozen too.
+        gc.freeze()
+        runtime = service.registry.load(name)
+    finally:
+        gc.enable()
+    Compiler.give_way(service.registry.is_busy)
     gc.set_threshold(5000)  # at the default of 700, one step's outputs are enough to start a collection
+    sys.setswitchinterval(0.0005)  # the worker needs the interpreter back as soon as a pass ends
+    return runtime
 
 
 def warn_if_exposed(address: str, service: Service) -> None:

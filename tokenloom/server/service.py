@@ -16,7 +16,9 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError, UnavailableError
+from tokenloom.runtime.registry import Registry
 from tokenloom.server.access import Keys
 from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
@@ -35,6 +37,7 @@ T = TypeVar("T")
 TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
 _WRITE_REST, _LONGEST_WRITE_REST = 3, 0.025  # times the cost of the last round of writes; seconds
 _STALL_SHARE = 0.1  # of --step-timeout
+_LOADING = "The model is still loading."
 
 
 class Service:
@@ -42,47 +45,71 @@ class Service:
         self.config = config
         self.keys = Keys(config)
         self.sites = Sites(config, bool(self.keys))
-        self.metrics = Metrics(self.keys)
+        self.registry = Registry()
+        self.metrics = Metrics(self.keys, self.registry)
         self.lanes = Lanes()
         self.store = Store()
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
-        self._runtime: Runtime | None = None
         self._steps: deque[tuple[list[Output], float]] = deque()  # from the worker, with the time of each
         self._dispatch_due = False
         self._rested = 0.0  # when the next round of writes may begin
 
-    def attach(self, runtime: "Runtime") -> None:
-        """Begin to serve a model. Until then, the routes that need one answer 503."""
-        if (name := self.config.served_model_name or runtime.config.model) in runtime.intake.adapters:
-            raise StartupError(f"--lora names an adapter {name!r}, which would hide the model of that name. Rename it.")
-        runtime.worker.on_step = self.metrics.iteration_tokens.observe
-        runtime.worker.watch(self.config.step_timeout)
-        self.metrics.worker = runtime.worker
-        self._runtime = runtime
+    def offer(self, model: str, load: Callable[[], "Runtime"]) -> str:
+        """Add a model to the registry, and return the name that it is served under."""
+        name = self.config.served_model_name or model
 
-    @property
-    def runtime(self) -> "Runtime":
-        if self._runtime is None:
-            raise UnavailableError("The model is still loading.")
-        return self._runtime
+        def load_to_serve() -> "Runtime":
+            runtime = load()
+            if name in runtime.intake.adapters:
+                runtime.close()
+                raise StartupError(
+                    f"--lora names an adapter {name!r}, which would hide the model of that name. Rename it."
+                )
+            if runtime.task == "generate":
+                runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
+            runtime.worker.on_step = self.metrics.iteration_tokens.observe
+            runtime.worker.watch(self.config.step_timeout)
+            return runtime
 
-    @property
-    def healthy(self) -> bool:
-        return self._runtime is None or self._runtime.worker.alive
+        self.registry.offer(name, load_to_serve)
+        return name
 
-    def check_health(self) -> None:
-        """A stall shows here long before the watchdog gives the worker up, and clears if the step ends."""
-        if self._runtime is None:
-            return
-        if not self.healthy:
-            raise UnavailableError("The worker has stopped.")
-        if busy := self._runtime.worker.overdue(_STALL_SHARE * self.config.step_timeout):
-            raise UnavailableError(f"Generation has stalled: one step has been running for {busy:.1f} s.")
+    async def borrow(self, model: str | None) -> None:
+        """Hold the runtime that `model` names, or else the first, until the current request has ended."""
+        self._check_started()
+        ticket, names = current_ticket.get(), self.registry.names
+        owners = (name for name, runtime in self.registry.loaded.items() if model in runtime.intake.adapters)
+        ticket.model_name = model if model in names else next(owners, names[0])
+        await ticket.held.enter_async_context(self.registry.acquire(ticket.model_name))
 
     @property
     def model_name(self) -> str:
-        return self.config.served_model_name or self.runtime.config.model
+        """Of the model that the current request has borrowed, or else of the first."""
+        ticket = current_ticket.get(None)
+        return (ticket and ticket.model_name) or self.registry.names[0]
+
+    @property
+    def runtime(self) -> "Runtime":
+        if (runtime := self.registry.loaded.get(self.model_name)) is None:
+            raise UnavailableError(_LOADING)
+        return runtime
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [runtime.worker for runtime in self.registry.loaded.values()]
+
+    @property
+    def healthy(self) -> bool:
+        return all(worker.alive for worker in self.workers)
+
+    def check_health(self) -> None:
+        """A stall shows here long before the watchdog gives the worker up, and clears if the step ends."""
+        if not self.healthy:
+            raise UnavailableError("The worker has stopped.")
+        for worker in self.workers:
+            if busy := worker.overdue(_STALL_SHARE * self.config.step_timeout):
+                raise UnavailableError(f"Generation has stalled: one step has been running for {busy:.1f} s.")
 
     @property
     def tenant(self) -> str:
@@ -101,7 +128,9 @@ class Service:
         raise NotFoundError("model", f"{model!r:.200} is not served here; {served}.", code="model_not_found")
 
     def check_ready(self) -> None:
-        self.runtime.worker.admit(0)
+        self._check_started()
+        for worker in self.workers:
+            worker.admit(0)
         if self.draining:
             raise UnavailableError("The server is shutting down.")
 
@@ -158,15 +187,22 @@ class Service:
     async def drain(self) -> None:
         """Refuse new work, and give admitted requests the grace period. Those still open then end with an error."""
         self.draining = True
-        if self._runtime is None:
-            return
-        worker, limit = self._runtime.worker, time.monotonic() + self.config.shutdown_grace
-        while worker.admitted and worker.alive and time.monotonic() < limit:
+        limit = time.monotonic() + self.config.shutdown_grace
+        while self._unfinished() and time.monotonic() < limit:
             await asyncio.sleep(0.02)
-        if worker.admitted and worker.alive:
-            logger.warning("The grace period is over, with %d answers unfinished.", worker.admitted)
-        worker.end("The server is shutting down.")
+        if unfinished := self._unfinished():
+            logger.warning("The grace period is over, with %d answers unfinished.", unfinished)
+        for worker in self.workers:
+            worker.end("The server is shutting down.")
         self.lanes.close()
+
+    def _unfinished(self) -> int:
+        return sum(worker.admitted for worker in self.workers if worker.alive)
+
+    def _check_started(self) -> None:
+        """Until its first model has loaded, a server refuses requests, where later ones would wait."""
+        if not self.registry.loads:
+            raise UnavailableError(_LOADING)
 
     async def _prepare(self, intake: Intake, requests: list[Request], ticket: Ticket) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:

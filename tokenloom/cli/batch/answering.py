@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from starlette.types import ASGIApp, Message
@@ -13,10 +14,10 @@ from uvicorn.loops.auto import auto_loop_factory
 from tokenloom.cli.batch.files import InputFile, Line, OutputFile
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
-from tokenloom.runtime.runtime import Runtime
+from tokenloom.runtime.registry import load_runtime
 from tokenloom.server.app import create_app
 from tokenloom.server.body import check_json
-from tokenloom.server.run import warm_up
+from tokenloom.server.run import load_first
 from tokenloom.server.service import Service
 
 URLS = (
@@ -39,10 +40,9 @@ def answer_all(engine: EngineConfig, server: ServerConfig, source: InputFile, ou
         output.write(line, *await _answer(app, line))
         bar.update()
 
-    with closing(Runtime(engine)) as runtime:
-        warm_up(runtime)
-        service = Service(server)
-        service.attach(runtime)
+    service = Service(server)
+    with closing(service.registry):
+        runtime = load_first(service, service.offer(engine.model, partial(load_runtime, engine)))
         app = create_app(service)
         bar = tqdm(total=output.results + len(output.pending), initial=output.results, unit="request", mininterval=0.5)
         with bar, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
