@@ -15,6 +15,7 @@ from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
 from tests.server.serving import serving
 from tests.tiny import END, byte_tokenizer, generate, save, tiny_network
 from tokenloom.config import ServerConfig
+from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.server.service import Service
@@ -285,3 +286,18 @@ def test_a_mistake_in_the_flag_is_explained(three_adapters, lora, message):
     _, base, adapters = three_adapters
     with pytest.raises(StartupError, match=message):
         model_of(base, lora=[each.format(adapters["a"]) for each in lora])
+
+
+def test_a_cache_hash_follows_the_weights_and_the_key_and_not_their_places_in_a_list(three_adapters, load):
+    _, base, adapters = three_adapters
+
+    def root(runtime, adapter=None, keys="ada,bob"):
+        tenant = Service(ServerConfig(api_key=keys)).keys.check("/generate", {"x-api-key": "ada"}).tenant
+        return runtime.intake.prepare(Request(prompt="a", adapter=adapter, tenant=tenant)).allocation.root()
+
+    listed, reordered = load(base, lora=adapters), load(base, lora=dict(reversed(adapters.items())))
+    names = [None, *"abc"]
+    roots = [root(listed, name) for name in names]
+    assert roots == [root(reordered, name, "bob,ada") for name in names]
+    others = [load(base, quantize="int8"), load(base, dtype="bfloat16"), load(save(tiny_network("qwen3"), f"{base}-2"))]
+    assert len({*roots, *map(root, others)}) == 7

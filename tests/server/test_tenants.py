@@ -47,9 +47,10 @@ def test_a_key_finds_its_own_prompt_in_the_cache_and_not_another_keys(server, pa
 def test_no_salt_leads_into_another_keys_cache(server):
     body = {"prompt": TEXT, "max_length": 1}
     hits(server, "ada", "/generate", body)
-    for salt in ("", "flag:1", "flag:1\0", "\0"):
+    ada = next(iter(server.service.keys)).tenant
+    for salt in ("", ada, f"{ada}\0", "\0"):
         assert not hits(server, "bob", "/generate", body | {"cache_salt": salt})
-    assert server.client.post("/generate", json=body | {"tenant": "flag:1"}, headers={"x-api-key": "bob"}).is_error
+    assert server.client.post("/generate", json=body | {"tenant": ada}, headers={"x-api-key": "bob"}).is_error
 
 
 def test_keys_that_share_the_prefix_cache_still_keep_their_salts_and_stored_responses_apart(tiny_llama):

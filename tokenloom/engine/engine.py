@@ -55,6 +55,12 @@ class Engine:
     def idle(self) -> bool:
         return not (self.sequences or self._outputs or self._in_flight)
 
+    @property
+    def untouched_bytes(self) -> int:
+        """Of its caches, that have never been used."""
+        own = self.model.cache_layout.bytes_of(self.scheduler.cache.untouched)
+        return own + (self._draft_model.untouched_bytes if self._draft_model else 0)
+
     def stats(self) -> Stats:
         scheduler = self.scheduler
         counts = self.preemptions, scheduler.cache_queries, scheduler.cache_hits, self._drafted, self._accepted

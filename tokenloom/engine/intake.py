@@ -42,6 +42,7 @@ class Intake:
         *,
         adapters: Mapping[str, int] | None = None,
         default_adapter: int = 0,
+        identities: Mapping[int, str] | None = None,
         defaults: ModelDefaults | None = None,
     ) -> None:
         self.vocabulary = vocabulary
@@ -49,6 +50,7 @@ class Intake:
         self.bidirectional = bidirectional
         self.adapters = adapters or {}
         self._default_adapter = default_adapter
+        self._identities = identities or {0: ""}
         self._defaults = defaults or ModelDefaults({})
         self._suppressed = {token: _SUPPRESSED for token in self._defaults.suppressed if 0 <= token < vocabulary.size}
         self._compiler: Compiler | None = None
@@ -110,6 +112,7 @@ class Intake:
             score_prompt=request.prompt_logprobs,
             priority=request.priority or 0,
             salt=request.cache_scope,
+            weights=self._identities[adapter],
             adapter=adapter,
             after_tool=isinstance(request.prompt, Prompt) and request.prompt.after_tool,
         )
@@ -117,6 +120,7 @@ class Intake:
     def _pooling(self, request: Request, arrived: float) -> Sequence:
         """Its ids come from our own tokenizing, and may lie past the vocabulary to mark a pair's second text."""
         self._check_length(len(request.prompt))
+        adapter = self._adapter(request.adapter)
         tokens: list[int] = list(request.prompt)  # type: ignore[arg-type]
         return Sequence(
             tokens=tokens,
@@ -126,7 +130,8 @@ class Intake:
             pooled_rows=request.pooled_rows,
             priority=request.priority or 0,
             salt=request.cache_scope,
-            adapter=self._adapter(request.adapter),
+            weights=self._identities[adapter],
+            adapter=adapter,
         )
 
     def _spans(self, request: Request, tokens: list[int]) -> tuple[Span, ...]:

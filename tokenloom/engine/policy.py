@@ -41,8 +41,13 @@ class Policy:
         return CacheManager(self.cache, **options)  # type: ignore[arg-type]
 
 
-def choose_policies(config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None) -> list[Policy]:
-    """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs."""
+def choose_policies(
+    config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None, promised: int = 0
+) -> list[Policy]:
+    """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs.
+
+    `promised` bytes look free, and are other models'.
+    """
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
     if config.cache_tokens:
@@ -51,6 +56,9 @@ def choose_policies(config: EngineConfig, model: "EngineModel", draft: "EngineMo
         # Scoring a prompt wants logits for every row, so that is the largest step.
         rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else 0)
         memory = model.cache_room(rows, step_tokens)
+    if promised:
+        free = model.kernels.free_memory()
+        memory = memory * max(0, free - promised) // max(1, free)
     models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
     all_bytes = sum(each.token_bytes for each, _ in models)
     policies = []
@@ -92,7 +100,7 @@ class _Sizing:
 
     def exactly(self, tokens: int) -> CacheSize:
         size = self._size(blocks_for(tokens))
-        if (needed := self._bytes(size)) > self.memory:
+        if (needed := self.layout.bytes_of(size)) > self.memory:
             raise StartupError(
                 f"--cache-tokens {tokens:,} needs {needed / 1e9:.1f} GB, and {self.memory / 1e9:.1f} GB is free."
             )
@@ -101,7 +109,7 @@ class _Sizing:
     def at_most(self, context: int) -> CacheSize:
         """The largest that fits the memory, and that running sequences could fill."""
         counts = range(1, blocks_for(self.max_running * (context + BLOCK)) + 1)
-        if not (blocks := bisect_right(counts, self.memory, key=lambda count: self._bytes(self._size(count)))):
+        if not (blocks := bisect_right(counts, self.memory, key=lambda count: self.layout.bytes_of(self._size(count)))):
             raise StartupError("The weights leave no memory for a cache. Try a narrower --dtype, or a smaller model.")
         return self._size(blocks)
 
@@ -117,7 +125,3 @@ class _Sizing:
             wanted = min(tokens // 32, _STATES_PER_SEQUENCE * self.max_running + tokens // STATE_INTERVAL)
             states = max(_FEWEST_STATES, min(wanted, self.memory // 2 // layout.state_bytes))
         return CacheSize(blocks, window_blocks, states)
-
-    def _bytes(self, size: CacheSize) -> int:
-        positions = size.blocks * self.layout.token_bytes + size.window_blocks * self.layout.window_token_bytes
-        return positions * BLOCK + size.states * self.layout.state_bytes

@@ -43,6 +43,7 @@ class Sequence:
     pooled_rows: int = 0  # if not 0, the model pools this many last positions, and nothing is sampled
     priority: int = 0
     salt: str = ""
+    weights: str = ""
     adapter: int = 0
     after_tool: bool = False
 
@@ -52,7 +53,9 @@ class Sequence:
         self.longest = self.prompt_length + self.max_length
         self.scored_tokens = 1 if self.score_prompt else self.prompt_length
         self.ending: FinishReason | None = None  # set once no more tokens will come
-        self.allocation = Allocation(self.id, self.tokens, salt=self.salt, adapter=self.adapter, spans=self.spans)
+        self.allocation = Allocation(
+            self.id, self.tokens, salt=self.salt, weights=self.weights, adapter=self.adapter, spans=self.spans
+        )
         self.lookup = PromptLookup()
         self._scores = self.sampler.logprobs >= 0
         # A guide may put another token in the sampled one's place, and scoring that takes the same logits again.

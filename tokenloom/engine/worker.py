@@ -59,6 +59,10 @@ class Worker:
         return engine
 
     @property
+    def running_engine(self) -> "Engine | None":
+        return self._engine if self.alive else None
+
+    @property
     def alive(self) -> bool:
         return self._ended is None
 

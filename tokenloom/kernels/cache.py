@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenloom.kernels.step import BLOCK
+
 
 @dataclass(frozen=True)
 class KeysAndValues:
@@ -45,3 +47,7 @@ class CacheLayout:
     window: int = 0  # the longest
     window_token_bytes: int = 0  # for a position, in the layers that keep a window
     state_bytes: int = 0  # for a slot
+
+    def bytes_of(self, size: CacheSize) -> int:
+        positions = size.blocks * self.token_bytes + size.window_blocks * self.window_token_bytes
+        return positions * BLOCK + size.states * self.state_bytes

@@ -1,6 +1,7 @@
 """From settings to a model: the decoder where it can run the checkpoint, the fallback otherwise."""
 
 import logging
+import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenloom.kernels.ops import AnyKernels
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.bert import BertTensors
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
+from tokenloom.models.checkpoints.fingerprint import fingerprints
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import one_line, reading
@@ -45,6 +47,8 @@ class LoadedModel:
     adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
     default_adapter: int = 0  # for a request that names none
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
+    # By adapter's number, a name for all that decides the bits in a cache. Weights that have no files get a random one.
+    identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})
 
 
 def load_model(config: EngineConfig) -> LoadedModel:
@@ -54,13 +58,15 @@ def load_model(config: EngineConfig) -> LoadedModel:
         end_tokens = checkpoint.end_tokens(tokenizer)  # the faults of both show before a long load
         pipeline = read_pipeline(checkpoint, tokenizer)
         _check_tokenizer(checkpoint, tokenizer, chats=not (pipeline or config.chat_template))
+        model = _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config)
         return LoadedModel(
-            _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config),
+            model,
             tokenizer,
             end_tokens,
             checkpoint.adapter_numbers,
             checkpoint.default_adapter,
             checkpoint.generation_config(),
+            _identities(checkpoint, model, config),
         )
     except StartupError:
         raise
@@ -82,6 +88,13 @@ def adopt_network(
     ends = as_token_list(getattr(generation, "eos_token_id", None))
     defaults: dict[str, Any] = getattr(generation, "to_diff_dict", dict)()
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, ends, sampling_defaults=defaults)
+
+
+def _identities(checkpoint: Checkpoint, model: EngineModel, config: EngineConfig) -> dict[int, str]:
+    files, adapters = fingerprints(checkpoint)
+    base = f"{files} {model.kernels.name} {config.dtype} {config.quantize} {config.context_length}"
+    tuned = {checkpoint.adapter_numbers[name]: f"{base} {digest}" for name, digest in adapters.items()}
+    return {checkpoint.default_adapter: base} | tuned
 
 
 def _check_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, *, chats: bool) -> None:

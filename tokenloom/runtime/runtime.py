@@ -11,13 +11,13 @@ from tokenloom.config import EngineConfig
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
-from tokenloom.engine.policy import choose_policies
 from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
 from tokenloom.models.loading import LoadedModel, load_model
 from tokenloom.models.model import EngineModel
+from tokenloom.runtime.memory import BUDGET
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Runtime:
         self.task = model.task
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens)
         draft = _load_draft(config, loaded) if config.draft_model else None
-        self.policy, *draft_policy = choose_policies(config, model, draft)
+        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None)
         self.context = min(model.context, self.policy.cache_tokens)
         if self.context < model.context:
             notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
@@ -57,11 +57,16 @@ class Runtime:
             model.bidirectional,
             adapters=loaded.adapters,
             default_adapter=loaded.default_adapter,
+            identities=loaded.identities,
             defaults=self.defaults,
         )
         self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
-        drafter = DraftModel(draft, draft_policy[0], self.vocabulary.size) if draft else None
+        drafter = None
+        if draft:
+            weights = draft.identities[draft.default_adapter]
+            drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
         self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
+        BUDGET.count(self.worker)
 
     @cached_property
     def infill(self) -> Infill | None:
@@ -129,7 +134,7 @@ class Runtime:
             torch.cuda.empty_cache()
 
 
-def _load_draft(config: EngineConfig, target: LoadedModel) -> EngineModel:
+def _load_draft(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     """The draft model, once it is known that it can draft for the target."""
     name = config.draft_model or ""
     if not target.model.paged or target.model.task != "generate":
@@ -143,4 +148,4 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> EngineModel:
         raise StartupError(f"--draft-model {name} has another vocabulary than {config.model}{example}.")
     if not draft.model.paged or draft.model.bidirectional or draft.model.task != "generate":
         raise StartupError(f"--draft-model {name} must be a causal model that runs on the decoder.")
-    return draft.model
+    return draft

@@ -24,12 +24,12 @@ class Key:
     """One key's account. Only the event loop touches it.
 
     `label` says where the key was given, as in "file:3". /metrics is open, and a digest gives a weak key away.
-    `tenant` scopes what its requests leave in caches. A label has no NUL, so no `cache_salt` can spell another's scope.
+    `tenant` scopes what its requests leave in caches. It is that digest, so it stays with the key wherever the key is
+    listed, and is never shown.
     """
 
-    def __init__(self, label: str, config: ServerConfig) -> None:
-        self.label = label
-        self.tenant = "" if config.share_prefix_cache else label
+    def __init__(self, label: str, config: ServerConfig, tenant: str = "") -> None:
+        self.label, self.tenant = label, tenant
         self.open = self.requests = self.rate_limited = self.prompt_tokens = self.generation_tokens = 0
         self._max_requests, self._tokens_per_minute = config.key_max_requests, config.key_tokens_per_minute
         self._used: Counter[int] = Counter()  # tokens, by the second in which they were used
@@ -84,7 +84,8 @@ class Keys:
         for source, label, key in given:
             if not re.fullmatch(r"[!-~]+", key):
                 raise StartupError(f"{source}: a key is one or more ASCII characters, with no spaces.")
-            self._by_digest.setdefault(_digest(key), Key(label, config))
+            digest = _digest(key)
+            self._by_digest.setdefault(digest, Key(label, config, "" if config.share_prefix_cache else digest.hex()))
         for name in ("key_max_requests", "key_tokens_per_minute"):
             if getattr(config, name) and not given:
                 raise StartupError(f"{flag(name)} limits each key, and there is none. Add --api-key or --api-key-file.")

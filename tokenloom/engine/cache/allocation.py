@@ -23,12 +23,21 @@ class Allocation:
     """`tokens` is the sequence's own list. The rest is what the KV cache depends on beside them."""
 
     def __init__(
-        self, sequence: int, tokens: list[int], *, salt: str = "", adapter: int = 0, spans: Sequence[Span] = ()
+        self,
+        sequence: int,
+        tokens: list[int],
+        *,
+        salt: str = "",
+        weights: str = "",
+        adapter: int = 0,
+        spans: Sequence[Span] = (),
     ) -> None:
         self.sequence = sequence
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.salt = salt
+        # The identity of the model with its adapter, the same in any process. Without one, adapters still stay apart.
+        self.weights = weights or str(adapter)
         self.adapter = adapter
         self.spans = spans
         self.rotary_offset = 0
@@ -90,4 +99,4 @@ class Allocation:
     def root(self) -> bytes:
         """The hash of all that is neither a token nor a span. Sequences share nothing unless it is equal."""
         tenant = chain(b"tenant", map(ord, self.salt))
-        return chain(tenant, [-1, self.adapter, self.rotary_offset])
+        return chain(tenant + self.weights.encode(), [-1, self.rotary_offset])

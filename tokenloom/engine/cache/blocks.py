@@ -30,6 +30,10 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._holders)
 
+    @property
+    def untouched(self) -> int:
+        return self.size - self._untouched
+
     def take(self) -> int:
         """Hold a block to write to. One must be free."""
         if self._blank:

@@ -50,6 +50,11 @@ class CacheManager:
         """The share that running sequences hold of the fullest pool."""
         return max(pool.held / pool.size for pool in (self.blocks, self.window_blocks, self.states) if pool.size)
 
+    @property
+    def untouched(self) -> CacheSize:
+        """What has never been used of each pool."""
+        return CacheSize(self.blocks.untouched, self.window_blocks.untouched, self.states.untouched)
+
     def rotary_offset(self, length: int) -> int:
         """LongRoPE rotates all positions of a longer sequence differently, so it cannot use a shorter one's cache."""
         return self._rotary_switch if self._rotary_switch and length > self._rotary_switch else 0

@@ -51,8 +51,9 @@ class _Follower:
 class DraftModel:
     """A draft goes on for as long as its next token is expected to save more time than it takes."""
 
-    def __init__(self, model: EngineModel, policy: Policy, vocabulary_size: int) -> None:
+    def __init__(self, model: EngineModel, policy: Policy, vocabulary_size: int, weights: str = "") -> None:
         self.model = model
+        self._weights = weights
         self._policy = policy
         self._vocabulary_size = vocabulary_size
         self._cache = policy.cache_manager()
@@ -60,6 +61,10 @@ class DraftModel:
         self._pass_seconds = self._step_seconds = self._launch_seconds = 0.0
         self._rests_until = 0.0
         model.allocate(policy.cache)
+
+    @property
+    def untouched_bytes(self) -> int:
+        return self.model.cache_layout.bytes_of(self._cache.untouched)
 
     def note_target_time(self, seconds: float, *, launched: bool) -> None:
         """A step's time comes in two parts if it is launched in one call and collected in the next."""
@@ -116,7 +121,7 @@ class DraftModel:
             self.release(sequence)
             return None
         if follower is None:
-            allocation = Allocation(sequence.id, sequence.tokens, salt=sequence.salt)
+            allocation = Allocation(sequence.id, sequence.tokens, salt=sequence.salt, weights=self._weights)
             if len(self._followers) >= self._policy.max_running or not self._cache.admit(
                 allocation, length, length - 1
             ):
