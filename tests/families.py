@@ -19,6 +19,7 @@ GEMMA_4 = {
     "vocab_size_per_layer_input": 300,
     "final_logit_softcapping": 4.0,
 }
+SHORT_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"]}
 DELTA_NET = {
     "head_dim": 16,
     "num_hidden_layers": 3,
@@ -113,6 +114,10 @@ TINY = {
             "moe_intermediate_size": 40,
         },
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {**GEMMA_4, **ALTERNATING, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "phi": ("phi", {"partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {"sliding_window": 9, "partial_rotary_factor": 0.5}),
     "granite": ("granite", {**MULTIPLIERS, "mlp_bias": True, "attention_bias": True, "tie_word_embeddings": True}),
@@ -164,6 +169,11 @@ TINY = {
     ),
     "qwen3_5": ("qwen3_5_text", DELTA_NET),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **QWEN_EXPERTS, "shared_expert_intermediate_size": 30}),
-    "lfm2": ("lfm2", {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "block_multiple_of": 10}),
+    "lfm2": ("lfm2", {**SHORT_CONVOLUTIONS, "block_multiple_of": 10}),
     "lfm2-biased": ("lfm2", {"layer_types": ["conv", FULL], "conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**QWEN_EXPERTS, **SHORT_CONVOLUTIONS, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "minimax_m2": ("minimax_m2", {**EXPERTS, "head_dim": 16, "rotary_dim": 8}),
 }

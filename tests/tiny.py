@@ -49,7 +49,7 @@ def random_network(config, kind=AutoModelForCausalLM):
     # Only the eager attention caps Gemma 2's scores.
     eager = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
     network = kind.from_config(config, **eager).eval()
-    trained_buffers = [each for name, each in network.named_buffers() if name.endswith(("scalar", "correction_bias"))]
+    trained_buffers = [each for name, each in network.named_buffers() if name.endswith(("scalar", "_bias"))]
     with torch.no_grad():
         for parameter in [*network.parameters(), *trained_buffers]:
             parameter.add_(torch.randn_like(parameter) * 0.12)

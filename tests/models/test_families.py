@@ -64,10 +64,15 @@ GEMMA_4_TOWERS = {
     "vision_config": {**SIGLIP, "num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 16},
     "audio_config": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8},
 }
+GEMMA_4_EMBEDDERS = {
+    "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    "audio_config": {"audio_embed_dim": 8},
+}
 # Each multimodal type, with a case for its language model and a tiny encoder.
 VISION = {
     "gemma3": ("gemma3", {"vision_config": SIGLIP, "mm_tokens_per_image": 4}),
     "gemma4": ("gemma4", GEMMA_4_TOWERS),
+    "gemma4_unified": ("gemma4_unified", GEMMA_4_EMBEDDERS),
     "internvl": ("qwen2", {"vision_config": SIGLIP}),
     "lfm2_vl": ("lfm2", {"vision_config": SIGLIP, "projector_hidden_size": 8}),
     "llava": ("llama", {"vision_config": SIGLIP}),

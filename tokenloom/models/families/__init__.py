@@ -16,6 +16,7 @@ from tokenloom.models.families import (
     granite,
     lfm2,
     llama,
+    minimax,
     mistral,
     olmo,
     phi,
@@ -32,6 +33,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "glm4": glm.glm4,
     "glm4_moe": glm.glm4_moe,
     "gpt2": gpt2.gpt2,
@@ -42,7 +44,9 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "granitemoe": granite.granite_moe,
     "granitemoehybrid": granite.granite_hybrid,
     "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
+    "minimax_m2": minimax.minimax_m2,
     "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
@@ -62,7 +66,18 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
 }
 
 # Multimodal models that treat text just as their language model does. Not all do: PaliGemma reads a prompt both ways.
-MULTIMODAL = ("gemma3", "gemma4", "internvl", "lfm2_vl", "llava", "llava_next", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "internvl",
+    "lfm2_vl",
+    "llava",
+    "llava_next",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 _OTHER_MODALITIES = (
     r"^(model\.)?(vision_tower|visual|multi_modal_projector|embed_vision|image_newline|audio_tower|embed_audio)\b"
 )

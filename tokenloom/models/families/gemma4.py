@@ -28,8 +28,9 @@ from tokenloom.models.unsupported import UnsupportedError, require
 
 
 def gemma4(config: Any) -> Architecture:
+    """The unified models, such as the 12B, have the same layers, with no options for per-layer inputs or experts."""
     require(config, use_bidirectional_attention=(None, "vision"))
-    count, size = config.num_hidden_layers, config.hidden_size_per_layer_input
+    count, size = config.num_hidden_layers, getattr(config, "hidden_size_per_layer_input", 0)
     own_caches = count - config.num_kv_shared_layers
     # The last layers read the cache of the last earlier layer of their type.
     writers = {kind: index for index, kind in enumerate(config.layer_types[:own_caches])}
@@ -75,7 +76,7 @@ def _layer(config: Any, window: int, rotary: Rotary, shares_cache_of: int | None
         mixer = replace(mixer, value=mixer.key)
     wide = config.use_double_wide_mlp and shares_cache_of is not None
     parts = [PostNorm(_feed_forward(config, wide), rms(config, "post_feedforward_layernorm"))]
-    if config.hidden_size_per_layer_input:
+    if getattr(config, "hidden_size_per_layer_input", 0):
         layer_input = GatedLayerInput(
             gate=Projection("per_layer_input_gate", config.hidden_size_per_layer_input),
             activation=activation(config.hidden_activation),
@@ -88,7 +89,7 @@ def _layer(config: Any, window: int, rotary: Rotary, shares_cache_of: int | None
 
 def _feed_forward(config: Any, wide: bool) -> Part:
     mlp = gated_mlp(config, size=config.intermediate_size * (1 + wide), norm=rms(config, "pre_feedforward_layernorm"))
-    if not config.enable_moe_block:
+    if not getattr(config, "enable_moe_block", False):
         return mlp
     router = Router(
         norm=RmsNorm("router", config.rms_norm_eps, gain=config.hidden_size**-0.5, parameter="scale"),
