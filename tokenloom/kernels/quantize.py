@@ -55,19 +55,28 @@ def quantize_int8(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight(codes[:, : weight.shape[1]], bits=8, group=GROUP, scales=torch.cat(scales), zero=128)
 
 
-def _empty_codes(weight: Tensor) -> Tensor:
+def quantize_int8_wide(weight: Tensor, group: int) -> QuantizedWeight:
+    """The same with a float32 scale for a longer group, which a CPU multiplies faster."""
+    codes, scales = _empty_codes(weight, group), []
+    for rows, x in _groups(weight, group):
+        scales.append(x.abs().amax(-1) / 127)
+        codes[rows] = x.div_(scales[-1].clamp(min=1e-30)[..., None]).round_().add_(128).flatten(1).to(torch.int16)
+    return QuantizedWeight(codes[:, : weight.shape[1]], bits=8, group=group, scales=torch.cat(scales), zero=128)
+
+
+def _empty_codes(weight: Tensor, group: int = GROUP) -> Tensor:
     outputs, inputs = weight.shape
-    return torch.empty(outputs, inputs + -inputs % GROUP, dtype=torch.uint8, device=weight.device)
+    return torch.empty(outputs, inputs + -inputs % group, dtype=torch.uint8, device=weight.device)
 
 
-def _groups(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Float32 copies of a few rows at a time, [rows, groups, GROUP]. On a CPU they are few enough to stay in cache."""
+def _groups(weight: Tensor, group: int = GROUP) -> Iterator[tuple[slice, Tensor]]:
+    """Float32 copies of a few rows at a time, [rows, groups, group]. On a CPU they are few enough to stay in cache."""
     outputs, inputs = weight.shape
     step = 1 + (1 << 19 if weight.is_cpu else 1 << 24) // inputs
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
         x = weight[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        yield rows, (pad(x, (0, -inputs % GROUP)) if inputs % GROUP else x).unflatten(1, (-1, GROUP))
+        yield rows, (pad(x, (0, -inputs % group)) if inputs % group else x).unflatten(1, (-1, group))
 
 
 def _factor(values: Tensor, least: int) -> Factors:

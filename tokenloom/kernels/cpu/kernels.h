@@ -15,7 +15,7 @@
 
 enum {
     BLOCK = 16,  // positions in a cache block
-    GROUP = 64,  // rows and matrices are padded to a multiple of this; it is also how many int8 values share a scale
+    GROUP = 64,  // rows and matrices are padded to a multiple of this
     SHELF = 64,  // cache blocks that lie together, for all layers, so that a little use touches few pages
     MAX_TOP = 20,
 };

@@ -9,9 +9,7 @@ enum Format {
     F32,
     F16,
     BF16,
-    // Made by --quantize int8. The same with a depth of 4, and the columns' scales after each GROUP of inputs.
-    INT8,
-    // A quantized checkpoint's own codes, in superblocks: the scales, then any offsets, then UNITs of codes.
+    // Quantized codes, in superblocks: the scales, then any offsets, then UNITs of codes.
     // A lane holds the codes of four inputs, a byte each. Up to 6 bits, a unit starts with the low four bits, where two
     // neighbouring vectors share each byte, and ends with the bits above those.
     CODES4,
@@ -53,7 +51,7 @@ typedef struct {
     int staged_by;  // the first part of the matrix that takes its inputs in the same form
     int adapter_count, adapter_format, max_rank;
     // The rest is for the formats with superblocks, where a weight is scale * (level - zero) + offset.
-    int span;     // 16 or 32 inputs, which never straddle two scales
+    int span;     // 16, 32 or 64 inputs, which never straddle two scales
     int zero;     // counted from the middle code, as levels are
     int widened;  // multiply in float32, where otherwise the rows are quantized to int8
     Scales scales, offsets;

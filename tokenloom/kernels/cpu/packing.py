@@ -15,7 +15,7 @@ from tokenloom.kernels.cpu.native import GROUP, Packed
 from tokenloom.kernels.cpu.superblocks import float_format, pack_quantized
 from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.precision import Precision
-from tokenloom.kernels.quantize import quantize_int4, quantize_int8
+from tokenloom.kernels.quantize import quantize_int4, quantize_int8, quantize_int8_wide
 from tokenloom.kernels.weights import Linear, LowRank, QuantizedWeight
 
 _ARENA = 256 << 20
@@ -73,15 +73,16 @@ class Packer:
 
         weight, quantize = linear.weight, None if precise else self._quantize
         part = native.Part(outputs=weight.shape[0], inputs=weight.shape[1])
+        span = 32
         if isinstance(weight, Tensor) and quantize == "int4":
             weight = quantize_int8(weight) if table else quantize_int4(weight)
+        elif isinstance(weight, Tensor) and quantize and not table:
+            weight, span = quantize_int8_wide(weight, GROUP), GROUP
         if isinstance(weight, QuantizedWeight):
             part.widened = self._dtype == torch.float32 and not self._quantize
-            memory.append(pack_quantized(part, weight, self._isa, self._pool, self._weights.take))
+            memory.append(pack_quantized(part, weight, self._isa, self._pool, self._weights.take, span))
             if weight.order is not None:
                 part.order = keep(weight.order.to(torch.int32, copy=True))
-        elif quantize and not table:
-            part.format, part.data = native.INT8, keep(self._plain(weight, torch.int8))
         else:
             dtype = torch.float32 if self._keep_float32 and weight.dtype == torch.float32 else self._dtype
             part.format, part.data = float_format(dtype), keep(self._plain(weight, dtype))
@@ -107,12 +108,12 @@ class Packer:
 
     def _plain(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         columns, height = round_up(len(weight)), round_up(weight.shape[1])
-        column_bytes = height * dtype.itemsize + (4 * height // GROUP if dtype == torch.int8 else 0)
+        column_bytes = height * dtype.itemsize
         data = self._weights.take(columns * column_bytes)
         step = round_up(_SLAB // height + 1)
         for start in range(0, columns, step):
             slab = _pad_to(weight[start : start + step], min(step, columns - start), height)
-            panels = self._int8_panels(slab) if dtype == torch.int8 else self._panels(slab, dtype)
+            panels = self._panels(slab, dtype)
             data[start * column_bytes :][: panels.nbytes].view(panels.dtype).view(panels.shape).copy_(panels)
         return data
 
@@ -121,13 +122,6 @@ class Packer:
         values = slab.to(dtype).contiguous()
         lanes = values.view(torch.int32) if depth == 2 else values
         return lanes.view(-1, self._isa.columns, lanes.shape[1]).transpose(1, 2)
-
-    def _int8_panels(self, slab: Tensor) -> Tensor:
-        groups = slab.float().contiguous().view(-1, self._isa.columns, slab.shape[1] // GROUP, GROUP)
-        scales = groups.abs().amax(-1, keepdim=True) / 127
-        values = ((groups / scales.clamp(min=1e-30)).round().to(torch.int16) + self._isa.int8_offset).to(torch.uint8)
-        lanes = torch.cat([values.view(torch.int32), scales.view(torch.int32)], -1)  # [panels, columns, groups, 17]
-        return lanes.permute(0, 2, 3, 1)
 
 
 def _pad_to(matrix: Tensor, rows: int, columns: int) -> Tensor:

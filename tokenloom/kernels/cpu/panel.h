@@ -22,26 +22,12 @@ INLINE RowBlock row_block(int rows, int index) {
 INLINE bool coded(int format) { return format >= CODES4; }
 INLINE int a_format(const Part *part) { return part->widened ? F32 : part->format; }
 
-// The bytes that `inputs`, a multiple of GROUP, take in a row of A; and the steps that they take in a panel.
+// The bytes that `inputs`, a multiple of GROUP, take in a row of A.
 INLINE size_t a_bytes(int inputs, int format) {
     if (coded(format)) return CEIL_DIV(inputs, SUPERBLOCK) * sizeof(QuantizedRow);
-    return format == INT8 ? inputs / GROUP * sizeof(Quantized) : (size_t)inputs * a_size(format);
+    return (size_t)inputs * a_size(format);
 }
-INLINE int b_steps(int inputs, int format) { return inputs / depth_of(format) + (format == INT8 ? inputs / GROUP : 0); }
-
-// Each group of each row has a scale of its own. One for the batch would let neighbours change an answer.
-INLINE void quantize(const float *x, Quantized *to) {
-    vf most = {0}, poison = {0}, total = {0};
-    for (int i = 0; i < GROUP; i += LANES) most = at_least(magnitude(load(x + i)), most), poison += load(x + i) * 0;
-    float top = lane_max(most), inverse = top > 1e-30f ? 127 / top : 0;
-    for (int i = 0; i < GROUP; i += LANES) {
-        vf rounded = load(x + i) * inverse + ROUNDER;
-        total += rounded - ROUNDER;
-        WRITE(to->values + i, low_bytes((vi)rounded));
-    }
-    to->scale = top / 127 + lane_sum(poison);
-    to->correction = to->scale == to->scale ? -INT8_OFFSET * (int)lane_sum(total) : 0;
-}
+INLINE int b_steps(int inputs, int format) { return inputs / depth_of(format); }
 
 // Write `x`, which is padded with zeros, as one of the `rows` rows of the part's A.
 static void stage(const Part *part, const float *x, char *a, int row, int rows) {
@@ -53,7 +39,6 @@ static void stage(const Part *part, const float *x, char *a, int row, int rows) 
     }
     char *to = a + row * a_bytes(inputs, format);
     if (coded(format)) quantize_row(part, x, (QuantizedRow *)a + row, rows);
-    else if (format == INT8) for (int i = 0; i < inputs; i += GROUP) quantize(x + i, (Quantized *)to + i / GROUP);
     else for (int i = 0; i < inputs; i += LANES) write_a(to, i, load(x + i), format);
 }
 
@@ -96,8 +81,8 @@ INLINE void add_product(const char *a, size_t a_stride, const float *b, int step
 static void multiply_coded(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
     int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
     int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
-    // Prefetching runs more than a superblock ahead, and the tiles share it.
-    int lead = LEAD + header_size + SUPERBLOCK / UNIT * unit_size, step = CEIL_DIV(unit_size, tiles);
+    // Several tiles share the prefetching, which then runs more than a superblock ahead.
+    int lead = LEAD + (tiles > 1 ? header_size + SUPERBLOCK / UNIT * unit_size : 0), step = CEIL_DIV(unit_size, tiles);
     const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
     Header header;
     _Alignas(64) float wide[GROUP][COLUMNS];
@@ -118,7 +103,7 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
                 continue;
             }
             const QuantizedRow *rows = (const QuantizedRow *)a + k / SUPERBLOCK * block->staged_rows;
-            t.spans = part->span == 32 ? units / 2 : units;
+            t.spans = spans_in(part, count);
             for (int i = 0; i < tiles; i++) {
                 t.a = rows + block->bounds[i], t.c = (void *)&sums[block->bounds[i] - first][column];
                 t.ahead = t.codes + lead + i * units * step;

@@ -1,7 +1,7 @@
 // Products with the superblock formats of matrix.h.
 //
 // Rows are quantized to int8, with a scale for each span of each row. A span's sum of products is an exact integer, and
-// the spans are scaled and added up in order.
+// the spans are scaled and added up in order. One scale for the batch would let neighbours change an answer.
 
 enum { MAX_SPANS = SUPERBLOCK / UNIT };
 
@@ -16,6 +16,7 @@ typedef struct {
 // Small codes are unsigned, and count from the middle of their range. That keeps a span's sum within 16 bits.
 INLINE bool small_codes(int format) { return format == CODES4 || format == CODES5 || format == CODES6; }
 INLINE int center_of(int format) { return small_codes(format) ? 1 << (code_bits(format) - 1) : INT8_OFFSET; }
+INLINE int spans_in(const Part *part, int inputs) { return inputs >> __builtin_ctz(part->span); }
 INLINE int unit_bytes(int format) { return UNIT * code_bits(format) / 8 * COLUMNS; }
 
 #ifndef NARROW_SUMS
@@ -33,7 +34,7 @@ INLINE void quantize_span(const float *x, const int span, int format, QuantizedR
         total += rounded - ROUNDER;
         WRITE(to->values + index * span + i, low_bytes((vi)rounded));
     }
-    float sum = lane_sum(total), scale = top * (1.0f / 127) + sum * 0;
+    float sum = lane_sum(total), scale = (span == 64 ? top / 127 : top * (1.0f / 127)) + sum * 0;
     to->scales[index] = scale, to->sums[index] = scale * sum;
     to->corrections[index] = sum == sum ? -center_of(format) * (int)sum : 0;
 #ifdef NARROW_SUMS
@@ -50,8 +51,9 @@ INLINE void quantize_span(const float *x, const int span, int format, QuantizedR
 static void quantize_row(const Part *part, const float *x, QuantizedRow *to, int rows) {
     for (int k = 0, inputs = ROUND_UP(part->inputs, GROUP); k < inputs; k += SUPERBLOCK, to += rows) {
         int count = MIN(SUPERBLOCK, inputs - k);
-        if (part->span == 32) for (int i = 0; i < count / 32; i++) quantize_span(x + k + 32 * i, 32, part->format, to, i);
-        else for (int i = 0; i < count / 16; i++) quantize_span(x + k + 16 * i, 16, part->format, to, i);
+        for (int i = 0; part->span == 16 && i < count / 16; i++) quantize_span(x + k + 16 * i, 16, part->format, to, i);
+        for (int i = 0; part->span == 32 && i < count / 32; i++) quantize_span(x + k + 32 * i, 32, part->format, to, i);
+        for (int i = 0; part->span == 64 && i < count / 64; i++) quantize_span(x + k + 64 * i, 64, part->format, to, i);
     }
 }
 
@@ -93,7 +95,7 @@ INLINE bool has_offsets(const Part *part) { return part->offsets.count || part->
 
 // Afterwards a weight is scale * (level, counted from the center) + offset.
 static void read_header(const Part *part, const char *from, Header *to) {
-    int spans = part->span == 32 ? SUPERBLOCK / 32 : SUPERBLOCK / 16;
+    int spans = spans_in(part, SUPERBLOCK);
     read_scales(&part->scales, from, spans, to->scales);
     if (part->offsets.count)
         read_scales(&part->offsets, from + scales_bytes(&part->scales, part->span) * COLUMNS, spans, to->offsets);
@@ -145,8 +147,11 @@ INLINE void code_tile(const CodeTile *t, const int rows, const int format) {
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = a[r].corrections[s] + (vi){0};
         PRAGMA(GCC unroll 1) for (int left = span; left; left -= UNIT) {
-            prefetch_bytes(ahead, unit_bytes(format));
             UNROLLED for (int step = 0; step < UNIT / 4; step++) {
+                // Requests that come in a burst wait for one another.
+                UNROLLED for (int line = ROUND_UP(step * unit_bytes(format) / 4, 64);
+                              line < (step + 1) * unit_bytes(format) / 4; line += 64)
+                    __builtin_prefetch(ahead + line, 0, 2);
                 vi codes[VECTORS];
                 UNROLLED for (int v = 0; v < VECTORS; v++) codes[v] = read_codes(unit, levels, step, v, format);
                 UNROLLED for (int r = 0; r < rows; r++) {
@@ -224,7 +229,7 @@ static void widen(const Part *part, const char *codes, const Header *header, int
     vi levels = level_table(part->levels);
     for (int i = first; i < first + GROUP; i += UNIT, to += UNIT) {
         const char *unit = codes + i / UNIT * unit_bytes(part->format);
-        int s = part->span == 32 ? i / 32 : i / 16;
+        int s = spans_in(part, i);
         const float *scales = header->scales[s], *offsets = has_offsets(part) ? header->offsets[s] : NULL;
         if (part->format == FP8_E4M3) widen_unit(unit, levels, scales, offsets, to, FP8_E4M3);
         else if (part->format == FP8_E5M2) widen_unit(unit, levels, scales, offsets, to, FP8_E5M2);

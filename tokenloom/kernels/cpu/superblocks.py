@@ -18,9 +18,12 @@ _FP8 = {torch.float8_e4m3fn: native.FP8_E4M3, torch.float8_e5m2: native.FP8_E5M2
 
 
 def pack_quantized(
-    part: Any, weight: QuantizedWeight, isa: Any, pool: ThreadPool, allocate: Callable[[int], Tensor]
+    part: Any, weight: QuantizedWeight, isa: Any, pool: ThreadPool, allocate: Callable[[int], Tensor], span: int
 ) -> Tensor:
-    """Fill in what the native.Part `part` says about the weight, and return the memory that it then points to."""
+    """Fill in what the native.Part `part` says about the weight, and return the memory that it then points to.
+
+    At most `span` inputs of a row share a scale when they are quantized to meet it.
+    """
     _check(weight)
     inputs = weight.shape[1]
     # The inputs that share a stored scale. One that goes on past a superblock is stored again in the next.
@@ -29,7 +32,7 @@ def pack_quantized(
         raise StartupError(f"The CPU kernels need groups of a multiple of {native.UNIT} inputs, not {weight.group}.")
     unit = _choose_codes(part, weight, isa)
     # Longer sums of six-bit codes could overflow 16 bits.
-    part.span = min(group, 16 if part.format == native.CODES6 else 32)
+    part.span = min(group, 16 if part.format == native.CODES6 else span)
 
     def stored(
         values: Tensor | None, factors: Factors | None, times: float

@@ -4,8 +4,8 @@
 enum { ROWS = 6, COLUMNS = VECTORS * LANES };
 
 // How a format of B is stored, and the form that A takes beside it.
-INLINE int depth_of(int format) { return format == INT8 ? 4 : format == BF16 ? BF16_DEPTH : 1; }
-INLINE int b_size(int format) { return format == F32 ? 4 : format == INT8 ? 1 : 2; }
+INLINE int depth_of(int format) { return format == BF16 ? BF16_DEPTH : 1; }
+INLINE int b_size(int format) { return format == F32 ? 4 : 2; }
 INLINE int a_size(int format) { return 4 / depth_of(format); }
 
 // Between the true order of lanes and the one that from_bf16 gives, either way.
@@ -30,13 +30,6 @@ INLINE vf multiply_add(vf sum, vf a, vf b, const int format) {
 #endif
     return fused(a, b, sum);
 }
-
-// A group of int8 inputs in A.
-typedef struct {
-    int8_t values[GROUP];
-    float scale;
-    int32_t correction;  // cancels INT8_OFFSET
-} Quantized;
 
 typedef struct {
     const char *a, *b[VECTORS];
@@ -86,43 +79,12 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
         UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(t->c + r * t->c_stride + v * LANES, swapped(sums[r][v], format));
 }
 
-// Exact integer sums within each group of inputs, scaled and added up in C.
-INLINE void int8_tile(const Tile *t, const int rows) {
-    for (int r = 0; r < rows && !t->resume; r++) memset(t->c + r * t->c_stride, 0, COLUMNS * sizeof(float));
-    const char *b = t->b[0], *ahead = t->ahead;
-    for (int group = 0; group < t->steps / (GROUP / 4 + 1); group++) {
-        const Quantized *a[ROWS];
-        vi sums[ROWS][VECTORS];
-        UNROLLED for (int r = 0; r < rows; r++) {
-            a[r] = (const Quantized *)(t->a + r * t->a_stride) + group;
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = a[r]->correction + (vi){0};
-        }
-        PRAGMA(GCC unroll 1) for (int i = 0; i < GROUP; i += 4, b += 4 * COLUMNS, ahead += t->ahead_step) {
-            prefetch(ahead, INT8);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                vi x = READ(int32_t, a[r]->values + i) + (vi){0};
-                UNROLLED for (int v = 0; v < VECTORS; v++)
-                    sums[r][v] = dot_int8(sums[r][v], x, READ(vi, b + v * sizeof(vi)));
-            }
-        }
-        prefetch(ahead, INT8);
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) {
-                float *c = t->c + r * t->c_stride + v * LANES;
-                vf scale = READ(vf, b + v * sizeof(vf)) * a[r]->scale;
-                WRITE(c, fused(__builtin_convertvector(sums[r][v], vf), scale, load(c)));
-            }
-        b += 4 * COLUMNS, ahead += t->ahead_step;
-    }
-}
-
 // Each count of rows and each format gets its own loop, with both as constants.
 #define WITH_ROWS(n)                                                \
     static __attribute__((noinline)) void tile_##n(const Tile *t, int format) { \
         if (format == F32) float_tile(t, n, F32);                   \
         else if (format == F16) float_tile(t, n, F16);              \
-        else if (format == BF16) float_tile(t, n, BF16);            \
-        else int8_tile(t, n);                                       \
+        else float_tile(t, n, BF16);                                \
     }
 WITH_ROWS(1) WITH_ROWS(2) WITH_ROWS(3) WITH_ROWS(4) WITH_ROWS(5) WITH_ROWS(6)
 
