@@ -15,7 +15,7 @@ from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SampledBatch, SamplingBatch
 from tokenloom.kernels.step import Chunk, Step
-from tokenloom.models.loading import LoadedModel
+from tokenloom.models.model import LoadedModel
 from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.logs import configure_logging
 from tokenloom.server.run import run_server

@@ -1,8 +1,7 @@
 """From settings to a model: the decoder where it can run the checkpoint, the fallback otherwise."""
 
 import logging
-import secrets
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,9 +22,10 @@ from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback, HiddenStates
 from tokenloom.models.families import describe
 from tokenloom.models.families.bert import ENCODERS, bert
-from tokenloom.models.model import EngineModel
+from tokenloom.models.model import EngineModel, LoadedModel
 from tokenloom.models.pooling.model import PooledModel
-from tokenloom.models.pooling.pipeline import Pipeline, read_pipeline
+from tokenloom.models.pooling.pipeline import Pipeline
+from tokenloom.models.pooling.reading import read_pipeline
 from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
@@ -37,18 +37,6 @@ logger = logging.getLogger(__name__)
 UNSTATED_CONTEXT = 2048  # for a network that names no limit
 _QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}  # for each value, at least
 _FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformers fallback serves."
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    model: EngineModel
-    tokenizer: Tokenizer
-    end_tokens: list[int]
-    adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
-    default_adapter: int = 0  # for a request that names none
-    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
-    # By adapter's number, a name for all that decides the bits in a cache. Weights that have no files get a random one.
-    identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})
 
 
 def load_model(config: EngineConfig) -> LoadedModel:

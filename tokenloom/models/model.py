@@ -1,11 +1,14 @@
-"""What the engine asks of a model."""
+"""What the engine asks of a model, and what comes with one."""
 
+import secrets
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.ops import AnyKernels, DeviceArray
 from tokenloom.kernels.step import Chunk
+from tokenloom.tokenizer import Tokenizer
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -32,3 +35,15 @@ class EngineModel(Protocol):
 
     def release(self, sequence: int) -> None:
         """Forget whatever is kept for a sequence outside the blocks."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: EngineModel
+    tokenizer: Tokenizer
+    end_tokens: list[int]
+    adapters: dict[str, int] = field(default_factory=dict)  # the number that a Chunk gives for each name of --lora
+    default_adapter: int = 0  # for a request that names none
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
+    # By adapter's number, a name for all that decides the bits in a cache. Weights that have no files get a random one.
+    identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})

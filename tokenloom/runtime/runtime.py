@@ -15,8 +15,8 @@ from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
-from tokenloom.models.loading import LoadedModel, load_model
-from tokenloom.models.model import EngineModel
+from tokenloom.models.loading import load_model
+from tokenloom.models.model import EngineModel, LoadedModel
 from tokenloom.runtime.memory import BUDGET
 from tokenloom.tokenizer.vocabulary import Vocabulary
 

@@ -5,30 +5,49 @@ import logging
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import (
-    get_session,
-    hf_hub_download,
-    hf_hub_url,
-    is_offline_mode,
-    list_repo_files,
-    snapshot_download,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+import huggingface_hub as hub  # its parts are imported on first use, and a folder needs none
 
 from tokenloom.errors import StartupError
-from tokenloom.models.checkpoints.progress import Progress
-from tokenloom.models.checkpoints.stored import one_line, reading
+from tokenloom.models.checkpoints.faults import one_line, reading
 
 logger = logging.getLogger(__name__)
 
 # Nearly every repository has these, and a model would load without them and then answer wrongly.
 _EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
+
+
+_opened: ContextVar[list["Source"] | None] = ContextVar("opened", default=None)
+
+
+class Stamp(NamedTuple):
+    """It differs once a file is written to or replaced, even by a copy that keeps the time of modification."""
+
+    path: str  # in the Hub's cache, it holds the commit
+    target: str
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        status = path.stat()
+        return cls(str(path.absolute()), str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@contextmanager
+def noting_sources() -> Iterator[list["Source"]]:
+    """Gather every Source that is made in the block."""
+    sources: list[Source] = []
+    token = _opened.set(sources)
+    try:
+        yield sources
+    finally:
+        _opened.reset(token)
 
 
 class Source:
@@ -41,9 +60,20 @@ class Source:
         self._found: dict[str, Path | None] = {}
         self._outage: BaseException | None = None
         self._fetched = False  # a file has just been downloaded, so the cache may hold only part of the model
+        self.stamps: dict[str, Stamp | None] = {}  # of each file that was asked for, from before it was read
+        self.listed: list[str] | None = None  # if the listing was asked for
+        self.is_pinned = not self._folder  # every answer was the Hub's, and so holds for as long as the commit does
+        if (sources := _opened.get()) is not None:
+            sources.append(self)
 
     def file(self, name: str, *, expected: bool = False) -> Path | None:
         """The file, downloaded if need be, or None if there is none. In an outage, an `expected` one is an error."""
+        path = self._file(name, expected)
+        if name not in self.stamps:
+            self.stamps[name] = Stamp.of(path) if path else None
+        return path
+
+    def _file(self, name: str, expected: bool) -> Path | None:
         if self._folder:
             return path if (path := self._folder / name).is_file() else None
         if name not in self._found:
@@ -77,28 +107,37 @@ class Source:
 
     def peek(self, name: str, size: int) -> bytes:
         """The start of a file that has yet to be downloaded. Empty if it is at hand, or the Hub does not give it."""
-        if self._folder or self._outage or is_offline_mode():
+        if self._folder or self._outage or hub.is_offline_mode():
             return b""
         try:
-            if try_to_load_from_cache(self.name, name, revision=self.revision):
+            if hub.try_to_load_from_cache(self.name, name, revision=self.revision):
                 return b""
-            url = hf_hub_url(self.name, name, revision=self.revision)
-            headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
-            with get_session().stream("GET", url, headers=headers, timeout=10, follow_redirects=True) as response:
+            url = hub.hf_hub_url(self.name, name, revision=self.revision)
+            headers = hub.utils.build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+            with hub.get_session().stream("GET", url, headers=headers, timeout=10, follow_redirects=True) as response:
                 return next(response.iter_bytes(size)) if response.is_success else b""
         except Exception:  # the download that follows says what is wrong
             return b""
 
     def listing(self) -> list[str]:
         """The names of all files. When the Hub cannot be reached, those that are cached."""
+        self.listed = self._listing()
+        return self.listed
+
+    def _listing(self) -> list[str]:
         folder = self._folder
         if folder is None:
             try:
-                return list_repo_files(self.name, revision=self.revision)
+                return hub.list_repo_files(self.name, revision=self.revision)
             except Exception as error:  # the HTTP client's exceptions differ between versions of huggingface_hub
+                from huggingface_hub.errors import HFValidationError
+
+                self.is_pinned = False
                 try:
                     folder = Path(
-                        snapshot_download(self.name, revision=self.revision, local_files_only=True, allow_patterns=[])
+                        hub.snapshot_download(
+                            self.name, revision=self.revision, local_files_only=True, allow_patterns=[]
+                        )
                     )
                 except (OSError, HFValidationError):
                     raise self._unavailable(error) from error
@@ -114,18 +153,27 @@ class Source:
         return {"revision": self.revision, "local_files_only": self._outage is not None}
 
     def _download(self, name: str, expected: bool) -> Path | None:
+        from huggingface_hub.errors import (
+            EntryNotFoundError,
+            HfHubHTTPError,
+            HFValidationError,
+            LocalEntryNotFoundError,
+        )
+
+        from tokenloom.models.checkpoints.progress import Progress
+
         try:
-            cached = try_to_load_from_cache(self.name, name, revision=self.revision)  # a path, a known lack, or None
+            cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)  # a path, a known lack or None
             if cached is not None and self._found:  # an earlier request has brought the cache's revision up to date
                 return Path(cached) if isinstance(cached, str) else None
-            path = hf_hub_download(self.name, name, tqdm_class=Progress, **self.options)
+            path = hub.hf_hub_download(self.name, name, tqdm_class=Progress, **self.options)
             self._fetched |= path != cached
             return Path(path)
         except LocalEntryNotFoundError as error:
             if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404:
                 return None  # a mirror's answer, without the header by which the Hub says what is missing
-            self._outage = self._outage or error.__cause__ or error
-            if cached is None and not is_offline_mode():
+            self._outage, self.is_pinned = self._outage or error.__cause__ or error, False
+            if cached is None and not hub.is_offline_mode():
                 if expected or self._fetched:
                     raise self._unavailable(self._outage, name) from error
                 logger.warning("%s of %s is not cached, and the Hub cannot say whether there is one.", name, self.name)

@@ -1,8 +1,7 @@
 """What every file format gives: a config, a tokenizer, and named tensors that are read on demand."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,14 +11,13 @@ from torch import Tensor
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import QuantizedWeight, Weight
+from tokenloom.models.checkpoints.faults import UnreadSchemeError as UnreadSchemeError
+from tokenloom.models.checkpoints.faults import one_line as one_line
+from tokenloom.models.checkpoints.faults import reading as reading
 from tokenloom.tokenizer import Tokenizer
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 ChatTemplates = dict[str, tuple[str, str]]  # by use, such as "default": the text, and where it was found
-
-
-class UnreadSchemeError(Exception):
-    """A way of quantizing that is not read here. The message names it."""
 
 
 @dataclass(frozen=True)
@@ -78,26 +76,3 @@ def refuse_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
-
-
-def one_line(error: BaseException) -> str:
-    """A library's exception, as the end of a message."""
-    text = str(error)
-    if "trust_remote_code" in text:
-        return "it needs Python code of its own. Read that code, then give --trust-remote-code."
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
-        return "there is too little memory. Try a narrower --dtype, or a smaller model."
-    if isinstance(error, KeyError):
-        return f"{text} is missing or unknown."
-    return (" ".join(text.split()) or type(error).__name__)[:300]
-
-
-@contextmanager
-def reading(what: object) -> Iterator[None]:
-    """Name the file or tensor at fault, whichever library's exception a damaged one raises."""
-    try:
-        yield
-    except (StartupError, UnreadSchemeError):
-        raise
-    except Exception as error:
-        raise StartupError(f"Cannot read {what}: {one_line(error)}") from error

@@ -1,7 +1,7 @@
 """BERT and (XLM-)RoBERTa: encoders with learned positions, and a layer norm after each residual sum."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from tokenloom.kernels.ops import Batch, Cache, Matrix, Rows
 from tokenloom.models.architecture import Architecture
@@ -76,38 +76,6 @@ class EncoderLayer:
             return ops.normalize(mlp(step, x, x), mlp_norm)
 
         return forward
-
-
-@dataclass(frozen=True)
-class SpelledPads:
-    """RoBERTa does not count a padding token's position, and gives it a row of its own in that table.
-
-    The kernels count every token. Order means nothing else to an encoder, so pads move to the end of the text, where
-    each takes an id whose row exchanges that place's position for the pad's.
-    """
-
-    pad: int
-    vocabulary_size: int
-    copies: int  # of the token table: one for each token type
-    positions: int
-
-    @classmethod
-    def of(cls, config: Any, *, pairs: bool) -> Self | None:
-        if config.model_type not in ENCODERS or not pad_rows(config):
-            return None
-        return cls(config.pad_token_id, config.vocab_size, 2 if pairs else 1, pad_rows(config))
-
-    def move(self, tokens: list[int]) -> tuple[list[int], list[int]] | None:
-        """The ids to run, and the index in `tokens` of each. None for a text with no pad."""
-        size = self.vocabulary_size
-        if self.pad not in tokens and self.pad + size not in tokens:
-            return None
-        order = sorted(range(len(tokens)), key=lambda index: tokens[index] % size == self.pad)
-        moved = [
-            self.copies * size + token // size * self.positions + place if token % size == self.pad else token
-            for place, token in enumerate(tokens[index] for index in order)
-        ]
-        return moved, order
 
 
 def pad_rows(config: Any) -> int:

@@ -41,14 +41,23 @@ ACTIVATIONS: dict[str, Module] = {
 
 
 @dataclass(frozen=True)
+class Activation:
+    name: str
+
+    def __call__(self, x: Array) -> Array:
+        return ACTIVATIONS[self.name](x)
+
+
+@dataclass(frozen=True)
 class Dense:
     weight: Array  # [outputs, inputs]
     bias: Array | None = None
-    activation: Module = ACTIVATIONS["Identity"]
+    activation: Activation | None = None
 
     def __call__(self, x: Array) -> Array:
         y: Array = np.einsum("oi,i->o", self.weight, x)
-        return self.activation(y if self.bias is None else y + self.bias)
+        y = y if self.bias is None else y + self.bias
+        return self.activation(y) if self.activation else y
 
 
 @dataclass(frozen=True)
@@ -61,5 +70,15 @@ class LayerNorm:
         return y
 
 
-def normalize(x: Array) -> Array:
-    return x / max(float(np.square(x).sum()) ** 0.5, 1e-12)
+@dataclass(frozen=True)
+class Normalize:
+    def __call__(self, x: Array) -> Array:
+        return x / max(float(np.square(x).sum()) ** 0.5, 1e-12)
+
+
+@dataclass(frozen=True)
+class Truncate:
+    size: int
+
+    def __call__(self, x: Array) -> Array:
+        return x[: self.size]

@@ -1,6 +1,7 @@
 """From texts, or a query and documents, to the tokens that sentence-transformers would give the model."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
@@ -42,18 +43,20 @@ class _Reading:
         return self._kept[max(0, len(self._kept) - count) :] if self._keeps_end else self._kept[:count]
 
 
+@dataclass(eq=False)
 class PlainInputs:
     """Texts between the tokenizer's special tokens. Thread-safe, as the backend's own truncation is not.
 
     A token of type 1, as in the second text of BERT's pairs, is given as its id plus `type_stride`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, *, lower_case: bool, type_stride: int) -> None:
-        self._tokenizer = _backend(tokenizer, lower_case)
-        self._encode = encoder_of(self._tokenizer)
-        self._special = tokenizer.special
-        self._keeps_end = tokenizer.truncates_left
-        self._type_stride = type_stride
+    tokenizer: Tokenizer
+    lower_case: bool
+    type_stride: int
+
+    def __post_init__(self) -> None:
+        self._backend = _backend(self.tokenizer, self.lower_case)
+        self._encode = encoder_of(self._backend)
         self._frames = {count: self._frame(count) for count in (1, 2)}
         values, at = [value for _, value in self._frames[1]], self._frames[1].index((0, 0))
         self.opening, self.ending = values[:at], values[at + 1 :]  # the tokens around every single text
@@ -72,17 +75,17 @@ class PlainInputs:
     def prompt_length(self, prompt: str) -> int:
         """The positions that a prompt takes at the start of a text."""
         tokens = next(self.encode([""], prompt, 2**31)).tokens if prompt else []
-        return len(tokens) - (bool(tokens) and tokens[-1] in self._special)
+        return len(tokens) - (bool(tokens) and tokens[-1] in self.tokenizer.special)
 
     def _read(self, text: str, limit: int, text_limit: int | None = None) -> _Reading:
-        return _Reading(_up_to(text_limit, token_runs(self._encode, text)), limit, self._keeps_end)
+        return _Reading(_up_to(text_limit, token_runs(self._encode, text)), limit, self.tokenizer.truncates_left)
 
     def _frame(self, count: int) -> list[tuple[int | None, int]]:
         """What the tokenizer makes of one text or two: (None, a special token), or (which text, its ids' offset)."""
-        probe = self._tokenizer.encode(*["a"] * count)
+        probe = self._backend.encode(*["a"] * count)
         frame: list[tuple[int | None, int]] = []
         for text, token, kind in zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True):
-            part = (text, kind * self._type_stride + (token if text is None else 0))
+            part = (text, kind * self.type_stride + (token if text is None else 0))
             if text is None or part not in frame:
                 frame.append(part)
         return frame
@@ -100,15 +103,18 @@ class PlainInputs:
         return Tokenized(tokens, specials + sum(lengths), all(text.whole for text in texts))
 
 
+@dataclass(eq=False)
 class TemplatedInputs:
     """Texts as messages of the chat template, for a checkpoint that asks for it. A prompt is the system message."""
 
-    def __init__(self, tokenizer: Tokenizer, *, lower_case: bool, in_parts: bool, variables: dict[str, Any]) -> None:
-        self._tokenizer = _backend(tokenizer, lower_case)
-        self._encode = encoder_of(self._tokenizer)
-        self._render = tokenizer.render
-        self._in_parts = in_parts
-        self._variables = variables
+    tokenizer: Tokenizer
+    lower_case: bool
+    in_parts: bool
+    variables: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._backend = _backend(self.tokenizer, self.lower_case)
+        self._encode = encoder_of(self._backend)
 
     @property
     def opening(self) -> list[int]:
@@ -139,7 +145,7 @@ class TemplatedInputs:
         if count is None:
             return text
         read = _Reading(token_runs(self._encode, text), count)
-        return text if read.length <= count else self._tokenizer.decode(read.cut(count), skip_special_tokens=False)
+        return text if read.length <= count else self._backend.decode(read.cut(count), skip_special_tokens=False)
 
     def _ending(self, prompt: str, query: str | None) -> list[int]:
         short, long = (list(chain(*self._runs(prompt, query and filler, filler))) for filler in ("0", "1 2 3 4"))
@@ -150,10 +156,10 @@ class TemplatedInputs:
         contents = {"system": prompt} if prompt else {}
         contents |= {"user": text} if query is None else {"query": query, "document": text}
         messages = [
-            {"role": role, "content": [{"type": "text", "text": content}] if self._in_parts else content}
+            {"role": role, "content": [{"type": "text", "text": content}] if self.in_parts else content}
             for role, content in contents.items()
         ]
-        return token_runs(self._encode, self._render(messages, **self._variables))
+        return token_runs(self._encode, self.tokenizer.render(messages, **self.variables))
 
 
 def _up_to(count: int | None, runs: Iterable[list[int]]) -> Iterator[list[int]]:

@@ -1,7 +1,7 @@
 """A network that ends in hidden states, and the pipeline that pools them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,15 @@ from tokenloom.models.model import EngineModel, Task
 from tokenloom.models.pooling.pipeline import Pipeline
 
 
+@dataclass(eq=False)
 class PooledModel:
     """In place of logits, `extend` gives one vector for each chunk that has outputs, pooled from those rows."""
 
-    def __init__(self, network: EngineModel, pipeline: Pipeline) -> None:
-        self.network = network
-        self.pipeline = pipeline
+    network: EngineModel
+    pipeline: Pipeline
+
+    def __post_init__(self) -> None:
+        network, pipeline = self.network, self.pipeline
         self.task: Task = pipeline.task
         self.width = pipeline.vocabulary_size
         # A text's pooled rows must all come from one step.
