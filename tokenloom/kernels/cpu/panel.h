@@ -82,7 +82,8 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
     int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
     // Several tiles share the prefetching, which then runs more than a superblock ahead.
-    int lead = LEAD + (tiles > 1 ? header_size + SUPERBLOCK / UNIT * unit_size : 0), step = CEIL_DIV(unit_size, tiles);
+    int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size;
+    int lead = LEAD + (tiles > 1 ? superblock_size : 0), step = CEIL_DIV(superblock_size, SUPERBLOCK / UNIT * tiles);
     const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
     Header header;
     _Alignas(64) float wide[GROUP][COLUMNS];
@@ -91,7 +92,6 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     for (int column = 0; column < GROUP; column += COLUMNS)
         for (int k = 0; k < inputs; k += SUPERBLOCK) {
             int count = MIN(SUPERBLOCK, inputs - k), units = count / UNIT;
-            prefetch_bytes(b + lead, header_size);
             read_header(part, b, &header);
             t.codes = b + header_size, b = t.codes + units * unit_size;
             if (part->widened) {

@@ -139,6 +139,7 @@ INLINE void code_tile(const CodeTile *t, const int rows, const int format) {
     const int8_t *values = a->values;
     const char *unit = t->codes, *ahead = t->ahead;
     const size_t ahead_step = t->ahead_step;
+    const int reach = unit_bytes(format) + 2 * COLUMNS;  // with the unit's share of a header
     const float(*scales)[COLUMNS] = t->header->scales;
     float(*c)[GROUP] = t->c;
     vi levels = format == TABLE4 ? level_table(t->levels) : (vi){0};
@@ -149,8 +150,7 @@ INLINE void code_tile(const CodeTile *t, const int rows, const int format) {
         PRAGMA(GCC unroll 1) for (int left = span; left; left -= UNIT) {
             UNROLLED for (int step = 0; step < UNIT / 4; step++) {
                 // Requests that come in a burst wait for one another.
-                UNROLLED for (int line = ROUND_UP(step * unit_bytes(format) / 4, 64);
-                              line < (step + 1) * unit_bytes(format) / 4; line += 64)
+                UNROLLED for (int line = ROUND_UP(step * reach / 4, 64); line < (step + 1) * reach / 4; line += 64)
                     __builtin_prefetch(ahead + line, 0, 2);
                 vi codes[VECTORS];
                 UNROLLED for (int v = 0; v < VECTORS; v++) codes[v] = read_codes(unit, levels, step, v, format);
