@@ -26,7 +26,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import QuantizedWeight
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.gguf import blocks
-from tokenloom.models.checkpoints.gguf.config import ARCHITECTURES
+from tokenloom.models.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
 from tokenloom.models.checkpoints.stored import dense
 
@@ -153,7 +153,7 @@ def test_a_split_file_is_read_from_any_part_and_a_missing_part_is_named(tmp_path
 
 def test_a_type_after_a_hub_name_fetches_that_file_alone(tmp_path, monkeypatch):
     (repository := tmp_path / "repository").mkdir()
-    for name in ("m-BF16", "m-UD-Q4_K_M", "mmproj-F16", "m-Q4_K_S", "m-IQ4_K_M"):
+    for name in ("m-BF16", "m-UD-Q4_K_M", "mmproj-F16", "mtp-m-Q4_K_M", "m-Q4_K_S", "m-IQ4_K_M"):
         shutil.copy(DATA / "gemma.gguf", repository / f"{name}.gguf")
     shutil.copy(DATA / "llama.gguf", repository / "m-Q4_K_M.gguf")
     (repository / "F16").mkdir()

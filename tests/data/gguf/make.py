@@ -1,6 +1,6 @@
 """Write a tiny random model of each architecture with llama.cpp's own converter, and transformers' logits for it.
 
-usage, from the repository's root: python -m tests.data.gguf.make LLAMA_CPP_FOLDER
+usage, from the repository's root: python -m tests.data.gguf.make LLAMA_CPP_FOLDER [NAME ...]
 """
 
 import json
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.tiny import save, tiny_network
 
@@ -43,6 +43,9 @@ GEMMA_ROPE = {
     FULL: rope("linear", factor=8.0)["rope_parameters"],
     SLIDING: {"rope_type": "default", "rope_theta": 90.0},
 }
+OLMO_ROPE = {FULL: rope("yarn", **YARN)["rope_parameters"], SLIDING: rope("default")["rope_parameters"]}
+SIGMOID_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
+SIGMOID_EXPERTS |= {"moe_intermediate_size": 12, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
 
 # A file's name, the model's type, and its options.
 MODELS = {
@@ -86,6 +89,15 @@ MODELS = {
         {**EXPERTS, "attention_bias": True, "lm_head_bias": True, "original_max_position_embeddings": 1024},
     ),
     "gpt-oss": ("gpt_oss", {**EXPERTS, "sliding_window": 9, **rope("yarn", **YARN, truncate=False)}),
+    "gpt2": ("gpt2", {"n_ctx": 1024, "n_embd": 32}),
+    "gptneox": ("gpt_neox", {"rotary_pct": 0.5}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"sliding_window": 9, "layer_types": [SLIDING, FULL], "rope_parameters": OLMO_ROPE}),
+    "glm4": ("glm4", {"attention_bias": True}),
+    "glm4moe": ("glm4_moe", {**SIGMOID_EXPERTS, "attention_bias": True, "use_qk_norm": True}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", FULL], "block_multiple_of": 10}),
+    "lfm2moe": ("lfm2_moe", {**QWEN_EXPERTS, "layer_types": ["conv", FULL], "num_dense_layers": 1}),
+    "minimax-m2": ("minimax_m2", {**EXPERTS, "rotary_dim": 4, "scoring_func": "sigmoid"}),
 }
 
 
@@ -97,13 +109,14 @@ def write_vocabulary(converter):
     converter.gguf_writer.add_eos_token_id(2)
 
 
-def main(llama_cpp):
+def main(llama_cpp, *names):
     sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
     import gguf
     from conversion import get_model_class
 
-    logits = {}
-    for name, (family, options) in MODELS.items():
+    logits = {name: each.clone() for name, each in load_file(HERE / "logits.safetensors").items()} if names else {}
+    for name in names or MODELS:
+        family, options = MODELS[name]
         network = tiny_network(family, **SHAPE | options)
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
             for tensor in network.state_dict().values():
@@ -123,9 +136,11 @@ def main(llama_cpp):
                 HERE / f"{name}.gguf",
                 model_name=name,
                 fuse_gate_up_exps=fused,
+                # It is written for transformers 4, whose configs keep the spellings that `options` has.
+                hparams=converter.load_hparams(Path(folder), is_mistral_format=False) | options,
             ).write()
-    save_file({"tokens": torch.tensor(TOKENS), **logits}, HERE / "logits.safetensors")
+    save_file({**logits, "tokens": torch.tensor(TOKENS)}, HERE / "logits.safetensors")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -8,6 +8,9 @@ from tokenloom.models.checkpoints.kinds import not_supported
 from tokenloom.models.checkpoints.source import Source
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+# A multimodal projector, an importance matrix, or a head for multi-token prediction. A whole model that includes such
+# a head may have MTP within its name.
+_NO_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)mtp-[^/]*$")
 _IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama takes a name, and a browser shows it
 # Writers put this key first, after a header of 24 bytes. Its type follows, then the length and text of its value.
@@ -52,9 +55,9 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
 
 
 def _choose(source: Source, tag: str | None) -> str:
-    """The one model whose name has the tag. A multimodal projector or an importance matrix is no model."""
+    """The one model whose name has the tag."""
     listing = source.listing()
-    files = [each for each in listing if each.endswith(".gguf") and not re.search("mmproj|imatrix", each)]
+    files = [each for each in listing if each.endswith(".gguf") and not _NO_MODEL.search(each)]
     models = {_PART.sub("", each): each for each in sorted(files)}  # a whole file wins over the same one in parts
     if not models and "model_index.json" in listing:
         raise not_supported(source.name, "it is a diffusion pipeline")

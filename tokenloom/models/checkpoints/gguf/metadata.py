@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gguf import ExpertGatingFuncType
+
 from tokenloom.models.checkpoints.gguf.file import GgufTensor
 
 Options = dict[str, Any]
@@ -30,11 +32,20 @@ class Metadata:
         self.asked = set(_HARMLESS)
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A setting that all layers share."""
+        """A setting that all layers share. A hybrid lists 0 for the layers that have no such part."""
         value = self.for_each_layer(key, default)
-        if isinstance(value, list) and len(set(value)) != 1:
+        if isinstance(value, list) and len(set(value) - {0}) > 1:
             raise ValueError(f"its {self.prefix}{key} differs between layers, which tokenloom does not read")
-        return value[0] if isinstance(value, list) else value
+        return max(value) if isinstance(value, list) else value
+
+    def listed(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        """A setting's value for each layer."""
+        value = self.for_each_layer(key, default)
+        return value[: self.layers] if isinstance(value, list) else [value] * self.layers
+
+    def has(self, tensor: str) -> bool:
+        """Whether any layer has a tensor of this name."""
+        return any(f"blk.{layer}.{tensor}" in self.tensors for layer in range(self.layers))
 
     def for_each_layer(self, key: str, default: Any = _REQUIRED) -> Any:
         self.asked.add(key)
@@ -64,30 +75,39 @@ class Metadata:
                 raise ValueError(f"it sets {self.prefix}{key} to {value}, which tokenloom does not read")
 
 
-def common(file: Metadata, model_type: str, *, theta: float = 10_000.0, eps: str = "layer_norm_rms_epsilon") -> Options:
-    heads = file.get("attention.head_count")
-    get = file.for_each_layer if model_type == "gemma4_text" else file.get
+def common(
+    file: Metadata, model_type: str, *, eps: str = "layer_norm_rms_epsilon", head_size: int = 0, uneven: bool = False
+) -> Options:
+    """If the layers are `uneven`, the inner size and the number of key heads are lists."""
+    heads, head_size = file.get("attention.head_count"), head_size or file.head_size
+    get = file.listed if uneven else file.get
     return {
         "model_type": model_type,
-        "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "hidden_size": file.get("embedding_length"),
         "intermediate_size": get("feed_forward_length", 0),
         "num_hidden_layers": file.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": get("attention.head_count_kv", heads),
-        "head_dim": file.head_size,
+        "head_dim": head_size,
         "max_position_embeddings": file.get("context_length"),
         "rms_norm_eps": file.get(f"attention.{eps}"),
-        "rope_parameters": _rotary(file, theta),
+        "rope_parameters": _rotary(file, head_size),
+        **tables(file),
+    }
+
+
+def tables(file: Metadata) -> Options:
+    return {
+        "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in file.tensors,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
 
 
-def _rotary(file: Metadata, theta: float) -> Options:
-    rotary = {"rope_type": "default", "rope_theta": file.get("rope.freq_base", theta)}
-    if (rotated := file.get("rope.dimension_count", file.head_size)) != file.head_size:
-        rotary["partial_rotary_factor"] = (rotated + 1e-6) / file.head_size  # transformers rounds the product down
+def _rotary(file: Metadata, head_size: int) -> Options:
+    rotary = {"rope_type": "default", "rope_theta": file.get("rope.freq_base", 10_000.0)}
+    if (rotated := file.get("rope.dimension_count", head_size)) != head_size:
+        rotary["partial_rotary_factor"] = (rotated + 1e-6) / head_size  # transformers rounds the product down
     kind = file.get("rope.scaling.type", "linear")
     factor = float(file.get("rope.scaling.factor", file.get("rope.scale_linear", 0)) or 1)
     original = file.get("rope.scaling.original_context_length", file.get("context_length"))
@@ -113,12 +133,42 @@ def _rotary(file: Metadata, theta: float) -> Options:
     return rotary
 
 
+def with_local_rotary(file: Metadata, options: Options, theta: float = 10_000.0) -> Options:
+    """Layers with a window have frequencies of their own, which are never scaled."""
+    local = {"rope_type": "default", "rope_theta": file.get("rope.freq_base_swa", theta)}
+    return options | {"rope_parameters": {"full_attention": options["rope_parameters"], "sliding_attention": local}}
+
+
 def biases(file: Metadata) -> Options:
-    return {"attention_bias": "blk.0.attn_q.bias" in file.tensors, "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
+    return {"attention_bias": file.has("attn_q.bias") or file.has("attn_qkv.bias"), "mlp_bias": file.has("ffn_up.bias")}
 
 
 def experts(file: Metadata, count: str = "num_local_experts") -> Options:
     return {count: file.get("expert_count"), "num_experts_per_tok": file.get("expert_used_count")}
+
+
+def require_sigmoid(file: Metadata) -> None:
+    """A file that does not say how experts are scored has a softmax, unless it has a bias to choose them by."""
+    unstated = ExpertGatingFuncType.SIGMOID if file.has("exp_probs_b.bias") else ExpertGatingFuncType.SOFTMAX
+    if (gating := file.get("expert_gating_func", 0) or unstated) != ExpertGatingFuncType.SIGMOID:
+        raise ValueError(
+            f"its experts are not scored by a sigmoid ({file.prefix}expert_gating_func is {gating:d}), "
+            "which tokenloom does not read in this architecture"
+        )
+
+
+def sigmoid_experts(file: Metadata) -> Options:
+    """DeepSeek V3's routing, which other families have taken over with its names."""
+    require_sigmoid(file)
+    return experts(file, "n_routed_experts") | {
+        "moe_intermediate_size": file.get("expert_feed_forward_length"),
+        "n_shared_experts": file.get("expert_shared_count", 0),
+        "first_k_dense_replace": file.get("leading_dense_block_count", 0),
+        "n_group": file.get("expert_group_count", 0) or 1,
+        "topk_group": file.get("expert_group_used_count", 0) or 1,
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale", 0) or 1.0,
+    }
 
 
 def layer_types(file: Metadata, period: int) -> list[str]:

@@ -7,24 +7,10 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from tokenloom.models.checkpoints import words
 from tokenloom.models.checkpoints.ends import OF_A_GAP, turn_ends
+from tokenloom.models.checkpoints.gguf.pretokenizers import PRE_TOKENIZERS
 from tokenloom.models.checkpoints.tokenizer import settle_roles
 from tokenloom.tokenizer import Tokenizer
-
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2")
-_QWEN = ("qwen2", "deepseek-r1-qwen")
-_WORDS = {  # a file only names the way in which it cuts text into words
-    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"), (words.GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", words.GPT2)),
-    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (words.LLAMA3,)),
-    **dict.fromkeys((*_QWEN, "stablelm2"), (words.QWEN2,)),
-    "qwen35": (words.QWEN35,),
-    "tekken": (words.TEKKEN,),
-    "gpt-4o": (words.GPT4O,),
-    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"),
-}
-_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also begin a text with a start token, unless the file says not to
 
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -60,7 +46,7 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Tokenizer:
             if own not in (TokenType.NORMAL, TokenType.BYTE)
         ]
     )
-    starts = settings.get("add_bos_token", kind != "gpt2" or settings["pre"] in _WHOLE_WORDS_FIRST)
+    starts = settings.get("add_bos_token", kind != "gpt2" or PRE_TOKENIZERS[settings["pre"]].starts)
     # Early files of Gemma 4 wrongly say that it has no start token. An embedding model may pool at its end token.
     added = {"bos": starts or kind == "gemma4", "eos": settings.get("add_eos_token")}
     frame = {key: settings[f"{key}_token_id"] for key, wanted in added.items() if wanted and f"{key}_token" in named}
@@ -113,13 +99,13 @@ def _stated_merges(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _byte_level(settings: Mapping[str, Any], tokens: list[str]) -> tokenizers.Tokenizer:
-    if (pre := settings.get("pre")) not in _WORDS:
-        raise ValueError(f"tokenizer.ggml.pre is {pre or 'missing'}, and tokenloom reads {', '.join(_WORDS)}")
-    ids = {token: index for index, token in enumerate(tokens)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(ids, _stated_merges(settings), ignore_merges=pre in _WHOLE_WORDS_FIRST))
-    if pre in (*_QWEN, "qwen35"):
+    if (pre := settings.get("pre")) not in PRE_TOKENIZERS:
+        raise ValueError(f"tokenizer.ggml.pre is {pre or 'missing'}, which tokenloom does not read")
+    ids, rules = {token: index for index, token in enumerate(tokens)}, PRE_TOKENIZERS[pre]
+    tokenizer = tokenizers.Tokenizer(models.BPE(ids, _stated_merges(settings), ignore_merges=rules.whole_words))
+    if rules.composes:
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _WORDS[pre]]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
