@@ -29,6 +29,18 @@ DELTA_NET = {
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 18,
 }
+NEMOTRON = {
+    "head_dim": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 18,
+    "n_groups": 2,
+    "ssm_state_size": 10,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 50,
+}
 
 
 def scaling(kind, **options):
@@ -123,6 +135,23 @@ TINY = {
     "granite": ("granite", {**MULTIPLIERS, "mlp_bias": True, "attention_bias": True, "tie_word_embeddings": True}),
     "granite-4": ("granitemoehybrid", {**GRANITE_4, "num_local_experts": 0, "position_embedding_type": "rope"}),
     "granite-4-moe": ("granitemoehybrid", {**GRANITE_4, **EXPERTS, "position_embedding_type": "nope"}),
+    "granite-4-h": (
+        "granitemoehybrid",
+        {
+            **GRANITE_4,
+            **EXPERTS,
+            "layer_types": ["mamba", "attention"],
+            "position_embedding_type": "nope",
+            "mamba_d_state": 10,
+            "mamba_chunk_size": 16,
+            "mamba_proj_bias": True,
+        },
+    ),
+    "nemotron_h": ("nemotron_h", {**NEMOTRON, "hybrid_override_pattern": "M-*EM", "time_step_limit": [0.02, 0.08]}),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        {**NEMOTRON, "hybrid_override_pattern": "M*E", "moe_latent_size": 28, "mlp_bias": True},
+    ),
     "granitemoe": ("granitemoe", {**MULTIPLIERS, **EXPERTS}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9}),
     "olmo2": ("olmo2", {}),

@@ -6,6 +6,7 @@ shared memory, its registers and the bytes that it spills.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from tokenloom.kernels import packed
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.rows import combine
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
-from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing, StateSpace
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 from tokenloom.kernels.step import Chunk, Step
@@ -107,6 +108,15 @@ def recurrent(counts=(1, 200)):
     tuned().delta_rule(batch(counts), qkv, rows(sum(counts), 64), rule, empty(9, rule.keeps.size))
 
 
+def scan(heads=64, size=64, groups=8, state_size=128, counts=(1, 200)):
+    width = heads * size
+    space = StateSpace(
+        heads, size, groups, state_size, empty(heads), empty(heads), empty(heads), (0.0, math.inf), rms(width)
+    )
+    xbc, gates = rows(sum(counts), width + 2 * groups * state_size), rows(sum(counts), width + heads)
+    tuned().scan(batch(counts), xbc, gates, space, empty(9, space.keeps.size))
+
+
 def sample(width, count=1):
     ops, draws = tuned(), SamplingBatch.of([SamplingRow(length=count, logprobs=count % 9)] * count, history=[0] * count)
     ops.sample(empty(count, width), width - 256, draws)
@@ -128,11 +138,12 @@ def other_options():
 
 
 def other_sizes():
-    """Compiles nothing, after the cases of Llama and of Qwen3-Next's recurrent layers."""
+    """Compiles nothing, after the cases of Llama and of the other mixers."""
     for counts in ((1,), (16,), (1, 1, 3, 16, 64), (1,) * 300):
         attend(32, 8, 128, counts=counts)
         mlp("plain", [sum(counts)])
         recurrent(counts)
+        scan(counts=counts)
         sample(128256, len(counts))
 
 
@@ -150,6 +161,7 @@ TESTED = {
     "Gemma 4 31B: attention": partial(attend, 32, 4, 512, query_norm=rms(512), key_norm=rms(512), value_norm=rms(512)),
     "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
     "Qwen3-Next: recurrent layers": recurrent,
+    "Nemotron 3 Nano: Mamba-2": scan,
     "other sizes": other_sizes,
 }
 CASES = TESTED | {
@@ -165,6 +177,9 @@ CASES = TESTED | {
         experts, "plain", Routing(128, 8, "sigmoid", True, empty(128), 8, 4), 4096, 1408, [4096]
     ),
     "Granite 3B-A800M: experts": partial(experts, "plain", Routing(40, 8), 1536, 512, [1, 256]),
+    "Granite 4 H Small: Mamba-2": partial(scan, 128, 64, 1),
+    "Nemotron-H 56B: Mamba-2": partial(scan, 256, 64, 8, 256),
+    "Nemotron Nano 9B v2: Mamba-2": partial(scan, 128, 80),
     "other options": other_options,
     **{
         f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)

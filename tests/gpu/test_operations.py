@@ -14,7 +14,7 @@ from tokenloom.kernels import packed, reference
 from tokenloom.kernels.cuda import cublas, experts, products
 from tokenloom.kernels.cuda.batch import Capacity
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
-from tokenloom.kernels.ops import Activation, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.ops import Activation, Convolution, DeltaRule, Norm, Routing, StateSpace
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear, LowRank
@@ -248,11 +248,13 @@ def recurrence(kind):
     """The operation, its description, and the widths of its inputs."""
     if kind == "delta rule":
         return "delta_rule", DeltaRule(1, 2, 12, 10, noise(2).abs(), noise(2), norm(10)), (44, 4)
+    if kind == "scan":
+        return "scan", StateSpace(4, 5, 2, 6, noise(4).abs(), noise(4) - 2, noise(4), (0.01, 0.5), norm(20)), (44, 24)
     taps, activation = {"convolution": (4, "silu"), "short convolution": (2, None)}[kind]
     return "convolve", Convolution(noise(taps, 20), None if activation else noise(20), activation), (20,)
 
 
-@pytest.mark.parametrize("kind", ["delta rule", "convolution", "short convolution"])
+@pytest.mark.parametrize("kind", ["delta rule", "scan", "convolution", "short convolution"])
 def test_a_recurrent_layer_matches_and_saves_the_states_that_it_is_asked_for(kind):
     operation, layer, widths = recurrence(kind)
     step = Step(
@@ -272,7 +274,7 @@ def test_a_recurrent_layer_matches_and_saves_the_states_that_it_is_asked_for(kin
     assert_close(cache, their_cache, F32)
 
 
-@pytest.mark.parametrize("kind", ["delta rule", "convolution"])
+@pytest.mark.parametrize("kind", ["delta rule", "scan", "convolution"])
 def test_a_state_has_the_same_bits_however_its_sequence_is_cut(kind):
     operation, layer, widths = recurrence(kind)
     ops, inputs = tuned(BF16), [noise(8, width, dtype=BF16) for width in widths]

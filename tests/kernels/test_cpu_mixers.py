@@ -9,7 +9,7 @@ import torch
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cpu import instruction_sets
-from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm
+from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm, StateSpace
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
@@ -77,7 +77,18 @@ def delta_rule(key_size, value_size):
     return torch.randn(50, width + 8), [rule.keeps], operation
 
 
+def scan(state_size, head_size):
+    space = StateSpace(4, head_size, 2, state_size, torch.rand(4), *torch.randn(2, 4), (0.1, 2.0), norm(4 * head_size))
+    width, gates = 4 * head_size + 4 * state_size, 4 * head_size + 4
+
+    def operation(ops, batch, x, cache):
+        return ops.scan(batch, ops.columns(x, 0, width), ops.columns(x, width, gates), space, cache)
+
+    return torch.randn(50, width + gates), [space.keeps], operation
+
+
 RECURRENT = [(convolution, 4, 600), (convolution, 2, 7), (delta_rule, 128, 128), (delta_rule, 7, 70)]
+RECURRENT += [(scan, 128, 64), (scan, 7, 70)]
 
 
 @pytest.mark.parametrize(("mixer", "first", "second"), RECURRENT)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from benchmarks.harness.workloads import PROSE
-from tests.families import GRANITE_4, TINY, rope
+from tests.families import TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_after, logits_in_steps, model_of, random_tokens
 from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network
 from tokenloom.errors import StartupError
@@ -92,7 +92,7 @@ def test_the_text_part_of_a_multimodal_checkpoint_gives_transformers_logits(kind
     assert_like_transformers(network, save(network, tmp_path), ["auto"])
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("case", ["qwen3_moe", "qwen3_5_moe", "nemotron_h-latent"])
 def test_experts_may_be_stored_stacked(case, tmp_path):
     family, options = TINY[case]
     network = tiny_network(family, **options)
@@ -111,11 +111,7 @@ def test_gpt_oss_clamps_its_experts(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        (
-            "granitemoehybrid",
-            {**GRANITE_4, "layer_types": ["mamba", "attention"], "mamba_d_state": 4},
-            "Mamba-2 layers",
-        ),
+        ("nemotron_h", {**TINY["nemotron_h"][1], "mlp_hidden_act": "gelu"}, "mlp_hidden_act gelu"),
         ("gpt_oss", {**TINY["gpt_oss"][1], "swiglu_limit": 3.0}, "swiglu_limit 3.0"),
         ("gemma3_text", {**TINY["gemma3"][1], "attn_logit_softcapping": 5.0}, "attn_logit_softcapping 5.0"),
         ("olmo2", rope("dynamic"), "rope_type dynamic"),

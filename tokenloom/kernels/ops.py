@@ -15,9 +15,10 @@ from tokenloom.kernels.step import Step
 if TYPE_CHECKING:
     from tokenloom.kernels.weights import Linear
 
+# relu2 is the square of relu.
 # clamped_swiglu is gpt-oss's, for gated matrices only: with the gate at most 7 and `up` within 7 of zero,
 # gate * sigmoid(1.702 * gate) * (up + 1).
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 HOST_CACHE_SHARE = 0.4  # of the memory that the weights leave, where the cache shares it with everything else
@@ -111,6 +112,33 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
+class StateSpace:
+    """Mamba-2's selective scan, over rows laid out as [x of each head | B of each group | C of each group].
+
+    Gates are laid out as [z | dt]. Head h uses group h // (heads / groups), and has a state S [state_size, head_size].
+    One position at a time:
+
+        step = softplus(dt[h] + step_bias[h]), kept within step_limits
+        S = S * exp(-decay_rate[h] * step) + outer(B, step * x)
+        result = norm((C @ S + skip[h] * x) * silu(z))
+    """
+
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    decay_rate: DeviceArray  # [heads]
+    step_bias: DeviceArray  # [heads]
+    skip: DeviceArray  # [heads]
+    step_limits: tuple[float, float]
+    norm: Norm  # over the heads of each group, with a weight as wide as all heads
+
+    @property
+    def keeps(self) -> State:
+        return State(self.heads * self.state_size * self.head_size)
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a row's router logits choose its experts. Among equal scores, the lowest number wins."""
 
@@ -201,7 +229,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         scale: float = 1.0,
         residual: Rows | None = None,
     ) -> Rows:
-        """residual + scale * the weighted sum of each row's chosen gated MLPs of norm(x), best expert first."""
+        """residual + scale * the weighted sum of each row's chosen MLPs of norm(x), best expert first."""
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Cache) -> Rows:
         """Rotate, write the keys and values to the cache, and attend over it."""
@@ -210,6 +238,9 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         """Each chunk goes on from its state slot, and saves the states that it names."""
 
     def delta_rule(self, batch: Batch, qkv: Rows, gates: Rows, rule: DeltaRule, cache: Cache) -> Rows:
+        """Each chunk goes on from its state slot, and saves the states that it names."""
+
+    def scan(self, batch: Batch, xbc: Rows, gates: Rows, space: StateSpace, cache: Cache) -> Rows:
         """Each chunk goes on from its state slot, and saves the states that it names."""
 
     def normalize(self, x: Rows, norm: Norm) -> Rows: ...

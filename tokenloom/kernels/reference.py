@@ -25,6 +25,7 @@ from tokenloom.kernels.ops import (
     DeltaRule,
     Norm,
     Routing,
+    StateSpace,
 )
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference_sampler import sample
@@ -38,6 +39,7 @@ ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
@@ -168,6 +170,16 @@ def _expert(matrix: Matrix, index: int) -> Matrix:
 
 def _state(chunk: Chunk, cache: Tensor) -> Tensor:
     return torch.zeros_like(cache[0]) if chunk.state < 0 else cache[chunk.state].clone()
+
+
+def _row_states(batch: RaggedBatch, cache: Tensor, shape: tuple[int, ...]) -> Iterator[Tensor]:
+    """The state before each row. The caller advances it in place, and it is then saved if its chunk asks for that."""
+    for chunk in batch.chunks:
+        state, saves = _state(chunk, cache).view(shape), dict(chunk.saves)
+        for position in range(chunk.start, chunk.stop):
+            yield state
+            if position + 1 in saves:
+                cache[saves[position + 1]] = state.flatten()
 
 
 def _added(y: Rows, scale: float, residual: Rows | None) -> Rows:
@@ -325,19 +337,28 @@ class ReferenceKernels:
         q, k, v = unit_heads(q) / rule.key_size**0.5, unit_heads(k), v.unflatten(1, (rule.value_heads, -1))
         b, a = gates.values.chunk(2, 1)
         beta, decay = b.sigmoid(), torch.exp(-rule.decay_rate * functional.softplus(a + rule.decay_bias))
-        results: list[Tensor] = []
-        for chunk in batch.chunks:
-            state = _state(chunk, cache).view(rule.value_heads, rule.key_size, rule.value_size)
-            saves = dict(chunk.saves)
-            for position in range(chunk.start, chunk.stop):
-                row = len(results)
-                state *= decay[row, :, None, None]
-                delta = beta[row, :, None, None] * (v[row, :, None] - k[row, :, None] @ state)
-                state += k[row, :, :, None] * delta
-                results.append((q[row, :, None] @ state).flatten())
-                if position + 1 in saves:
-                    cache[saves[position + 1]] = state.flatten()
+        results = []
+        for row, state in enumerate(_row_states(batch, cache, (rule.value_heads, rule.key_size, rule.value_size))):
+            state *= decay[row, :, None, None]
+            delta = beta[row, :, None, None] * (v[row, :, None] - k[row, :, None] @ state)
+            state += k[row, :, :, None] * delta
+            results.append((q[row, :, None] @ state).flatten())
         return qkv.like(normalize(torch.stack(results), rule.norm))
+
+    def scan(self, batch: RaggedBatch, xbc: Rows, gates: Rows, space: StateSpace, cache: Tensor) -> Rows:
+        heads, groups, width = space.heads, space.groups, space.heads * space.head_size
+        x, z = xbc.values[:, :width].unflatten(1, (heads, -1)), gates.values[:, :width]
+        b, c = xbc.values[:, width:].unflatten(1, (2, groups, -1)).repeat_interleave(heads // groups, 2).unbind(1)
+        step = functional.softplus(gates.values[:, width:] + space.step_bias).clamp(*space.step_limits)
+        decay, written = torch.exp(-space.decay_rate * step), step[..., None] * x
+        results = []
+        for row, state in enumerate(_row_states(batch, cache, (heads, space.state_size, space.head_size))):
+            state *= decay[row, :, None, None]
+            state += b[row, :, :, None] * written[row, :, None]
+            results.append((c[row, :, None] @ state)[:, 0])
+        y = (torch.stack(results) + space.skip[:, None] * x).flatten(1) * functional.silu(z)
+        y = functional.rms_norm(y.unflatten(1, (groups, -1)), [width // groups], eps=space.norm.eps)
+        return xbc.like(y.flatten(1) * space.norm.weight)
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         return x.like(normalize(x.values, norm))

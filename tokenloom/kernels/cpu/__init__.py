@@ -26,6 +26,7 @@ from tokenloom.kernels.ops import (
     Norm,
     Precision,
     Routing,
+    StateSpace,
 )
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import BLOCK, Step
@@ -205,6 +206,13 @@ class CpuKernels:
         return batch.record(
             native.DELTA_RULE, qkv, target, rule, cache, other=gates, norm=_norm(rule.norm), delta_rule=described
         )
+
+    def scan(self, batch: Program, xbc: Slot, gates: Slot, space: StateSpace, cache: Cache) -> Slot:
+        addresses = map(address, (cache, space.decay_rate, space.step_bias, space.skip))
+        sizes = space.heads, space.head_size, space.groups, space.state_size
+        fields = {"state_space": native.StateSpace(*addresses, *sizes, *space.step_limits), "norm": _norm(space.norm)}
+        target = Slot(batch, space.heads * space.head_size, False)
+        return batch.record(native.SCAN, xbc, target, space, cache, other=gates, **fields)
 
     def normalize(self, x: Slot, norm: Norm) -> Slot:
         target = Slot(x.program, x.width, x.outputs_only)

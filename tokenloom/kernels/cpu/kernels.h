@@ -19,9 +19,10 @@ enum {
     SHELF = 64,  // cache blocks that lie together, for all layers, so that a little use touches few pages
     MAX_TOP = 20,
 };
-enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU };
+enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2 };
 enum Kind {
-    EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS
+    EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS,
+    SCAN,
 };
 
 #include "matrix.h"
@@ -58,6 +59,13 @@ typedef struct {
     int key_heads, value_heads, key_size, value_size;
 } DeltaRule;
 
+typedef struct {
+    float *states;
+    const float *decay_rate, *step_bias, *skip;
+    int heads, head_size, groups, state_size;
+    float least_step, most_step;
+} StateSpace;
+
 // One traced operation, from the rows in slot `source` to those in slot `target`.
 typedef struct {
     int kind, source, target, width;  // width is the target's
@@ -71,6 +79,7 @@ typedef struct {
     Attention attention;
     Convolution convolution;
     DeltaRule delta_rule;
+    StateSpace state_space;
 } Op;
 
 // A row of Step.layout in step.py.
@@ -145,6 +154,7 @@ struct Isa {
     bool (*attend)(Context *, const Op *);
     bool (*convolve)(Context *, const Op *);
     bool (*delta_rule)(Context *, const Op *);
+    bool (*scan)(Context *, const Op *);
     bool (*row_operation)(Context *, const Op *);
     bool (*sample)(Context *, const Sampling *);
 };

@@ -19,7 +19,8 @@ RANK_STEP = 8
 F32, F16, BF16, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(10)
 FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
 EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
-ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu")
+SCAN = 11
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2")
 
 
 def address(values: Any) -> int | None:
@@ -56,6 +57,12 @@ Convolution = _structure("Convolution", (c_void_p, "states weight bias"), (c_int
 DeltaRule = _structure(
     "DeltaRule", (c_void_p, "states decay_rate decay_bias"), (c_int, "key_heads value_heads key_size value_size")
 )
+StateSpace = _structure(
+    "StateSpace",
+    (c_void_p, "states decay_rate step_bias skip"),
+    (c_int, "heads head_size groups state_size"),
+    (c_float, "least_step most_step"),
+)
 Op = _structure(
     "Op",
     (c_int, "kind source target width outputs_only activation residual source_width other other_width column"),
@@ -66,6 +73,7 @@ Op = _structure(
     (Attention, "attention"),
     (Convolution, "convolution"),
     (DeltaRule, "delta_rule"),
+    (StateSpace, "state_space"),
 )
 Step = _structure(
     "Step",

@@ -14,6 +14,7 @@ INLINE vf power_of_two(vf x, const int degree) {
 
 INLINE vf exponential(vf x) { return power_of_two(x * LOG2_E, 6); }
 INLINE vf times_sigmoid(vf x, vf of) { return x / (1 + exponential(-at_least(of, splat(-80)))); }
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // The error function by Abramowitz and Stegun's 7.1.26, good to 1.5e-7.
 INLINE vf gelu(vf x) {
@@ -34,6 +35,7 @@ INLINE vf activate(vf x, int activation) {
     case GELU: return gelu(x);
     case GELU_TANH: return times_sigmoid(x, 1.5957691216f * x * (1 + 0.044715f * x * x));
     case RELU: return at_least(x, splat(0));
+    case RELU2: return at_least(x, splat(0)) * at_least(x, splat(0));
     case SIGMOID: return times_sigmoid(splat(1), x);
     case TANH: return hyperbolic_tangent(x);
     default: return x;

@@ -91,6 +91,7 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
         [OUTPUTS] = keep_outputs,
         [CONVOLVE] = isa->convolve,
         [DELTA_RULE] = isa->delta_rule,
+        [SCAN] = isa->scan,
         [NORMALIZE] = isa->row_operation,
         [MULTIPLY] = isa->row_operation,
         [TAKE_COLUMNS] = isa->row_operation,

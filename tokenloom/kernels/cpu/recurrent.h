@@ -107,8 +107,8 @@ static void delta_head(void *job, int index, int thread) {
         unit_length(qkv + key_head * key_size, key_size, 1 / sqrtf(key_size), query);
         unit_length(qkv + (d->key_heads + key_head) * key_size, key_size, 1, key);
         const float *value = qkv + 2 * d->key_heads * key_size + head * value_size;
-        float a = gates[d->value_heads + head] + d->decay_bias[head], softplus = a > 20 ? a : log1pf(expf(a));
-        float decay = expf(-d->decay_rate[head] * softplus), beta = 1 / (1 + expf(-gates[head]));
+        float decay = expf(-d->decay_rate[head] * softplus(gates[d->value_heads + head] + d->decay_bias[head]));
+        float beta = 1 / (1 + expf(-gates[head]));
         for (int p = 0; p < panels; p++)
             delta_step(state[p], key_size, query, key, value + p * COLUMNS, value_size - p * COLUMNS, decay, beta,
                        result + p * COLUMNS);

@@ -37,6 +37,7 @@ NAMES = {
     "attend": "attention",
     "convolve": "a convolution",
     "delta_rule": "the delta rule",
+    "scan": "the selective scan",
     "normalize": "a norm",
     "add": "a residual sum",
     "multiply": "a gate",
@@ -141,6 +142,9 @@ class Comparison:
 
     def delta_rule(self, *arguments: Any) -> Rows:
         return self._compare_states("delta_rule", *arguments)
+
+    def scan(self, *arguments: Any) -> Rows:
+        return self._compare_states("scan", *arguments)
 
     def _compare_states(self, operation: str, *arguments: Any) -> Rows:
         states = arguments[-1][:1].clone()

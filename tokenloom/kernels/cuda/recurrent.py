@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""The short convolution and the gated delta rule.
+"""The short convolution, the gated delta rule and Mamba-2's selective scan.
 
 Prefill and decoding run the same code for each position, and states are float32 in registers and in their slots. So a
 state has the same bits however its sequence was cut into chunks.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenloom.kernels.cuda.batch import Batch
 from tokenloom.kernels.cuda.rows import activate, normalize
-from tokenloom.kernels.ops import Convolution, DeltaRule
+from tokenloom.kernels.ops import Convolution, DeltaRule, StateSpace
 
 STATE_TILE = 2048  # values of a state that one warp holds, so that its sums need no shared memory
 
@@ -55,10 +55,23 @@ def _convolve(
     tl.store(out + row * CHANNELS + channel, activate(total, KIND), inside)
 
 
+def _state_tile(height: int, width: int) -> tuple[int, int]:
+    """All rows of a head's state, and as many of its columns as a warp holds."""
+    rows = triton.next_power_of_2(height)
+    return rows, min(max(1, STATE_TILE // rows), triton.next_power_of_2(width))
+
+
+@triton.jit
+def _softplus(x):
+    """The logarithm of 1 + small loses small's low bits, so its series takes over. Trained steps go down to 1e-4."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.where(x > 0, x, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
+
+
 def delta_rule(batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, dtype: torch.dtype) -> Tensor:
     out = cache.new_empty(len(qkv), rule.value_heads * rule.value_size)
-    keys = triton.next_power_of_2(rule.key_size)
-    values = min(max(1, STATE_TILE // keys), triton.next_power_of_2(rule.value_size))
+    keys, values = _state_tile(rule.key_size, rule.value_size)
     _delta_rule[(triton.cdiv(rule.value_size, values), rule.value_heads, batch.capacity.sequences)](
         qkv, gates, rule.decay_rate, rule.decay_bias, cache, out, batch.bounds, batch.states, batch.saves,
         qkv.stride(0), gates.stride(0), rule.key_heads, rule.value_heads, rule.key_size, rule.value_size, keys, values,
@@ -101,9 +114,57 @@ def _delta_rule(
         v = tl.load(source + 2 * KEY_HEADS * KEY_SIZE + value_columns, j < VALUE_SIZE, 0.0).to(tl.float32)
         b = tl.load(gates + row * GATE_STRIDE + head).to(tl.float32)
         a = tl.load(gates + row * GATE_STRIDE + VALUE_HEADS + head).to(tl.float32) + bias
-        state *= tl.exp(-rate * (tl.where(a > 0, a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))))  # softplus
+        state *= tl.exp(-rate * _softplus(a))
         state += k[:, None] * (tl.sigmoid(b) * (v - tl.sum(k[:, None] * state, 0)))[None, :]
         tl.store(out + row * (VALUE_HEADS * VALUE_SIZE) + value_columns, tl.sum(q[:, None] * state, 0), j < VALUE_SIZE)
         saved = tl.load(saves + row).to(tl.int64)
         if saved >= 0:
             tl.store(cache + saved * SLOT + cells, state, inside)
+
+
+def scan(batch: Batch, xbc: Tensor, gates: Tensor, space: StateSpace, cache: Tensor, dtype: torch.dtype) -> Tensor:
+    out = cache.new_empty(len(xbc), space.heads * space.head_size)
+    height, columns = _state_tile(space.state_size, space.head_size)
+    _scan[(triton.cdiv(space.head_size, columns), space.heads, batch.capacity.sequences)](
+        xbc, gates, space.decay_rate, space.step_bias, space.skip, cache, out, batch.bounds, batch.states, batch.saves,
+        *map(float, space.step_limits), xbc.stride(0), gates.stride(0), space.heads, space.head_size, space.groups,
+        space.state_size, height, columns, num_warps=1,
+    )  # fmt: skip
+    return normalize(out, space.norm, dtype, groups=space.groups)[1]
+
+
+@triton.jit
+def _scan(
+    xbc, gates, decay_rate, step_bias, skip, cache, out, bounds, states, saves, least_step, most_step,
+    STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr, STATE_SIZE: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Some columns of one head's state, through one chunk's positions. Columns do not depend on each other."""
+    head, chunk = tl.program_id(1), tl.program_id(2)
+    first, stop = tl.load(bounds + chunk), tl.load(bounds + chunk + 1)
+    if first == stop:
+        return
+    i, j = tl.arange(0, HEIGHT), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    WIDTH: tl.constexpr = HEADS * HEAD_SIZE
+    cells = (head * STATE_SIZE + i[:, None]) * HEAD_SIZE + j[None, :]
+    inside = (i[:, None] < STATE_SIZE) & (j[None, :] < HEAD_SIZE)
+    slot = tl.load(states + chunk).to(tl.int64)
+    state = tl.load(cache + slot * (WIDTH * STATE_SIZE) + cells, inside & (slot >= 0), 0.0)
+    tl.debug_barrier()  # the slot may be saved to
+    rate, bias, skipped = tl.load(decay_rate + head), tl.load(step_bias + head), tl.load(skip + head)
+    b_columns, columns = WIDTH + head // (HEADS // GROUPS) * STATE_SIZE + i, head * HEAD_SIZE + j
+    for index in range(first, stop):
+        row = tl.cast(index, tl.int64)
+        source, gate = xbc + row * STRIDE, gates + row * GATE_STRIDE
+        x = tl.load(source + columns, j < HEAD_SIZE, 0.0).to(tl.float32)
+        z = tl.load(gate + columns, j < HEAD_SIZE, 0.0).to(tl.float32)
+        b = tl.load(source + b_columns, i < STATE_SIZE, 0.0).to(tl.float32)
+        c = tl.load(source + GROUPS * STATE_SIZE + b_columns, i < STATE_SIZE, 0.0).to(tl.float32)
+        step = _softplus(tl.load(gate + WIDTH + head).to(tl.float32) + bias)
+        step = tl.where(step < least_step, least_step, tl.where(step > most_step, most_step, step))
+        state = state * tl.exp(-rate * step) + b[:, None] * (step * x)[None, :]
+        y = tl.sum(c[:, None] * state, 0) + skipped * x
+        tl.store(out + row * WIDTH + columns, y * activate(z, "silu"), j < HEAD_SIZE)
+        saved = tl.load(saves + row).to(tl.int64)
+        if saved >= 0:
+            tl.store(cache + saved * (WIDTH * STATE_SIZE) + cells, state, inside)

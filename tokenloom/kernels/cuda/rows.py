@@ -29,17 +29,21 @@ def normalize(
     addend_scale: float = 1.0,
     residual: Tensor | None = None,
     scale: float = 1.0,
+    groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """total = x + addend_scale * addend, and scale * (residual + norm(total)), over runs as long as the weight."""
-    size = len(norm.weight)
+    """total = x + addend_scale * addend, and scale * (residual + norm(total)), over runs as long as the weight.
+
+    With groups, the weight holds that many runs' own weights.
+    """
+    size = len(norm.weight) // groups
     total = x if addend is None else x.new_empty(x.shape, dtype=torch.float32)
     out = x.new_empty(x.shape, dtype=dtype)
     runs, columns = x.numel() // size, triton.next_power_of_2(size)
     height = max(1, TILE // columns)
     _normalize[(triton.cdiv(runs, height),)](
         x, addend, total, norm.weight, norm.bias, residual, out, runs, float(addend_scale), norm.eps, float(scale),
-        _stride(x), _stride(addend), _stride(residual), norm.centered, size, x.shape[1] // size, height, columns,
-        num_warps=8,
+        _stride(x), _stride(addend), _stride(residual), norm.centered, size, x.shape[1] // size, groups, height,
+        columns, num_warps=8,
     )  # fmt: skip
     return total, out
 
@@ -48,7 +52,7 @@ def normalize(
 def _normalize(
     x, addend, total, weight, bias, residual, out, runs, addend_scale, eps, scale,
     X_STRIDE: tl.constexpr, ADDEND_STRIDE: tl.constexpr, RESIDUAL_STRIDE: tl.constexpr, CENTERED: tl.constexpr,
-    SIZE: tl.constexpr, ROW_RUNS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr, ROW_RUNS: tl.constexpr, GROUPS: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     d = tl.arange(0, COLUMNS)[None, :]
@@ -59,6 +63,8 @@ def _normalize(
         tl.store(total + run * SIZE + d, y, inside)
     if CENTERED:
         y = tl.where(inside, y - tl.sum(y, 1)[:, None] / SIZE, 0.0)
+    if GROUPS > 1:
+        weight += run % GROUPS * SIZE
     y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / SIZE + eps) * tl.load(weight + d, d < SIZE, 0.0)
     if bias is not None:
         y += tl.load(bias + d, d < SIZE, 0.0)
@@ -108,6 +114,8 @@ def activate(y, KIND: tl.constexpr):
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh z) / 2 is sigmoid(2 z)
     elif KIND == "relu":
         y = tl.where(y < 0, 0.0, y)
+    elif KIND == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
     elif KIND == "sigmoid":
         y = tl.sigmoid(y)
     elif KIND == "tanh":

@@ -14,7 +14,7 @@ from tokenloom.kernels.cuda import cublas, experts, products, recurrent, rows, s
 from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.products import Groups
-from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing
+from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing, StateSpace
 from tokenloom.kernels.packed import Matrix, Stored
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
@@ -208,6 +208,9 @@ class Tuned:
 
     def delta_rule(self, batch: Batch, qkv: Rows, gates: Rows, rule: DeltaRule, cache: Tensor) -> Rows:
         return qkv.like(recurrent.delta_rule(batch, qkv.settled(), gates.settled(), rule, cache, self.dtype))
+
+    def scan(self, batch: Batch, xbc: Rows, gates: Rows, space: StateSpace, cache: Tensor) -> Rows:
+        return xbc.like(recurrent.scan(batch, xbc.settled(), gates.settled(), space, cache, self.dtype))
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         return x.like(x.normalize(norm, torch.float32))

@@ -6,11 +6,11 @@ from typing import Any
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Activation
 from tokenloom.models.architecture import Architecture, Head
-from tokenloom.models.layers import Mlp, SelfAttention
+from tokenloom.models.layers import Mlp, Router, SelfAttention
 from tokenloom.models.layers.layer import AnyLayer
 from tokenloom.models.reader import Projection, RmsNorm
 from tokenloom.models.rotary import head_size, scaled_context
-from tokenloom.models.unsupported import UnsupportedError
+from tokenloom.models.unsupported import UnsupportedError, require
 
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -47,14 +47,16 @@ def windows(config: Any) -> list[int]:
     return [config.sliding_window if kind == "sliding_attention" else 0 for kind in layer_types(config, *known)]
 
 
-def attention(config: Any, *, bias: bool = False, out_bias: bool | None = None, **options: Any) -> SelfAttention:
+def attention(
+    config: Any, name: str = "self_attn", *, bias: bool = False, out_bias: bool | None = None, **options: Any
+) -> SelfAttention:
     """Grouped-query attention under Llama's names. `options` replace or add to its fields."""
     size = head_size(config)
     fields: dict[str, Any] = {
-        "query": Projection("self_attn.q_proj", config.num_attention_heads * size, bias),
-        "key": Projection("self_attn.k_proj", config.num_key_value_heads * size, bias),
-        "value": Projection("self_attn.v_proj", config.num_key_value_heads * size, bias),
-        "out": Projection("self_attn.o_proj", config.hidden_size, bias if out_bias is None else out_bias),
+        "query": Projection(f"{name}.q_proj", config.num_attention_heads * size, bias),
+        "key": Projection(f"{name}.k_proj", config.num_key_value_heads * size, bias),
+        "value": Projection(f"{name}.v_proj", config.num_key_value_heads * size, bias),
+        "out": Projection(f"{name}.o_proj", config.hidden_size, bias if out_bias is None else out_bias),
         "head_size": size,
     }
     if "norm" not in options:
@@ -79,6 +81,21 @@ def fused_gate_and_up(name: str, size: int) -> dict[str, Any]:
     """Options for `gated_mlp`, where one matrix holds the gate and then the up projection."""
     gate, up = Projection(name, 2 * size).split(size, size)
     return {"gate": gate, "up": up}
+
+
+def grouped_router(config: Any, name: str) -> Router:
+    """DeepSeek-V3's: sigmoid scores, a bias that only chooses, and a few groups of experts to choose from."""
+    require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
+    return Router(
+        logits=Projection(name, config.n_routed_experts),
+        top_k=config.num_experts_per_tok,
+        scores="sigmoid",
+        bias=f"{name}.e_score_correction_bias",
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+    )
 
 
 def architecture(config: Any, layers: Sequence[AnyLayer], **options: Any) -> Architecture:

@@ -10,6 +10,7 @@ from tokenloom.models.families.common import (
     attention,
     fused_gate_and_up,
     gated_mlp,
+    grouped_router,
     rms,
 )
 from tokenloom.models.layers import (
@@ -17,10 +18,8 @@ from tokenloom.models.layers import (
     Layer,
     MixtureOfExperts,
     PostNorm,
-    Router,
     Sum,
 )
-from tokenloom.models.reader import Projection
 from tokenloom.models.rotary import rotary_of
 from tokenloom.models.unsupported import UnsupportedError
 
@@ -39,19 +38,9 @@ def glm4_moe(config: Any) -> Architecture:
     mixer = attention(config, bias=config.attention_bias, out_bias=False, rotary=rotary_of(config, partial=True))
     if config.use_qk_norm:
         mixer = replace(mixer, query_norm=rms(config, "self_attn.q_norm"), key_norm=rms(config, "self_attn.k_norm"))
-    router = Router(
-        logits=Projection("mlp.gate", config.n_routed_experts),
-        top_k=config.num_experts_per_tok,
-        scores="sigmoid",
-        bias="mlp.gate.e_score_correction_bias",
-        groups=config.n_group,
-        top_groups=config.topk_group,
-        normalize=config.norm_topk_prob,
-        scale=config.routed_scaling_factor,
-    )
     routed = MixtureOfExperts(
         norm=rms(config, "post_attention_layernorm"),
-        router=router,
+        router=grouped_router(config, "mlp.gate"),
         experts=ExpertWeights(prefix="mlp.experts", size=config.moe_intermediate_size),
         activation=activation(config.hidden_act),
     )

@@ -1,5 +1,7 @@
 """Granite: Llama with multipliers on the embedding, the attention scores, each residual branch and the logits."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.models.architecture import Architecture, Head
@@ -9,11 +11,13 @@ from tokenloom.models.families.common import (
     attention,
     fused_gate_and_up,
     gated_mlp,
+    layer_types,
     rms,
 )
 from tokenloom.models.layers import (
     ExpertWeights,
     Layer,
+    Mamba2,
     MixtureOfExperts,
     Router,
     Sum,
@@ -21,22 +25,19 @@ from tokenloom.models.layers import (
 from tokenloom.models.layers.part import Part
 from tokenloom.models.reader import Projection
 from tokenloom.models.rotary import Rotary, rotary_of
-from tokenloom.models.unsupported import UnsupportedError
 
 
 def granite(config: Any) -> Architecture:
     mlp = gated_mlp(config, bias=config.mlp_bias, output_scale=config.residual_multiplier)
-    return _granite(config, rotary_of(config), mlp)
+    return _granite(config, [_attention(config, rotary_of(config))] * config.num_hidden_layers, mlp)
 
 
 def granite_moe(config: Any) -> Architecture:
-    return _granite(config, rotary_of(config), _experts(config))
+    return _granite(config, [_attention(config, rotary_of(config))] * config.num_hidden_layers, _experts(config))
 
 
 def granite_hybrid(config: Any) -> Architecture:
-    """Granite 4, where it has no Mamba-2 layers: a shared MLP, and routed experts beside it in the larger models."""
-    if not set(config.layer_types) <= {"attention", "full_attention"}:
-        raise UnsupportedError("Mamba-2 layers")
+    """Granite 4: Mamba-2 in most layers of the H models, a shared MLP, and experts beside it in the larger ones."""
     shared = gated_mlp(
         config,
         **fused_gate_and_up("shared_mlp.input_linear", config.shared_intermediate_size),
@@ -44,20 +45,45 @@ def granite_hybrid(config: Any) -> Architecture:
         output_scale=config.residual_multiplier,
     )
     rotary = rotary_of(config) if config.position_embedding_type == "rope" else None
-    return _granite(config, rotary, Sum(_experts(config), shared) if config.num_local_experts else shared)
+    kinds = layer_types(config, "full_attention", "attention", "linear_attention", "mamba")
+    mixers = [
+        _attention(config, rotary) if kind in ("full_attention", "attention") else _mamba(config) for kind in kinds
+    ]
+    return _granite(config, mixers, Sum(_experts(config), shared) if config.num_local_experts else shared)
 
 
-def _granite(config: Any, rotary: Rotary | None, feed_forward: Part) -> Architecture:
-    mixer = attention(
+def _attention(config: Any, rotary: Rotary | None) -> Part:
+    return attention(
         config,
         bias=config.attention_bias,
         rotary=rotary,
         scale=config.attention_multiplier,
         output_scale=config.residual_multiplier,
     )
+
+
+def _mamba(config: Any) -> Part:
+    return Mamba2(
+        norm=rms(config, "input_layernorm"),
+        name="mamba",
+        heads=config.mamba_n_heads,
+        head_size=config.mamba_d_head,
+        groups=config.mamba_n_groups,
+        state_size=config.mamba_d_state,
+        taps=config.mamba_d_conv,
+        activation=activation(config.hidden_act),
+        bias=config.mamba_proj_bias,
+        convolution_bias=config.mamba_conv_bias,
+        step_limits=getattr(config, "time_step_limit", None) or (0.0, math.inf),
+        eps=config.rms_norm_eps,
+        output_scale=config.residual_multiplier,
+    )
+
+
+def _granite(config: Any, mixers: Sequence[Part], feed_forward: Part) -> Architecture:
     return architecture(
         config,
-        [Layer(mixer, feed_forward)] * config.num_hidden_layers,
+        [Layer(mixer, feed_forward) for mixer in mixers],
         embedding_scale=config.embedding_multiplier,
         head=Head(tied=config.tie_word_embeddings, scale=1 / config.logits_scaling),
     )

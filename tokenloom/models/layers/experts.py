@@ -1,4 +1,4 @@
-"""The sparse feed-forward: a router sends each row to a few of many gated MLPs."""
+"""The sparse feed-forward: a router sends each row to a few of many MLPs."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -46,14 +46,14 @@ class ExpertWeights:
 
     prefix: str
     size: int  # of an expert's inner layer
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    names: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj")  # the gate may be missing
     stacked: tuple[str, str] | None = None  # `<prefix>.gate_up_proj` and `<prefix>.down_proj` if not given
     transposed: bool = False  # stacked as [experts, inputs, outputs]
     interleaved: bool = False  # in a fused matrix, rows of the gate and of up take turns
     bias: bool = False
 
-    def load(self, read: Reader[Batch, Rows, Matrix, Cache], count: int) -> tuple[Matrix, Matrix]:
-        """All experts' gates and up projections, and their down projections."""
+    def load(self, read: Reader[Batch, Rows, Matrix, Cache], count: int, width: int) -> tuple[Matrix, Matrix]:
+        """All experts' gates and up projections, and their down projections, for rows of this width."""
         gate_name, up_name, down_name = self.names
         up_stack, down_stack = self.stacked or (f"{self.prefix}.gate_up_proj", f"{self.prefix}.down_proj")
 
@@ -70,22 +70,24 @@ class ExpertWeights:
             adapters = read.adapters(Projection(f"{self.prefix}.{expert}.{name}", outputs), inputs)
             return Linear(weight.T if self.transposed else weight, bias, adapters)
 
+        def alone(expert: int, name: str, stack: str, outputs: int, inputs: int) -> Linear:
+            if has(expert, name):
+                return own(expert, name, outputs, inputs)
+            return from_stack(expert, name, stack, outputs, inputs)
+
         def gate_and_up(expert: int) -> list[Linear]:
+            if gate_name is None:
+                return [alone(expert, up_name, up_stack, self.size, width)]
             if has(expert, gate_name):
-                return [own(expert, name, self.size, read.hidden) for name in (gate_name, up_name)]
-            if has(expert, "gate_up_proj"):
-                fused = own(expert, "gate_up_proj", 2 * self.size, read.hidden)
-            else:
-                fused = from_stack(expert, "gate_up_proj", up_stack, 2 * self.size, read.hidden)
+                return [own(expert, name, self.size, width) for name in (gate_name, up_name)]
+            fused = alone(expert, "gate_up_proj", up_stack, 2 * self.size, width)
             return [fused[0::2], fused[1::2]] if self.interleaved else [fused[: self.size], fused[self.size :]]
 
         def down(expert: int) -> list[Linear]:
-            if has(expert, down_name):
-                return [own(expert, down_name, read.hidden, self.size)]
-            return [from_stack(expert, down_name, down_stack, read.hidden, self.size)]
+            return [alone(expert, down_name, down_stack, width, self.size)]
 
-        pack = read.kernels.pack_experts
-        return pack(map(gate_and_up, range(count)), count, gated=True), pack(map(down, range(count)), count)
+        pack, gated = read.kernels.pack_experts, gate_name is not None
+        return pack(map(gate_and_up, range(count)), count, gated=gated), pack(map(down, range(count)), count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +102,7 @@ class MixtureOfExperts:
         ops, norm, routing = read.kernels, read.norm(self.norm), self.router.describe(read)
         router_norm = read.optional_norm(self.router.norm) or norm
         router = read.matrix([self.router.logits], read.hidden, precise=True)
-        up, down = self.experts.load(read, routing.experts)
+        up, down = self.experts.load(read, routing.experts, read.hidden)
 
         def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
             logits = ops.project(x, router, norm=router_norm)
@@ -115,5 +117,31 @@ class MixtureOfExperts:
                 scale=self.output_scale,
                 residual=residual,
             )
+
+        return forward
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentExperts:
+    """Experts that work on narrower rows than the router reads: widen(experts(narrow(x)))."""
+
+    norm: AnyNorm
+    router: Router
+    narrow: Projection
+    experts: ExpertWeights
+    activation: Activation
+    widen: Projection
+
+    def load(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Forward[Batch, Rows, Cache]:
+        ops, norm, routing, width = read.kernels, read.norm(self.norm), self.router.describe(read), self.narrow.width
+        router = read.matrix([self.router.logits], read.hidden, precise=True)
+        narrow = read.matrix([self.narrow], read.hidden)
+        up, down = self.experts.load(read, routing.experts, width)
+        widen = read.matrix([self.widen], width)
+
+        def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
+            logits, latent = ops.project(x, router, norm=norm), ops.project(x, narrow, norm=norm)
+            mixed = ops.experts(latent, logits, routing, up, down, activation=self.activation)
+            return ops.project(mixed, widen, residual=residual)
 
         return forward

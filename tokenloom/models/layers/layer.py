@@ -21,16 +21,17 @@ class AnyLayer(Protocol):
 class Layer:
     """A mixer, which looks at other positions, then a feed-forward, which does not. Each adds to the residual."""
 
-    mixer: Part
-    feed_forward: Part
+    mixer: Part | None  # Nemotron-H's layers have only one of the two
+    feed_forward: Part | None
     then: Sequence[Part] = ()  # further feed-forwards
 
     def load(self, read: Reader[Batch, Rows, Matrix, Cache], last: bool) -> LayerForward[Batch, Rows, Cache]:
-        mixer = self.mixer.load(read)
-        feed_forwards = [part.load(read) for part in (self.feed_forward, *self.then)]
+        mixer = self.mixer.load(read) if self.mixer else None
+        feed_forwards = [part.load(read) for part in (self.feed_forward, *self.then) if part]
 
         def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows) -> Rows:
-            x = mixer(step, x, x)
+            if mixer:
+                x = mixer(step, x, x)
             if last:  # with the last cache written, only the rows that need logits matter
                 x, step.outputs_only = read.kernels.outputs(step.batch, x), True
             for feed_forward in feed_forwards:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.ops import Activation, Batch, Cache, Convolution, DeltaRule, Matrix, Rows
+from tokenloom.kernels.ops import Activation, Batch, Cache, Convolution, DeltaRule, Matrix, Rows, StateSpace
 from tokenloom.models.layers.part import Forward, ForwardPass
 from tokenloom.models.reader import AnyNorm, Projection, Reader, RmsNorm
 
@@ -89,5 +89,56 @@ class GatedDeltaNet:
             y = ops.delta_rule(step.batch, y, ops.project(x, gates, norm=norm), rule, step.caches[state])
             y = ops.multiply(y, ops.project(x, z, norm=norm, activation="silu"))
             return ops.project(y, out, residual=residual)
+
+        return forward
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2:
+    """x, B and C pass a short convolution and then the selective scan, whose options `StateSpace` explains."""
+
+    norm: AnyNorm
+    name: str  # before those of its weights, which every family calls as Mamba-2's own code does
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    taps: int
+    activation: Activation
+    bias: bool
+    convolution_bias: bool
+    step_limits: tuple[float, float]
+    eps: float  # of the norm after the scan
+    output_scale: float = 1.0
+
+    def load(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Forward[Batch, Rows, Cache]:
+        ops, norm, name, heads = read.kernels, read.norm(self.norm), self.name, self.heads
+        if self.groups < 1 or heads % self.groups:
+            raise StartupError(f"The config has {heads} Mamba heads, which {self.groups} groups do not divide.")
+        width = heads * self.head_size
+        channels = width + 2 * self.groups * self.state_size
+        fused = Projection(f"{name}.in_proj", width + channels + heads, self.bias)
+        z, xbc, dt = read.linears(fused.split(width, channels, heads), read.hidden)
+        inputs, gates = ops.pack([xbc]), ops.pack([z, dt])
+        conv1d = CausalConv1d(f"{name}.conv1d", self.taps, self.convolution_bias, self.activation)
+        convolution = conv1d.describe(read, channels)
+        space = StateSpace(
+            heads,
+            self.head_size,
+            self.groups,
+            self.state_size,
+            decay_rate=read.on_device(np.exp(read.values(f"{name}.A_log", heads), dtype=np.float64)),
+            step_bias=read.floats(f"{name}.dt_bias", heads),
+            skip=read.floats(f"{name}.D", heads),
+            step_limits=self.step_limits,
+            norm=read.norm(RmsNorm(f"{name}.norm", self.eps), width),
+        )
+        out = read.matrix([Projection(f"{name}.out_proj", read.hidden, self.bias)], width)
+        recent_inputs, state = read.keep(convolution.keeps), read.keep(space.keeps)
+
+        def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
+            y = ops.convolve(step.batch, ops.project(x, inputs, norm=norm), convolution, step.caches[recent_inputs])
+            y = ops.scan(step.batch, y, ops.project(x, gates, norm=norm), space, step.caches[state])
+            return ops.project(y, out, scale=self.output_scale, residual=residual)
 
         return forward
