@@ -6,6 +6,9 @@ from tests.tiny import save, tiny_network
 from tokenloom.config import EngineConfig
 from tokenloom.runtime.runtime import Runtime
 
+# Tests in this process look into models as they were built, unless they ask for the cache. Subprocesses use it.
+EngineConfig.__init__.__kwdefaults__["weight_cache"] = False
+
 
 def pytest_collection_finish():
     """Spare the collector from walking torch and transformers again and again."""

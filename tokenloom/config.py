@@ -131,6 +131,9 @@ class EngineConfig(Settings):
     prefix_cache: bool = setting(True, "reuse the cache between requests that start alike")
     speculation: bool = setting(True, "draft tokens and check them several at a time")
     draft_model: str | None = setting(None, "a smaller model with the same vocabulary, to draft tokens with")
+    weight_cache: bool = setting(True, "keep prepared weights on disk, for a quicker start on a CPU")
+    weight_cache_dir: str | None = setting(None, "the folder for them (default: ~/.cache/tokenloom/weights)")
+    weight_cache_gb: float = setting(50.0, "the most that they may take there", within=(0, 10**6))
 
     def __post_init__(self) -> None:
         if isinstance(self.lora, Mapping):

@@ -1,13 +1,18 @@
 """What this process may use of the machine, container limits included."""
 
 import ctypes
+import mmap
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+MAPPINGS: weakref.WeakSet[mmap.mmap] = (
+    weakref.WeakSet()
+)  # files whose pages must stay, though the system calls them free
 
 
 def usable_cores() -> int:
@@ -24,7 +29,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can still be had. A group's file cache counts as free, since it gives way."""
+    """Bytes that can still be had. A group's file cache counts as free, since it gives way, but for MAPPINGS."""
     import psutil
 
     free = psutil.virtual_memory().available
@@ -37,7 +42,7 @@ def free_memory() -> int:
         # In version 1 this is the least limit of all ancestors, even of those that a container cannot see.
         inherited = [stat["hierarchical_memory_limit"]] if "hierarchical_memory_limit" in stat else []
         free = min([free, *(limit - stat.get(held, 0) for limit in _numbers(path) + inherited)])
-    return max(0, int(free))
+    return max(0, int(free) - sum(map(len, list(MAPPINGS))))
 
 
 def return_freed_memory() -> None:

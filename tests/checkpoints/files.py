@@ -57,12 +57,12 @@ def assert_close(actual, expected):
 
 
 @contextlib.contextmanager
-def hub(folder, monkeypatch, failing=()):
+def hub(folder, monkeypatch, failing=(), commit="1" * 40):
     """Serve `folder` as every repository on a Hub on loopback. A file named in `failing` gives an error.
 
     With "*" among them, every request gets a 503, and the client's waits between its retries are skipped.
     """
-    commit, fetched = "1" * 40, []
+    fetched = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):

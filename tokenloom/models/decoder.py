@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic, cast
 
 from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
+from tokenloom.kernels.cpu import CpuKernels
+from tokenloom.kernels.cpu.image import image_of
+from tokenloom.kernels.cpu.program import Program
 from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Kernels, Matrix, Rows
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear
@@ -12,6 +15,7 @@ from tokenloom.models.architecture import Architecture, Head
 from tokenloom.models.layers.part import ForwardPass
 from tokenloom.models.model import Task
 from tokenloom.models.reader import Projection, Reader, TensorSource
+from tokenloom.models.traced import TracedDecoder
 from tokenloom.weak import weakly
 
 
@@ -88,6 +92,21 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
 
     def release(self, sequence: int) -> None:
         """Nothing to free: the cache manager owns this model's blocks and states."""
+
+    def traced(self) -> TracedDecoder:
+        """The same model as plain data, if it is on the C kernels. The two share their weights."""
+        self.allocate(CacheSize(1, 1, 1))
+        return TracedDecoder(
+            kernels=cast(CpuKernels, self.kernels),
+            image=image_of(cast(Program, self._run), cast(Sequence[Any], self._caches)),
+            cache_specs=self._cache_specs,
+            cache_layout=self.cache_layout,
+            token_bytes=self.token_bytes,
+            width=self.width,
+            context=self.context,
+            rotary_switch=self.rotary_switch,
+            bidirectional=self.bidirectional,
+        )
 
 
 def _root(architecture: Architecture, source: TensorSource) -> str:

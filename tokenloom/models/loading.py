@@ -55,6 +55,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
             checkpoint.default_adapter,
             checkpoint.generation_config(),
             _identities(checkpoint, model, config),
+            has_own_code=tokenizer.is_python or (config.trust_remote_code and checkpoint.has_code()),
         )
     except StartupError:
         raise

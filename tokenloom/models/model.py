@@ -47,3 +47,4 @@ class LoadedModel:
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
     # By adapter's number, a name for all that decides the bits in a cache. Weights that have no files get a random one.
     identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})
+    has_own_code: bool = False  # Python that came with the checkpoint may have had a say

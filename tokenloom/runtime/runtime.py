@@ -15,8 +15,8 @@ from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
-from tokenloom.models.loading import load_model
 from tokenloom.models.model import EngineModel, LoadedModel
+from tokenloom.models.prepared import open_model
 from tokenloom.runtime.memory import BUDGET
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
@@ -36,7 +36,7 @@ _TASKS = {
 
 class Runtime:
     def __init__(self, config: EngineConfig, loaded: LoadedModel | None = None) -> None:
-        loaded = loaded or load_model(config)
+        loaded = loaded or open_model(config)
         self.config = config
         model = loaded.model
         self.task = model.task
@@ -140,7 +140,7 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     if not target.model.paged or target.model.task != "generate":
         raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
     own = {"revision": None, "lora": (), "draft_model": None, "context_length": None, "attention": "auto"}
-    draft = load_model(replace(config, model=name, **own))  # type: ignore[arg-type]
+    draft = open_model(replace(config, model=name, **own))  # type: ignore[arg-type]
     ours, theirs = target.tokenizer.names(), draft.tokenizer.names()
     if ours != theirs or draft.model.width < min(target.model.width, max(ours) + 1):
         differing = min(ours.items() ^ theirs.items(), default=None)

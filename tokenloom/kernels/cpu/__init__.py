@@ -11,6 +11,7 @@ from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
 from tokenloom.kernels.cpu import native
+from tokenloom.kernels.cpu.image import Image
 from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import Packed, address
 from tokenloom.kernels.cpu.program import Program, Slot
@@ -29,7 +30,7 @@ from tokenloom.kernels.ops import (
     StateSpace,
 )
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
-from tokenloom.kernels.step import BLOCK, Step
+from tokenloom.kernels.step import BLOCK
 
 if TYPE_CHECKING:
     from tokenloom.kernels.cpu.packing import Packer
@@ -103,13 +104,16 @@ class CpuKernels:
     def free_memory(self) -> int:
         return free_memory()
 
-    def cache_room(self, rehearse: Callable[[], object]) -> int:
+    def cache_room(self, rehearse: Callable[[], object] | None = None) -> int:
         return int(free_memory() * HOST_CACHE_SHARE)
 
-    def compile(self, forward: Callable[[Program], Slot]) -> Callable[[Step], Floats]:
+    def compile(self, forward: Callable[[Program], Slot]) -> Program:
         program = Program(self._pool, owner=self)
         program.finish(forward(program))
         return program
+
+    def link(self, image: Image, caches: Sequence[Cache]) -> Program:
+        return image.link(self._pool, caches)
 
     def embed(self, batch: Program, tokens: Packed, positions: Packed | None = None, *, scale: float = 1.0) -> Slot:
         target = Slot(batch, tokens.inputs, False)

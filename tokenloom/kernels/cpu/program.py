@@ -39,7 +39,7 @@ class Program:
         self.embedding_width = 0  # of the rows that spans overlay
         self._pool = pool
         self._ops: list[Any] = []
-        self._owners: list[object] = [owner]  # of the memory that the operations point into
+        self.owners: list[object] = [owner]  # of the memory that the operations point into
 
     def record(
         self, kind: int, source: Slot | None, target: Slot, *owners: object, other: Slot | None = None, **fields: Any
@@ -50,12 +50,15 @@ class Program:
             fields |= {"other": other.index, "other_width": other.width}
         rows = {"target": target.index, "width": target.width, "outputs_only": target.outputs_only}
         self._ops.append(native.Op(kind, **rows, **fields))
-        self._owners += owners
+        self.owners += owners
         return target
 
     def finish(self, result: Slot) -> None:
-        self._result = result.index
-        self._code = (native.Op * len(self._ops))(*self._ops)
+        self.install((native.Op * len(self._ops))(*self._ops), result.index)
+
+    def install(self, code: Any, result: int) -> None:
+        """`code` is an array of operations on the slots in `shapes`, and `result` the slot that a call returns."""
+        self.code, self.result = code, result
         self._addresses = (ctypes.c_void_p * len(self.shapes))()
         self._buffers = [np.empty((0, 0), np.float32)] * len(self.shapes)
         self._room = (-1, -1)
@@ -78,6 +81,6 @@ class Program:
         addresses = [each.buffer_info()[0] for each in (*arrays, step.layout)]
         counts = rows, outputs, len(step.embedded_rows), len(step.chunks)
         packed = native.Step(*addresses, native.address(embeddings), ctypes.addressof(self._addresses), *counts)
-        if not self._pool.call(native.library().tl_run, self._code, len(self._code), packed):
+        if not self._pool.call(native.library().tl_run, self.code, len(self.code), packed):
             raise MemoryError("The kernels could not allocate their scratch space.")
-        return self._buffers[self._result][: outputs if self.shapes[self._result][1] else rows]
+        return self._buffers[self.result][: outputs if self.shapes[self.result][1] else rows]

@@ -94,6 +94,15 @@ class Checkpoint:
     def has_adapters(self) -> bool:
         return bool(self._adapters)
 
+    def has_code(self) -> bool:
+        """Whether a config names Python classes that come with the model or with its adapter."""
+        sources = [self.source] * isinstance(self.format, Pretrained) + [
+            each.source for each in self._adapters[: self.default_adapter]
+        ]
+        return any(
+            "auto_map" in each.json(name) for each in sources for name in ("config.json", "tokenizer_config.json")
+        )
+
     def adapter_files(self) -> list[list[Path]]:
         """In the order of the adapters' numbers."""
         return [adapter.paths for adapter in self._adapters]

@@ -1,0 +1,152 @@
+"""One entry of the weight cache on disk: its arrays, a manifest in JSON, and a footer. Every byte is under a checksum.
+
+Nothing is synced. A file that a crash has torn fails its checksums, like any other damage.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import re
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from tokenloom import host
+from tokenloom.kernels.cpu.memory import HUGE_PAGE, Bytes, pages, round_up
+
+_MAGIC = b"tokenloom weights"
+_FOOTER = struct.Struct(f"<QQ{len(_MAGIC)}s")  # the manifest's length and checksum
+_SPAN = 32 * HUGE_PAGE  # under one checksum
+_PIECE = 2 * HUGE_PAGE  # written or read at once. The page cache makes huge pages only of whole, aligned writes.
+_PROBES = 16
+_MADV_POPULATE_READ = 22
+
+
+class DamagedError(Exception):
+    """The message says how."""
+
+
+class Layout:
+    """Where arrays go in a file. Each keeps its alignment, which the kernels may rely on."""
+
+    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+        self._arrays = [each if each.flags.c_contiguous else each.copy() for each in arrays]
+        self._starts, end = [], 0
+        for array in self._arrays:
+            self._starts.append(end + (array.ctypes.data - end) % (mmap.PAGESIZE if array.nbytes > HUGE_PAGE else 64))
+            end = self._starts[-1] + array.nbytes
+        self.size = round_up(end + 1, mmap.PAGESIZE)
+
+    def write(self, file: BinaryIO, content: dict[str, Any], advance: Callable[[int], object]) -> None:
+        checksums, hasher = [], xxh3_64()
+        file.seek(0)
+        for piece in self._pieces():
+            hasher.update(piece)
+            file.write(piece)
+            advance(len(piece))
+            if file.tell() % _SPAN == 0 or file.tell() == self.size:
+                checksums.append(hasher.intdigest())
+                hasher.reset()
+        arrays = [(start, each.dtype.str, each.shape) for start, each in zip(self._starts, self._arrays, strict=True)]
+        manifest = json.dumps(
+            {"size": self.size, "checksums": checksums, "arrays": arrays, "content": content}
+        ).encode()
+        file.write(manifest + _FOOTER.pack(len(manifest), xxh3_64_intdigest(manifest), _MAGIC))
+        file.flush()
+
+    def _pieces(self) -> Iterator[memoryview]:
+        piece, first = np.empty(_PIECE, np.uint8), 0
+        for start in range(0, self.size, _PIECE):
+            piece[:] = 0
+            for index in range(first, len(self._arrays)):
+                if (offset := self._starts[index] - start) >= _PIECE:
+                    break
+                part = self._arrays[index].reshape(-1).view(np.uint8)[max(0, -offset) : _PIECE - offset]
+                piece[max(0, offset) :][: len(part)], first = part, index
+            yield piece[: self.size - start].data
+
+
+class Entry:
+    """It reads the manifest at once, and the arrays when asked."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        end = file.seek(0, os.SEEK_END) - _FOOTER.size
+        file.seek(max(0, end))
+        length, checksum, magic = _FOOTER.unpack(file.read().ljust(_FOOTER.size))
+        if magic != _MAGIC or length > end:
+            raise DamagedError("its end is missing")
+        file.seek(end - length)
+        if xxh3_64_intdigest(text := file.read(length)) != checksum:
+            raise DamagedError("its manifest fails its checksum")
+        self._manifest = json.loads(text)
+        self.size: int = self._manifest["size"]
+        self.content: dict[str, Any] = self._manifest["content"]
+        if self.size != end - length:
+            raise DamagedError("it has the wrong length")
+
+    def arrays(self, threads: int) -> list[NDArray[Any]]:
+        """Mapped if the system gives a file huge pages. Otherwise copied, as decoding is slower without them."""
+        data = self._mapped()
+        checksum_of = self._copy if data is None else _map_in
+        data = pages((self.size,)) if data is None else data
+        with ThreadPoolExecutor(threads, "tokenloom-weights") as pool:
+            checksums = list(pool.map(partial(checksum_of, data), range(0, self.size, _SPAN)))
+        if checksums != self._manifest["checksums"]:
+            raise DamagedError("its weights fail their checksums")
+        data.flags.writeable = False
+        return [np.ndarray(shape, dtype, data, start) for start, dtype, shape in self._manifest["arrays"]]
+
+    def _mapped(self) -> Bytes | None:
+        if sys.platform != "linux" or self.size < _PROBES * HUGE_PAGE:
+            return None
+        try:
+            mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+            data = np.frombuffer(mapping, np.uint8)
+            for probe in range(_PROBES):
+                _populate(data[probe * (self.size // HUGE_PAGE) // _PROBES * HUGE_PAGE :][:1])
+            if _on_huge_pages(data) < 0.85 * _PROBES * HUGE_PAGE:
+                return None
+        except OSError:
+            return None
+        host.MAPPINGS.add(mapping)
+        return data
+
+    def _copy(self, data: Bytes, start: int) -> int:
+        hasher = xxh3_64()
+        for offset in range(start, min(start + _SPAN, self.size), _PIECE):
+            piece = data[offset : offset + _PIECE].data
+            os.preadv(self._file.fileno(), [piece], offset)
+            hasher.update(piece)
+        return hasher.intdigest()
+
+
+def _map_in(data: Bytes, start: int) -> int:
+    span, hasher = data[start : start + _SPAN], xxh3_64()
+    _populate(span)
+    hasher.update(span.data)
+    return hasher.intdigest()
+
+
+def _populate(data: Bytes) -> None:
+    """A bad disk is an error here, where a page fault would be a signal. Python's own madvise holds the interpreter."""
+    madvise = ctypes.CDLL(None, use_errno=True).madvise
+    if madvise(ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(len(data)), _MADV_POPULATE_READ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _on_huge_pages(data: Bytes) -> int:
+    """The bytes of a file's mapping that are."""
+    maps = Path("/proc/self/smaps").read_bytes()
+    found = re.search(rb"FilePmdMapped: *(\d+)", maps.partition(b"\n%08x-" % data.ctypes.data)[2])
+    return 1024 * int(found[1]) if found else 0
