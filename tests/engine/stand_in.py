@@ -6,8 +6,8 @@ import numpy as np
 
 from tokenloom.engine.answer import Answer
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.generation import Generation
 from tokenloom.engine.policy import Policy
-from tokenloom.engine.sequence import Sequence
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.sampling import SampledBatch, placeholder
 from tokenloom.kernels.step import BLOCK
@@ -16,7 +16,7 @@ PIECES = [b"a", b"b", b"c"]
 
 
 def sequence(tokens, max_length=1, **fields):
-    return Sequence(tokens=list(tokens), max_length=max_length, answer=Answer(pieces=PIECES), **fields)
+    return Generation(tokens=list(tokens), max_length=max_length, answer=Answer(pieces=PIECES), **fields)
 
 
 def next_token(tokens):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.engine.stand_in import engine_for, run_all, run_step, sequence
-from tokenloom.engine.fairness import Share
+from tokenloom.engine.sequence import Share
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import OverloadedError
 

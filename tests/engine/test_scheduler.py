@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.stand_in import engine_for, next_token, run_all, run_step, sequence
 from tokenloom.engine.cache.manager import STATE_INTERVAL
-from tokenloom.engine.fairness import Share
+from tokenloom.engine.sequence import Share
 from tokenloom.kernels.step import BLOCK, Span
 from tokenloom.sampling.sampler import Sampler
 
@@ -126,7 +126,7 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
     together = [sequence([1] * 48 + [0]), sequence([1] * 48 + [2]), sequence([1] * 48 + [0], salt="other")]
     together.append(sequence([1] * 48 + [0], adapter=1))
     assert run_all(engine, *together) == 1
-    assert [each.answer.cached_tokens for each in together] == [0, 48, 0, 0]
+    assert [each.stats.cached_tokens for each in together] == [0, 48, 0, 0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -143,7 +143,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
     def cached(token):
         run_all(engine, each := sequence([token] * 33))
-        return each.answer.cached_tokens
+        return each.stats.cached_tokens
 
     assert [cached(token) for token in (0, 1, 0, 2, 0, 1)] == [0, 0, 32, 0, 32, 0]
 
@@ -159,18 +159,18 @@ def test_at_8000_positions_a_windowed_layer_holds_its_window_and_the_next_turn_s
     run_all(engine)
     assert len({block for _, block in engine.scheduler.cache.window_blocks.by_hash.items()}) * BLOCK < 1000
     run_all(engine, second := sequence([*first.tokens, 0, 1]))
-    assert second.answer.cached_tokens == 8096
+    assert second.stats.cached_tokens == 8096
 
 
 def test_a_recurrent_model_resumes_within_256_positions_of_any_place_and_at_the_end_of_an_answer():
     engine, text = engine_for(max_running=2, step_tokens=999, states=12), random.Random(0).choices(range(3), k=700)
     run_all(engine, first := sequence(text, 60))
     run_all(engine, turn := sequence([*first.tokens, 0, 1]))
-    assert turn.answer.cached_tokens == 752
+    assert turn.stats.cached_tokens == 752
     forks = [sequence([*text[:500], (text[500] + 1) % 3, *[i] * 40]) for i in range(2)]
     for each in forks:
         run_all(engine, each)
-    assert [each.answer.cached_tokens for each in forks] == [STATE_INTERVAL, 496]
+    assert [each.stats.cached_tokens for each in forks] == [STATE_INTERVAL, 496]
 
 
 @pytest.mark.parametrize(("users", "drafting"), [(1, True), (8, False)])
@@ -210,9 +210,9 @@ def test_the_end_of_the_user_s_turn_outlasts_a_long_run_of_tools_and_side_reques
         read = len(turn.tokens)
         run_all(engine, sequence(rng.choices(range(3), k=500), 5))
         run_all(engine, turn := sequence(turn.tokens + rng.choices(range(3), k=200), 20, after_tool=True))
-        assert turn.answer.cached_tokens > read - 4 * BLOCK
+        assert turn.stats.cached_tokens > read - 4 * BLOCK
     run_all(engine, rewritten := sequence([*asked, 1, *turn.tokens[2100:]]))
-    assert (rewritten.answer.cached_tokens, rewritten.answer.parted_at) == (2032, 2046)
+    assert (rewritten.stats.cached_tokens, rewritten.stats.parted_at) == (2032, 2046)
 
 
 def test_the_states_of_a_conversation_that_has_ended_make_way_for_shorter_ones():
@@ -222,7 +222,7 @@ def test_the_states_of_a_conversation_that_has_ended_make_way_for_shorter_ones()
     for _ in range(25):
         run_all(engine, sequence(rng.choices(range(3), k=300)))
     run_all(engine, again := sequence(long.tokens[:1500]))
-    assert (again.answer.cached_tokens, again.answer.parted_at) == (0, 1500)
+    assert (again.stats.cached_tokens, again.stats.parted_at) == (0, 1500)
 
 
 def test_blocks_that_are_computed_again_are_not_evicted_before_those_that_follow_them():
@@ -230,4 +230,4 @@ def test_blocks_that_are_computed_again_are_not_evicted_before_those_that_follow
     for tokens in ([0] * 48 + [1] * 48, [0] * 48 + [2] * 49, [1] * 112):
         run_all(engine, sequence(tokens))
     run_all(engine, again := sequence([0] * 48 + [2] * 49))
-    assert again.answer.cached_tokens == 80
+    assert again.stats.cached_tokens == 80

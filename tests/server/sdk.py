@@ -10,7 +10,7 @@ import openai
 
 from tests.server.serving import serving
 from tests.tiny import END, WIDTH
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.generation import Generation
 
 TEMPLATE = str(Path(__file__).parents[1] / "data/tools.jinja")
 THINKING_TEMPLATE = str(Path(__file__).parents[1] / "data/thinking.jinja")
@@ -70,9 +70,9 @@ def writing(served, *texts):
     def scripted(tokens, guide, **fields):
         text = texts[min(len(prompts), len(texts) - 1)]
         prompts.append(vocabulary.decode(tokens))
-        return Sequence(tokens=tokens, guide=_Wanting(guide, vocabulary.encode(text, start=False)), **fields)
+        return Generation(tokens=tokens, guide=_Wanting(guide, vocabulary.encode(text, start=False)), **fields)
 
-    with mock.patch("tokenloom.engine.intake.Sequence", scripted):
+    with mock.patch("tokenloom.engine.intake.Generation", scripted):
         yield prompts
 
 

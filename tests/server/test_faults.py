@@ -23,7 +23,7 @@ from tests.server.watching import (
     until,
     until_idle,
 )
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.generation import Generation
 from tokenloom.errors import GenerationError
 from tokenloom.sampling.sampler import SamplingBuilder
 
@@ -86,7 +86,7 @@ def failing_sampler(server):
 
 def failing_guide(method):
     def inject(server):
-        made = Sequence.__post_init__
+        made = Generation.__post_init__
 
         def make(self):
             if self.sampler.seed == 666:
@@ -96,7 +96,7 @@ def failing_guide(method):
                 getattr(self.guide, method).side_effect = GenerationError("The constraint broke.")
             made(self)
 
-        return mock.patch.object(Sequence, "__post_init__", make)
+        return mock.patch.object(Generation, "__post_init__", make)
 
     return inject
 

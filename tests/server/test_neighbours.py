@@ -26,7 +26,7 @@ from tests.server.watching import (
     until,
     until_idle,
 )
-from tokenloom.engine.pooling import Pooler
+from tokenloom.engine.pooler import Pooler
 
 SHORT = {"prompt": "a", "max_length": 3, "eos": []}
 

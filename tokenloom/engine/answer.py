@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.engine.output import Output, Timing
+from tokenloom.engine.output import Output
 from tokenloom.kernels.sampling import SampledToken
 from tokenloom.sampling.text import TextStream
 
@@ -19,16 +19,12 @@ class Answer:
     special_text: Mapping[int, bytes] = field(default_factory=dict)  # of tokens that may be shown or be in a stop
     show_special: bool = False
     new_text: str = ""  # at first, the echo of the prompt
-    arrived: float = field(default_factory=time.monotonic)
 
     new_tokens: list[int] = field(default_factory=list)
     new_scores: list[SampledToken] | None = None  # None unless log-probabilities were asked for
     prompt_scores: list[SampledToken] | None = None
     min_tokens: int = 0
     length: int = 0  # tokens published
-    cached_tokens: int = 0  # of the prompt
-    parted_at: int | None = None  # if it missed the cache: its tokens in common with an earlier one of its scope
-    started: float | None = None
     first_token: float | None = None
 
     def publish(self, token: int, last: bool) -> bool:
@@ -55,8 +51,3 @@ class Answer:
             self.first_token = time.monotonic()
             output.prompt_scores = self.prompt_scores
         return output
-
-    def timing(self) -> Timing:
-        now = time.monotonic()
-        moments = (self.started or now, self.first_token or now, now)
-        return Timing(*(round(1000 * (moment - self.arrived), 2) for moment in moments))

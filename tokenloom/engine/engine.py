@@ -4,16 +4,14 @@ import logging
 import time
 from typing import NamedTuple
 
-from tokenloom.engine.cache.allocation import ScheduledChunk
 from tokenloom.engine.output import Output
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.proposers.draft_model import DraftModel
-from tokenloom.engine.proposers.drafts import add_drafts
-from tokenloom.engine.runner import Launched, Runner
+from tokenloom.engine.proposers.drafts import Drafter
+from tokenloom.engine.runner import GenerationRunner, Launched, PoolingRunner, Runner
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.errors import GenerationError, RequestError
-from tokenloom.kernels.ops import Floats
 from tokenloom.models.model import EngineModel
 from tokenloom.weak import weakly
 
@@ -43,11 +41,15 @@ class Engine:
         self.sequences: dict[int, Sequence] = {}
         self.preemptions = 0
         self.step_rows = 0  # in the latest step
-        self._runner = Runner(model, vocabulary_size, weakly(self._fail))
+        self._runner: Runner = (
+            GenerationRunner(self.scheduler, weakly(self._fail), model.kernels, vocabulary_size)
+            if model.task == "generate"
+            else PoolingRunner(self.scheduler, weakly(self._fail))
+        )
+        self._drafter = Drafter(self.scheduler, draft) if policy.can_verify_drafts else None
         self._draft_model = draft
         self._in_flight: Launched | None = None
         self._outputs: list[Output] = []
-        self._drafted = self._accepted = 0
         self._limited: dict[Sequence, int] = {}  # those with a chunk limit, and the steps until it doubles
         model.allocate(policy.cache)
 
@@ -62,15 +64,15 @@ class Engine:
         return own + (self._draft_model.untouched_bytes if self._draft_model else 0)
 
     def stats(self) -> Stats:
-        scheduler = self.scheduler
-        counts = self.preemptions, scheduler.cache_queries, scheduler.cache_hits, self._drafted, self._accepted
+        scheduler, runner = self.scheduler, self._runner
+        counts = self.preemptions, scheduler.cache_queries, scheduler.cache_hits, runner.drafted, runner.accepted
         return Stats(len(scheduler.running), scheduler.cache.usage, *counts)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
         self.scheduler.add(sequence)
-        if sequence.done:
-            self._emit(sequence)
+        if sequence.done and (output := sequence.take_output()):
+            self._emit([output])
 
     def abort(self, sequence_id: int) -> None:
         """Drop a sequence, if it is still here."""
@@ -90,7 +92,7 @@ class Engine:
         began = time.perf_counter()
         self._in_flight = self._launch(batch, previous)
         if self._in_flight and not self.scheduler.policy.overlap:
-            self._collect(self._in_flight)
+            self._emit(self._in_flight.collect())
             self._in_flight = None
         if self._draft_model and self.step_rows <= self.scheduler.policy.draft_rows:
             self._draft_model.note_target_time(time.perf_counter() - began, launched=bool(batch))
@@ -110,26 +112,26 @@ class Engine:
         while scheduler.preempted:
             self._release(scheduler.preempted.pop())
             self.preemptions += 1
-        if scheduler.policy.can_verify_drafts:
-            scheduler.step_rows += add_drafts(scheduler, batch, self._draft_model)
+        if self._drafter:
+            scheduler.step_rows += self._drafter.add_drafts(batch)
         return batch
 
     def _launch(self, batch: Batch, previous: Launched | None = None) -> Launched | None:
         """A step that fails is halved, first by sequences and then by rows, until it runs or one is to blame."""
-        logits = failure = None
+        result = failure = None
         try:
-            logits = self._runner.forward(batch) if batch else None
+            result = self.model.extend([chunk for _, chunk in batch]) if batch else None
         except Exception as error:
             failure = self._blame(batch, error)
         if previous:
-            self._collect(previous)
-        if logits is not None:
+            self._emit(previous.collect())
+        if result is not None:
             try:
-                return self._runner.sample(batch, logits)
+                return self._runner.launch(batch, result)
             except Exception as error:
                 failure = self._blame(batch, error)
         # Outside the handlers, whose tracebacks would keep the failed step's memory alive.
-        del logits
+        del result
         if batch:
             self._recover(batch, failure)
         return None
@@ -146,7 +148,7 @@ class Engine:
                     if chunk.cancelled:
                         self.scheduler.retract(sequence, chunk)
                 if launched := self._launch([(sequence, chunk) for sequence, chunk in half if not chunk.cancelled]):
-                    self._collect(launched)
+                    self._emit(launched.collect())
             return
         ((sequence, chunk),) = batch
         rows, wanted = chunk.stop - chunk.start, not chunk.cancelled
@@ -165,69 +167,16 @@ class Engine:
                 sequence.chunk_limit = NO_LIMIT
                 del self._limited[sequence]
 
-    def _collect(self, launched: Launched) -> None:
-        if launched.vectors is not None:
-            self._collect_vectors(launched.batch, launched.vectors)
-            return
-        sampled = launched.sampled() if launched.sampled else None
-        sampled_ids = sampled.tokens.tolist() if sampled else []
-        scheduler, commit = self.scheduler, self.scheduler.cache.commit
-        for sequence, chunk in launched.batch:
-            if chunk.cancelled:
-                continue
-            allocation = sequence.allocation
-            try:
-                computed = sequence.advance(chunk, sampled_ids, sampled)
-            except Exception as error:
-                if isinstance(error, GenerationError):
-                    scheduler.cache.invalidate_from(allocation, 0)  # the fault may lie in any of its blocks
-                commit(allocation, chunk, allocation.computed)
-                self._fail(sequence, error)
-                continue
-            commit(allocation, chunk, computed)
-            if chunk.drafted:
-                self._drafted += chunk.drafted
-                self._accepted += max(0, computed - (chunk.stop - chunk.drafted))
-            if (
-                (following := allocation.launched)
-                and following.speculative_tokens
-                and following.speculative_tokens[0] < 0
-            ):
-                self._resolve(sequence, following, sampled_ids[chunk.last_row])
-            if not self._emit(sequence) and scheduler.policy.rotary_switch:
-                scheduler.restart_if_rotated(sequence)
-
-    def _resolve(self, sequence: Sequence, chunk: ScheduledChunk, token: int) -> None:
-        """Fill in the placeholder of a chunk in flight. A guide may have replaced the token that was sampled."""
-        chunk.speculative_tokens = [token, *chunk.speculative_tokens[1:]] if chunk.drafted else (token,)
-        if sequence.guide and sequence.tokens[chunk.start : chunk.start + 1] != [token]:
-            self.scheduler.cache.cancel(sequence.allocation)
-
-    def _collect_vectors(self, batch: Batch, vectors: Floats) -> None:
-        rows = iter(vectors)
-        for sequence, chunk in batch:
-            self.scheduler.cache.commit(sequence.allocation, chunk, chunk.stop)
-            if chunk.outputs:
-                try:
-                    self._outputs.append(sequence.pool(next(rows)))
-                    self.abort(sequence.id)
-                except GenerationError as error:
-                    self.scheduler.cache.invalidate_from(sequence.allocation, 0)
-                    self._fail(sequence, error)
-
-    def _emit(self, sequence: Sequence) -> bool:
-        """Pass on what the sequence has published, and say whether that was the end."""
-        if output := sequence.take_output():
-            self._outputs.append(output)
+    def _emit(self, outputs: list[Output]) -> None:
+        self._outputs += outputs
+        for output in outputs:
             if output.finish:
-                self.abort(sequence.id)
-                return True
-        return False
+                self.abort(output.id)
 
     def _release(self, sequence: Sequence) -> None:
         self.model.release(sequence.id)
-        if self._draft_model:
-            self._draft_model.release(sequence)
+        if self._drafter:
+            self._drafter.release(sequence)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, GenerationError | RequestError):

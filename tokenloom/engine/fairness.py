@@ -6,29 +6,16 @@ A request may have many sequences, as with `n`.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tokenloom.engine.sequence import Sequence
-
-
-@dataclass(eq=False, slots=True)
-class Share:
-    """What a tenant or a request has of the engine."""
-
-    keyless: bool = False  # a tenant that is one request
-    running: int = 0  # sequences
-    last_start: int = 0  # the scheduler's turn at which one of them last began to run
-    debt: float = 0.0  # prefill tokens that it has had beyond its share, or if negative short of it
+from tokenloom.engine.sequence import Sequence, Share
 
 
 def fair_order(
-    sequences: Iterable["Sequence"],
-    cost: Callable[["Sequence"], float],
+    sequences: Iterable[Sequence],
+    cost: Callable[[Sequence], float],
     used: Callable[[Share], float],
-    tie: Callable[["Sequence", Share], object] = lambda sequence, share: 0,
-) -> list["Sequence"]:
+    tie: Callable[[Sequence, Share], object] = lambda sequence, share: 0,
+) -> list[Sequence]:
     """Weighted fair queueing: first comes the sequence after which its tenant will have used the least.
 
     Within a tenant, priority decides, and then the same rule among its requests. A request's own keep their order.
@@ -45,7 +32,7 @@ def fair_order(
     return ordered
 
 
-def charge(wanted: Mapping["Sequence", int], given: Mapping["Sequence", int], limit: int) -> None:
+def charge(wanted: Mapping[Sequence, int], given: Mapping[Sequence, int], limit: int) -> None:
     """Note who got more or less than an equal part of a step's prefill tokens. No debt passes `limit` either way."""
     tenants: dict[Share, list[Sequence]] = defaultdict(list)
     for sequence in wanted:
@@ -65,7 +52,7 @@ def charge(wanted: Mapping["Sequence", int], given: Mapping["Sequence", int], li
 class Holdings:
     """How much of one resource each tenant and request holds, when `size` is what a sequence takes of it."""
 
-    def __init__(self, running: Iterable["Sequence"], size: Callable[["Sequence"], int]) -> None:
+    def __init__(self, running: Iterable[Sequence], size: Callable[[Sequence], int]) -> None:
         self._size = size
         self._held: Counter[Share] = Counter()
         self._tenants: dict[Share, list[Sequence]] = defaultdict(list)
@@ -75,7 +62,7 @@ class Holdings:
             self._tenants[sequence.tenant_share].append(sequence)
         self._richest = max(self._tenants, key=self._held.__getitem__, default=None)
 
-    def victim_for(self, newcomer: "Sequence") -> "Sequence | None":
+    def victim_for(self, newcomer: Sequence) -> Sequence | None:
         """A running sequence that should make way: of a tenant or a request that would still hold no less than it."""
         held, needed = self._held, self._size(newcomer)
         if self._richest and held[self._richest] > held[newcomer.tenant_share] + needed:

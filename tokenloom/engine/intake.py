@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from tokenloom.engine.answer import Answer
 from tokenloom.engine.defaults import ModelDefaults
+from tokenloom.engine.generation import Generation
+from tokenloom.engine.pooling import Pooling, PoolingRequest
 from tokenloom.engine.prompt import Prompt
 from tokenloom.engine.request import Request
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.sequence import Sequence, SequenceStats
 from tokenloom.errors import ContextLengthError, FieldName, RequestError
 from tokenloom.kernels.step import Span
 from tokenloom.sampling.sampler import Sampler, best_share
@@ -64,10 +66,11 @@ class Intake:
                 self._compiler = Compiler(self.vocabulary)
             return self._compiler
 
-    def prepare(self, request: Request, arrived: float | None = None) -> Sequence:
-        arrived = arrived or time.monotonic()
-        if request.pooled_rows:
-            return self._pooling(request, arrived)
+    def prepare(self, request: Request | PoolingRequest, arrived: float | None = None) -> Sequence:
+        stats = SequenceStats(arrived or time.monotonic())
+        return self._generation(request, stats) if isinstance(request, Request) else self._pooling(request, stats)
+
+    def _generation(self, request: Request, stats: SequenceStats) -> Generation:
         vocabulary = self.vocabulary
         request = self._defaults.fill(request)
         adapter = self._adapter(request.adapter)
@@ -99,11 +102,12 @@ class Intake:
                 end_tokens=end_tokens,
                 prefix=healed,
             )
-        return Sequence(
+        return Generation(
             tokens=tokens,
-            spans=self._spans(request, tokens),
+            spans=self._spans(Prompt(tokens, request.prompt.spans if isinstance(request.prompt, Prompt) else ())),
+            stats=stats,
             max_length=max_length,
-            answer=self._answer(request, end_tokens, len(healed), echo, arrived),
+            answer=self._answer(request, end_tokens, len(healed), echo),
             sampler=sampler,
             end_tokens=ends,
             guide=guide,
@@ -117,28 +121,23 @@ class Intake:
             after_tool=isinstance(request.prompt, Prompt) and request.prompt.after_tool,
         )
 
-    def _pooling(self, request: Request, arrived: float) -> Sequence:
-        """Its ids come from our own tokenizing, and may lie past the vocabulary to mark a pair's second text."""
-        self._check_length(len(request.prompt))
+    def _pooling(self, request: PoolingRequest, stats: SequenceStats) -> Pooling:
         adapter = self._adapter(request.adapter)
-        tokens: list[int] = list(request.prompt)  # type: ignore[arg-type]
-        return Sequence(
-            tokens=tokens,
-            spans=self._spans(request, tokens),
-            max_length=0,
-            answer=Answer(pieces=(), arrived=arrived),
-            pooled_rows=request.pooled_rows,
-            priority=request.priority or 0,
+        return Pooling(
+            tokens=request.tokens,
+            spans=self._spans(Prompt(request.tokens)),
+            stats=stats,
+            rows=request.rows,
+            priority=request.priority,
             salt=request.cache_scope,
             weights=self._identities[adapter],
             adapter=adapter,
         )
 
-    def _spans(self, request: Request, tokens: list[int]) -> tuple[Span, ...]:
-        prompt = Prompt(tokens, request.prompt.spans if isinstance(request.prompt, Prompt) else ())
+    def _spans(self, prompt: Prompt) -> tuple[Span, ...]:
         return tuple((prompt.read_both_ways() if self.bidirectional else prompt).spans)
 
-    def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str, arrived: float) -> Answer:
+    def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str) -> Answer:
         keep_stop, show_special = bool(request.include_stop_str_in_output), request.skip_special_tokens is False
         compiled = request.compiled
         special_text = self.vocabulary.special_text if show_special or request.stop else {}
@@ -152,7 +151,6 @@ class Intake:
             special_text=special_text,
             show_special=show_special,
             new_text=echo,
-            arrived=arrived,
         )
 
     def _mask_without(self, tokens: frozenset[int]) -> NDArray[np.int32]:

@@ -27,7 +27,6 @@ class Request(Settings):
     compiled: CompiledConstraint | None = None
     line_limits: LineLimits | None = None
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
-    pooled_rows: int = 0  # if not 0, the answer is the vector that the model pools from this many last positions
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,5 +55,9 @@ class Request(Settings):
 
     @property
     def cache_scope(self) -> str:
-        """Requests share a cache entry of any kind only within one scope, since a hit shows in the time taken."""
-        return f"{self.tenant}\0{self.cache_salt or ''}"
+        return cache_scope(self.tenant, self.cache_salt)
+
+
+def cache_scope(tenant: str, salt: str | None) -> str:
+    """Requests share a cache entry of any kind only within one scope, since a hit shows in the time taken."""
+    return f"{tenant}\0{salt or ''}"

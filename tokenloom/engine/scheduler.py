@@ -4,9 +4,9 @@ import time
 
 from tokenloom.engine.cache.allocation import ScheduledChunk
 from tokenloom.engine.cache.lineage import LONG
-from tokenloom.engine.fairness import Holdings, Share, charge, fair_order
+from tokenloom.engine.fairness import Holdings, charge, fair_order
 from tokenloom.engine.policy import Policy
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.sequence import Sequence, Share
 from tokenloom.engine.waiting import WaitingQueue
 from tokenloom.kernels.sampling import placeholder
 
@@ -194,8 +194,8 @@ class Scheduler:
         self.running[sequence] = None
         sequence.tenant_share.running += 1
         sequence.request_share.running += 1
-        if sequence.answer.started is None:
-            sequence.answer.started = time.monotonic()
+        if sequence.stats.started is None:
+            sequence.stats.started = time.monotonic()
             self.cache_queries += sequence.prompt_length * self.policy.prefix_cache
             self.cache.trace(sequence.allocation, sequence.after_tool)
         self._count_hits(sequence, sequence.allocation.computed)
@@ -204,11 +204,11 @@ class Scheduler:
         """What a preempted sequence finds of its own work is not a hit."""
         if not sequence.preemptions:
             tokens = max(0, tokens - max(0, sequence.allocation.computed - sequence.prompt_length))
-            sequence.answer.cached_tokens += tokens
+            sequence.stats.cached_tokens += tokens
             self.cache_hits += tokens
-            allocation, cached = sequence.allocation, sequence.answer.cached_tokens
+            allocation, cached = sequence.allocation, sequence.stats.cached_tokens
             missed = cached <= allocation.shared and allocation.expected - cached >= LONG
-            sequence.answer.parted_at = allocation.shared if missed else None
+            sequence.stats.parted_at = allocation.shared if missed else None
 
     def restart_if_rotated(self, sequence: Sequence) -> None:
         """A sequence that has grown past LongRoPE's switch is computed again."""

@@ -3,8 +3,8 @@
 from collections import deque
 from itertools import chain, count, islice
 
-from tokenloom.engine.fairness import Share, fair_order
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.fairness import fair_order
+from tokenloom.engine.sequence import Sequence, Share
 
 _Line = tuple[Share, int] | None  # a key and a priority, or None for all requests without a key
 

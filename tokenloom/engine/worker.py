@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from tokenloom.engine.fairness import Share
 from tokenloom.engine.output import Output
-from tokenloom.engine.sequence import Sequence
+from tokenloom.engine.sequence import Sequence, Share
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenloom.chat import Conversation, End, Event, Reasoning, Text, ToolCall, Turn, gather
 from tokenloom.config import DEFAULT_MODEL, EngineConfig
 from tokenloom.engine.output import Output, join
-from tokenloom.engine.pooling import Pooler
+from tokenloom.engine.pooler import Pooler
 from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError, UnavailableError
 from tokenloom.library.arguments import (
@@ -170,7 +170,14 @@ def _pooler(
     runtime: Runtime, prompt_name: str | None, truncate: int | None, adapter: str | None, dimensions: int | None = None
 ) -> Pooler:
     truncate = runtime.config.truncate_inputs if truncate is None else truncate
-    return Pooler(runtime.pipeline, runtime.context, prompt_name, truncate, dimensions, {"adapter": adapter})
+    return Pooler(
+        pipeline=runtime.pipeline,
+        context=runtime.context,
+        prompt_name=prompt_name,
+        truncate=truncate,
+        dimensions=dimensions,
+        adapter=adapter,
+    )
 
 
 def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:

@@ -7,13 +7,16 @@ from contextlib import closing
 from tqdm.auto import tqdm
 
 from tokenloom.engine.output import Output, join
+from tokenloom.engine.pooling import PoolingRequest
 from tokenloom.engine.request import Request
 from tokenloom.engine.worker import Admission
 from tokenloom.errors import OverloadedError
 from tokenloom.runtime.runtime import Runtime
 
 
-def whole_answers(runtime: Runtime, requests: Sequence[Request], progress: bool, unit: str = "prompt") -> list[Output]:
+def whole_answers(
+    runtime: Runtime, requests: Sequence[Request | PoolingRequest], progress: bool, unit: str = "prompt"
+) -> list[Output]:
     """In the order of the requests."""
     parts: dict[int, list[Output]] = {}
     answers: dict[int, Output] = {}
@@ -27,7 +30,9 @@ def whole_answers(runtime: Runtime, requests: Sequence[Request], progress: bool,
     return [answers[index] for index in range(len(requests))]
 
 
-def outputs_of(runtime: Runtime, requests: Sequence[Request]) -> Generator[tuple[int, Output], None, None]:
+def outputs_of(
+    runtime: Runtime, requests: Sequence[Request | PoolingRequest]
+) -> Generator[tuple[int, Output], None, None]:
     """Each output with its request's index, as they come. Just enough are queued to keep the batch full."""
     inbox: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
     places: dict[int, Admission] = {}  # by index

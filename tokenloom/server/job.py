@@ -40,9 +40,9 @@ class Job:
         self.on_output: Callable[[], None] | None = None
         self._metrics, self._key, self._lane = metrics, key, lane
         self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
-        self._arrived = sequences[0].arrived
+        self._arrived = sequences[0].stats.arrived
         self._latest = [0.0] * len(sequences)  # when each answer last grew
-        self._answers = [sequence.answer for sequence in sequences]
+        self._stats = [sequence.stats for sequence in sequences]
         self._outputs: list[tuple[int, Output]] = []
         self._awake = asyncio.Event()
 
@@ -83,10 +83,10 @@ class Job:
         """For the log, summed over the answers. A job that was cut short has no finish reason."""
         fields: dict[str, int | str] = {
             "prompt_tokens": sum(map(len, self.prompts)),
-            "cached_tokens": sum(answer.cached_tokens for answer in self._answers),
+            "cached_tokens": sum(each.cached_tokens for each in self._stats),
             "completion_tokens": self.generated,
         }
-        if parted := [answer.parted_at for answer in self._answers if answer.parted_at is not None]:
+        if parted := [each.parted_at for each in self._stats if each.parted_at is not None]:
             fields["parted_at"] = min(parted)
         if self.finishes:
             fields["finish_reason"] = ",".join(sorted({finish.finish_reason for finish in self.finishes}))

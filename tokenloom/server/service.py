@@ -14,6 +14,7 @@ import fastapi
 from tokenloom.config import ServerConfig
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.output import Output
+from tokenloom.engine.pooling import PoolingRequest
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Worker
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Requests = list[Request] | list[PoolingRequest]
 
 TINY_BODY = 1024  # bytes that are quicker to tokenize than to hand to a thread
 _WRITE_REST, _LONGEST_WRITE_REST = 3, 0.025  # times the cost of the last round of writes; seconds
@@ -157,7 +159,7 @@ class Service:
         except TimeoutError:
             raise ticket.late() from None
 
-    async def submit(self, requests: list[Request], n: int = 1) -> Job:
+    async def submit(self, requests: Requests, n: int = 1) -> Job:
         """Hand admitted requests to the worker, `n` in a row for each prompt. The last refusals come from here."""
         ticket = current_ticket.get()
         assert ticket.admission
@@ -204,10 +206,12 @@ class Service:
         if not self.registry.loads:
             raise UnavailableError(_LOADING)
 
-    async def _prepare(self, intake: Intake, requests: list[Request], ticket: Ticket) -> list[Sequence]:
+    async def _prepare(self, intake: Intake, requests: Requests, ticket: Ticket) -> list[Sequence]:
         def prepare_plain() -> list[Request | Sequence]:
             return [
-                each if each.constrained or each.token_healing else intake.prepare(each, ticket.arrived)
+                each
+                if isinstance(each, Request) and (each.constrained or each.token_healing)
+                else intake.prepare(each, ticket.arrived)
                 for each in requests
             ]
 

@@ -6,8 +6,10 @@ import time
 from dataclasses import dataclass, field, replace
 
 from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
+from tokenloom.engine.generation import Generation
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.proposers.lookup import agreement
+from tokenloom.engine.proposers.proposer import Drafts, Openings
 from tokenloom.engine.sequence import Sequence
 from tokenloom.models.model import EngineModel
 from tokenloom.sampling.sampler import Sampler, SamplingBuilder
@@ -51,6 +53,8 @@ class _Follower:
 class DraftModel:
     """A draft goes on for as long as its next token is expected to save more time than it takes."""
 
+    fills_step = False
+
     def __init__(self, model: EngineModel, policy: Policy, vocabulary_size: int, weights: str = "") -> None:
         self.model = model
         self._weights = weights
@@ -77,12 +81,17 @@ class DraftModel:
             self._review(follower)
             self._cache.free(follower.allocation)
 
-    def propose(self, longest: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Drafts of at most these lengths. A failure here costs speed, and no request its answer."""
-        if time.monotonic() < self._rests_until:
+    def propose(self, openings: Openings, rows: int) -> Drafts:
+        """Decodes whose latest token is known share the rows equally. A failure here costs no request its answer."""
+        ready = {
+            sequence: most
+            for sequence, (chunk, most) in openings.items()
+            if chunk.start >= sequence.prompt_length and not chunk.speculative_tokens
+        }
+        if not 0 < len(ready) <= rows or time.monotonic() < self._rests_until:
             return {}
         try:
-            return self._propose(longest)
+            return self._propose({sequence: min(most, rows // len(ready)) for sequence, most in ready.items()})
         except Exception:
             logger.exception("The draft model failed, and starts afresh in %d s", _REST_SECONDS)
             self._rests_until = time.monotonic() + _REST_SECONDS
@@ -93,7 +102,7 @@ class DraftModel:
         """What it takes to draft a token and to check it, as a share of the target's step."""
         return _ROW_COST + (self._pass_seconds / self._step_seconds if self._step_seconds else 0)
 
-    def _propose(self, longest: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def _propose(self, longest: dict[Generation, int]) -> Drafts:
         cost = self._token_cost()
         followers = {s: follower for s in longest if (follower := self._follower(s, longest[s], cost))}
         survival = dict.fromkeys(followers, 1.0)  # the chance that all of a draft so far is accepted
@@ -111,9 +120,9 @@ class DraftModel:
                 if s in batch and batch[s].outputs and len(followers[s].draft) < longest[s]
                 if chance * followers[s].accepted > cost * (1 + followers[s].accepted)
             }
-        return {sequence: follower.draft for sequence, follower in followers.items()}
+        return {sequence: follower.draft for sequence, follower in followers.items() if follower.draft}
 
-    def _follower(self, sequence: Sequence, longest: int, cost: float) -> _Follower | None:
+    def _follower(self, sequence: Generation, longest: int, cost: float) -> _Follower | None:
         """None if the sequence is too long for the draft model, or drafts for it do not pay."""
         length = len(sequence.tokens)
         follower = self._followers.get(sequence)
@@ -153,7 +162,7 @@ class DraftModel:
             follower.chunks.append(chunk)
         return chunk
 
-    def _run(self, batch: dict[Sequence, ScheduledChunk]) -> list[tuple[Sequence, int, float]]:
+    def _run(self, batch: dict[Generation, ScheduledChunk]) -> list[tuple[Generation, int, float]]:
         if not batch:
             return []
         began = time.perf_counter()

@@ -1,7 +1,13 @@
 """Drafts by prompt lookup: guess that the text goes on as it did when it last read like this."""
 
+from collections import defaultdict
+
+from tokenloom.engine.proposers.proposer import Drafts, Openings
+from tokenloom.engine.sequence import Sequence
+
 LONG_MATCH, SHORT_MATCH = 8, 3  # how many of the last tokens must have occurred before
 _LONGEST_PAUSE = 16
+_CHARACTERS = 0x110000  # that Unicode has
 
 
 def agreement(draft: list[int], tokens: list[int]) -> int:
@@ -11,6 +17,27 @@ def agreement(draft: list[int], tokens: list[int]) -> int:
 
 
 class PromptLookup:
+    fills_step = False
+
+    def __init__(self, shortest_match: int) -> None:
+        self._shortest_match = shortest_match
+        self._searches: defaultdict[Sequence, _Search] = defaultdict(_Search)
+
+    def propose(self, openings: Openings, rows: int) -> Drafts:
+        drafts = {}
+        for sequence, (chunk, most) in openings.items():
+            search, in_flight = self._searches[sequence], len(chunk.speculative_tokens)
+            if draft := search.propose(sequence.tokens, most if most < rows else rows, in_flight, self._shortest_match):
+                drafts[sequence] = draft
+                if (rows := rows - len(draft)) <= 0:
+                    break
+        return drafts
+
+    def release(self, sequence: Sequence) -> None:
+        self._searches.pop(sequence, None)
+
+
+class _Search:
     """Drafts grow while they come true and pause while they do not, so wrong drafts cost little."""
 
     def __init__(self) -> None:
@@ -20,13 +47,15 @@ class PromptLookup:
         self._resume = 0
         self._draft: list[int] = []  # the last one, which followed `_text`
 
-    def propose(self, tokens: list[int], most: int, in_flight: int = 0, shortest_match: int = SHORT_MATCH) -> list[int]:
-        """What may follow the tokens, after those `in_flight`, which are sampled but not known yet."""
+    def propose(self, tokens: list[int], most: int, in_flight: int, shortest_match: int) -> list[int]:
         if self._draft:
             self._review(tokens)
         if len(tokens) < self._resume:
             return []
-        self._text += "".join([chr(token % 0x110000) for token in tokens[len(self._text) :]])
+        if len(tokens) == len(self._text) + 1:  # as in most steps
+            self._text += chr(tokens[-1] % _CHARACTERS)
+        else:
+            self._text += "".join([chr(token % _CHARACTERS) for token in tokens[len(self._text) :]])
         for size in (LONG_MATCH, shortest_match):
             if (at := self._text.rfind(self._text[-size:], 0, -1)) >= 0:
                 count = min(most, self._length) + in_flight

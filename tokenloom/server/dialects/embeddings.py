@@ -9,8 +9,8 @@ from fastapi import Response
 from pydantic import ConfigDict, Field
 
 from tokenloom.engine.output import Output
-from tokenloom.engine.pooling import Pooler
-from tokenloom.engine.request import Request
+from tokenloom.engine.pooler import Pooler
+from tokenloom.engine.pooling import PoolingRequest
 from tokenloom.errors import RequestError
 from tokenloom.server.errors import error_at
 from tokenloom.server.job import Job
@@ -101,7 +101,7 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
         raise RequestError("max_chunks_per_doc", "must be 1, since documents are not split. Send the chunks as such.")
     pooler = _pooler(body, service, "rerank", cuts=bool(body.max_tokens_per_doc or body.max_chunks_per_doc))
 
-    def build() -> list[Request]:
+    def build() -> list[PoolingRequest]:
         return pooler.rerank_requests(body.query, body.texts(), body.max_tokens_per_doc)
 
     job = await _start(body, service, "documents", len(body.documents), build)
@@ -128,10 +128,18 @@ def _pooler(
     truncate: bool | int = (cuts or runtime.config.truncate_inputs) if body.truncate is None else body.truncate
     if cut is not None:
         truncate = cut == -1 or cut
-    fields = {"adapter": service.adapter_for(body.model), "priority": body.priority, "cache_salt": body.cache_salt}
-    fields["tenant"] = service.tenant
-    cut_field = "truncate" if cut is None else "truncate_prompt_tokens"
-    return Pooler(runtime.pipeline, runtime.context, body.prompt_name, truncate, dimensions, fields, cut_field)
+    return Pooler(
+        pipeline=runtime.pipeline,
+        context=runtime.context,
+        prompt_name=body.prompt_name,
+        truncate=truncate,
+        truncate_field="truncate" if cut is None else "truncate_prompt_tokens",
+        dimensions=dimensions,
+        adapter=service.adapter_for(body.model),
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+        tenant=service.tenant,
+    )
 
 
 def _model_name(body: PoolingBody, service: Service) -> str:
@@ -139,7 +147,7 @@ def _model_name(body: PoolingBody, service: Service) -> str:
 
 
 async def _start(
-    body: PoolingBody, service: Service, param: str, count: int, build: Callable[[], list[Request]]
+    body: PoolingBody, service: Service, param: str, count: int, build: Callable[[], list[PoolingRequest]]
 ) -> Job:
     """However many texts a request has, it takes no more places in the queue than can run at once."""
     if not 1 <= count <= MAX_TEXTS:
