@@ -32,7 +32,7 @@ def check(start, model, adapters=(0,), **settings):
     for adapter in adapters:
         assert bits(built, adapter) == bits(first, adapter) == bits(later, adapter)
     assert vars(built).keys() == vars(later).keys()
-    for name in vars(built).keys() - {"model", "tokenizer"}:
+    for name in vars(built).keys() - {"model", "tokenizer", "piece_table"}:
         assert getattr(built, name) == getattr(later, name)
     return built, later
 
@@ -69,10 +69,13 @@ def test_a_real_vocabulary(start, tmp_path):
     folder = save(tiny_network(vocab_size=49152), tmp_path / "model")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(SMOLLM2, name), folder)
-    built, later = (each.tokenizer for each in check(start, folder))
+    loaded = check(start, folder)
+    built, later = (each.tokenizer for each in loaded)
     assert later.backend.to_str() == built.backend.to_str()
     assert later.render([{"role": "user", "content": "Hi"}]) == built.render([{"role": "user", "content": "Hi"}])
-    ours, theirs = (vars(Vocabulary(each, 49152)) | {"tokenizer": None} for each in (later, built))
+    ours, theirs = (
+        vars(Vocabulary(each.tokenizer, 49152, (), each.piece_table)) | {"tokenizer": None} for each in loaded
+    )
     assert ours == theirs
 
 

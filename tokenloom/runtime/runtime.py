@@ -40,7 +40,7 @@ class Runtime:
         self.config = config
         model = loaded.model
         self.task = model.task
-        self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens)
+        self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens, loaded.piece_table)
         draft = _load_draft(config, loaded) if config.draft_model else None
         self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None)
         self.context = min(model.context, self.policy.cache_tokens)

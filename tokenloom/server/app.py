@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import warnings
 from importlib.metadata import version
 from typing import Any
 
@@ -18,7 +19,9 @@ from tokenloom.server.sites import cors_origins
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """The gate checks keys. Declaring them gives /docs its Authorize button."""
-        document = super().openapi()
+        with warnings.catch_warnings():  # FastAPI silences this where it expects a body's validator to be built
+            warnings.filterwarnings("ignore", "The 'alias' attribute")
+            document = super().openapi()
         if self.state.service.keys:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]

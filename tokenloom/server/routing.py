@@ -31,6 +31,7 @@ class _Route(APIRoute):
                 ticket.held.enter_context(ticket.key.request())
             data = await read_body(request, service.config)
             ticket.body_bytes = len(data)
+            model.model_rebuild()  # only the first time, and here, since some versions cannot on two threads at once
             body = await service.offload(partial(parse_body, data, model, service.config.ignore_field), _SMALL_BODY)
             await service.borrow(getattr(body, "model", None))
             answer = await self.endpoint(body, service)

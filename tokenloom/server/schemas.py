@@ -14,7 +14,8 @@ from tokenloom.errors import FieldName, RequestError
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # A body's validator is built at its route's first request. To build them all would lengthen every start.
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,12 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.long_text import Encoder, token_runs
@@ -21,6 +26,26 @@ class TooManyTokens(Exception):
         self.at_least = at_least
 
 
+@dataclass(frozen=True)
+class PieceTable:
+    """The bytes of all of a tokenizer's tokens, end to end. It is slow to work out, and quick to read once saved."""
+
+    data: NDArray[np.uint8]
+    starts: NDArray[np.int64]  # of each token, and the end of the last
+    longest: int  # of the tokens' names, in characters
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        names = tokenizer.names()
+        pieces = _pieces(tokenizer, [names.get(i, "") for i in range(max(names) + 1)])
+        starts = np.cumsum([0, *map(len, pieces)])
+        return cls(np.frombuffer(b"".join(pieces), np.uint8), starts, max(map(len, names.values())))
+
+    def pieces(self, most: int) -> list[bytes]:
+        data = self.data.tobytes()
+        return [data[start:end] for start, end in pairwise(self.starts[: most + 1].tolist())]
+
+
 class Vocabulary:
     """The text of every token that a model may produce.
 
@@ -28,20 +53,24 @@ class Vocabulary:
     `pieces[i]` is what token i adds to an answer. That is nothing for a special token, whose name is in `special_text`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, width: int, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, width: int, end_tokens: Iterable[int] = (), table: PieceTable | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.width = width
-        names = tokenizer.names()
-        self.size = min(width, max(names) + 1)
+        table = table or PieceTable.of(tokenizer)
+        self.pieces = table.pieces(width)
+        self.size = len(self.pieces)
         self.special = tokenizer.special
         ends = {*end_tokens, tokenizer.role("eos_token")}
         self.end_tokens: frozenset[int] = frozenset(token for token in ends if token is not None and token < self.size)
-        self.pieces = _pieces(tokenizer, [names.get(i, "") for i in range(self.size)])
-        self.special_text = {token: names.get(token, "").encode() for token in self.special if token < self.size}
+        self.special_text = {
+            token: (tokenizer.name(token) or "").encode() for token in self.special if token < self.size
+        }
         for token in self.special_text:
             self.pieces[token] = b""
         self.byte_level = "ByteLevel" in _decoder_kinds(tokenizer)
-        self.longest = max(map(len, names.values()))
+        self.longest = table.longest
         plain, marked = self.encode("a", start=False), tokenizer.encode("a")
         self.start_tokens: list[int] = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.config import EngineConfig
@@ -18,6 +19,7 @@ from tokenloom.models.prepared import validity
 from tokenloom.models.prepared.codec import Decoding, Encoding
 from tokenloom.models.prepared.entry import Entry, Layout
 from tokenloom.models.prepared.folder import Folder
+from tokenloom.tokenizer.vocabulary import PieceTable
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class WeightCache:
         if files is None or validity.software() != _SOFTWARE:
             logger.info("The prepared weights are not kept, as the model's files or tokenloom's have just changed.")
             return loaded
+        loaded = replace(loaded, piece_table=PieceTable.of(loaded.tokenizer))
         if not self._write(loaded, {"software": _SOFTWARE, "files": files, "notices": notices}):
             return loaded
         # Serve from the entry, as later starts will. The page cache holds it now, so the first copy is one too many.

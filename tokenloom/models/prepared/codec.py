@@ -18,12 +18,13 @@ from tokenloom.models.pooling.model import PooledModel
 from tokenloom.models.pooling.pipeline import Pipeline, SpelledPads
 from tokenloom.models.traced import TracedDecoder
 from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.vocabulary import PieceTable
 
 # Dataclasses, which are saved as their fields.
 KINDS = {
     kind.__name__: kind
     for kind in (
-        *(LoadedModel, Tokenizer, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
+        *(LoadedModel, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
         *(PooledModel, Pipeline, SpelledPads, PlainInputs, TemplatedInputs),
         *(heads.Activation, heads.Dense, heads.LayerNorm, heads.Normalize, heads.Truncate),
     )

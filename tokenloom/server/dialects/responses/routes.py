@@ -1,5 +1,9 @@
 """Creating, reading and deleting responses."""
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 from fastapi import Request, Response
 from pydantic import TypeAdapter
 
@@ -23,8 +27,7 @@ from tokenloom.server.store import Stored
 router = Router(prefix="/v1")
 
 _NAMES = {"messages": "input", "prompt": "input", "reasoning_effort": "reasoning.effort"}
-_ITEM: TypeAdapter[Item] = TypeAdapter(Item)
-_ITEMS = TypeAdapter(list[Item])
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # built at first use, to keep a start short
 _GONE = "Responses are kept in memory, for each key, until newer ones need the room or the server restarts."
 
 
@@ -102,14 +105,17 @@ class _Context:
         """Runs off the event loop."""
         earlier: list[Item] = []
         if previous := self._previous:
-            earlier = [*_ITEMS.validate_json(previous.history), *map(_ITEM.validate_json, previous.output.values())]
+            earlier = [
+                *_adapter(list[Item]).validate_json(previous.history),
+                *map(_adapter(Item).validate_json, previous.output.values()),
+            ]
         items = [
-            _ITEM.validate_json(self._referenced[item.id]) if isinstance(item, Reference) else item
+            _adapter(Item).validate_json(self._referenced[item.id]) if isinstance(item, Reference) else item
             for item in self._body.items
         ]
         conversation = self._body.conversation(earlier, items, self.tools)
         if self._body.store is not False:
-            self._history = _ITEMS.dump_json(earlier + items, by_alias=True, exclude_unset=True)
+            self._history = _adapter(list[Item]).dump_json(earlier + items, by_alias=True, exclude_unset=True)
         return conversation
 
     def keep(self, response: Json) -> None:
