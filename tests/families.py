@@ -41,6 +41,17 @@ NEMOTRON = {
     "moe_intermediate_size": 40,
     "moe_shared_expert_intermediate_size": 50,
 }
+LATENT = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 22,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 14,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+}
 
 
 def scaling(kind, **options):
@@ -203,6 +214,31 @@ TINY = {
     "lfm2_moe": (
         "lfm2_moe",
         {**QWEN_EXPERTS, **SHORT_CONVOLUTIONS, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **LATENT,
+            **rope("yarn", mscale=0.7, mscale_all_dim=1.0, **YARN),
+            "q_lora_rank": 26,
+            "first_k_dense_replace": 1,
+            "n_group": 4,
+            "topk_group": 2,
+            "attention_bias": True,
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", {**LATENT, "q_lora_rank": None, "rope_interleave": False}),
+    "llama4": (
+        "llama4_text",
+        {
+            **EXPERTS,
+            "head_dim": 12,
+            "no_rope_layers": [1, 0],
+            "attention_chunk_size": 9,
+            "floor_scale": 5,
+            "interleave_moe_layer_step": 2,
+            "intermediate_size_mlp": 50,
+        },
     ),
     "minimax_m2": ("minimax_m2", {**EXPERTS, "head_dim": 16, "rotary_dim": 8}),
 }

@@ -26,7 +26,16 @@ from tokenloom.kernels import packed
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.rows import combine
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
-from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing, StateSpace
+from tokenloom.kernels.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    LatentAttention,
+    Norm,
+    Routing,
+    StateSpace,
+)
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 from tokenloom.kernels.step import Chunk, Step
@@ -73,10 +82,20 @@ def weight(kind, *shape, dtype=BF16):
     return replace(row, **tall, levels=None if row.levels is None else row.levels.to(META))
 
 
-def attend(heads, kv_heads, size, dtype=BF16, counts=(1, 200), **options):
-    attention = Attention(heads, kv_heads, size, 0.1, 0, empty(2048, 2, size // 2), **options)
+def attend(heads, kv_heads, size, dtype=BF16, counts=(1, 200), window=0, **options):
+    attention = Attention(heads, kv_heads, size, 0.1, window, empty(2048, 2, size // 2), **options)
     qkv = rows(sum(counts), (heads + 2 * kv_heads) * size, dtype)
     tuned(dtype).attend(batch(counts), qkv, attention, empty(2, 2048, kv_heads, size, dtype=dtype))
+
+
+def attend_latent(heads=20, plain=192, value=256, dtype=BF16, counts=(1, 200)):
+    attention, count = LatentAttention(heads, 0.1, empty(2048, 2, 32), rms(512)), sum(counts)
+    matrices = [Matrix([empty(heads, *shape, dtype=dtype)], None, False) for shape in ((512, plain), (value, 512))]
+    inputs, cache = (
+        (rows(count, heads * (plain + 64), dtype), rows(count, 576, dtype)),
+        empty(1, 2048, 1, 576, dtype=dtype),
+    )
+    tuned(dtype).attend_latent(batch(counts), *inputs, *matrices, attention, cache)
 
 
 def mlp(kind, sizes=TILE_ROWS, dtype=BF16, rank=0):
@@ -162,6 +181,7 @@ TESTED = {
     "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
     "Qwen3-Next: recurrent layers": recurrent,
     "Nemotron 3 Nano: Mamba-2": scan,
+    "GLM-4.7-Flash: latent attention": attend_latent,
     "other sizes": other_sizes,
 }
 CASES = TESTED | {
@@ -180,6 +200,9 @@ CASES = TESTED | {
     "Granite 4 H Small: Mamba-2": partial(scan, 128, 64, 1),
     "Nemotron-H 56B: Mamba-2": partial(scan, 256, 64, 8, 256),
     "Nemotron Nano 9B v2: Mamba-2": partial(scan, 128, 80),
+    "DeepSeek-V3: latent attention": partial(attend_latent, 128, 128, 128),
+    "float32: latent attention": partial(attend_latent, dtype=torch.float32),
+    "Llama 4 Scout: attention": partial(attend, 40, 8, 128, window=8192, chunked=True),
     "other options": other_options,
     **{
         f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)

@@ -93,6 +93,7 @@ KINDS = {
     "norms of rows": lambda: layer(query_norm=rms(256), key_norm=rms(128)),
     "a window of 1": lambda: layer(heads=2, kv_heads=1, window=1),
     "a window": lambda: layer(heads=2, kv_heads=1, window=37),
+    "chunks": lambda: layer(heads=2, kv_heads=1, window=44, chunked=True, positions=44),
     "a soft cap": lambda: layer(heads=2, kv_heads=1, soft_cap=1.5),
     "sinks": lambda: layer(window=5, sinks=noise(4) * 3),
     "query scales": lambda: layer(heads=2, kv_heads=1, query_scales=noise(800)),

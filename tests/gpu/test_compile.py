@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from tokenloom.kernels.cuda import attention, experts, products, recurrent, rows, sampler
+from tokenloom.kernels.cuda import attention, experts, latent, products, recurrent, rows, sampler
 
 # The most that one program may ask for. sm_86 and sm_89 are compiled as sm_80 is, and allow less.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
@@ -28,7 +28,8 @@ def compiled():
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
     sources = {
-        module: Path(module.__file__).read_text() for module in (attention, experts, products, recurrent, rows, sampler)
+        module: Path(module.__file__).read_text()
+        for module in (attention, experts, latent, products, recurrent, rows, sampler)
     }
     launched = {
         name

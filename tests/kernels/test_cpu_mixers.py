@@ -1,7 +1,9 @@
 """Attention's options, the recurrent mixers and the row operations in C, against the torch reference."""
 
+import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cpu import instruction_sets
-from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, Norm, StateSpace
+from tokenloom.kernels.ops import Attention, Convolution, DeltaRule, LatentAttention, Norm, StateSpace
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
@@ -46,6 +48,7 @@ def attention_options():
         "norms over all heads": {"query_norm": norm(80), "key_norm": norm(40), "value_norm": norm(20)},
         "query scales": {"query_scales": torch.rand(600) + 0.5},
         "a rotary offset": {"rotary": torch.stack([angles.cos(), (angles * angles).sin()], 1)},
+        "chunks": {"window": 210, "chunked": True, "rotary": torch.stack([angles.cos(), angles.sin()], 1)[:210]},
     }
 
 
@@ -60,6 +63,47 @@ def test_an_option_of_attention_matches_the_reference(isa, option):
 
     chunk = Chunk(0, TOKENS, 0, 600, range(38), window_blocks=range(39, 1, -1), rotary_offset=70)
     assert_like_the_reference(isa, torch.randn(50, 160), [attention.keeps], twice, chunk)
+
+
+def latent_attention(size, rotated):
+    """Three heads, whose plain parts have 10 dimensions and whose values 70."""
+    angles, width = torch.arange(600)[:, None] * torch.rand(rotated // 2), 3 * (10 + rotated)
+    attention = LatentAttention(3, 0.2, torch.stack([angles.cos(), angles.sin()], 1), norm(size))
+    weights = torch.randn(3, size, 10) / size**0.5, torch.randn(3, 70, size)
+
+    def operation(ops, batch, x, cache):
+        matrices = [ops.pack_experts([[Linear(each)] for each in weight], 3) for weight in weights]
+        queries, latents = ops.columns(x, 0, width), ops.columns(x, width, size + rotated)
+        return ops.attend_latent(batch, queries, latents, *matrices, attention, cache)
+
+    return torch.randn(50, width + size + rotated), [attention.keeps], operation
+
+
+def scattered(start, stop, tokens=TOKENS):
+    return Chunk(0, tokens, start, stop, [7 * block % 38 for block in range(38)])
+
+
+@pytest.mark.parametrize(("size", "rotated"), [(128, 64), (70, 6)])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
+def test_latent_attention_matches_the_reference_with_the_same_bits_in_any_chunks(isa, size, rotated, dtype, error):
+    torch.manual_seed(0)
+    layer = latent_attention(size, rotated)
+    whole = compiled(OnTensors(isa, dtype, 1), *layer)(scattered(0, 600))
+    expected = compiled(REFERENCE, *layer)(scattered(0, 600))
+    assert ((whole - expected).norm(dim=1) < error * expected.norm(dim=1)).all()
+    run = compiled(OnTensors(isa, dtype, 3), *layer)  # whose threads share out the spans of a short chunk
+    assert torch.cat([run(scattered(*ends)) for ends in pairwise([0, 1, 505, 519, 520, 600])]).equal(whole)
+
+
+def test_a_faulty_latent_reaches_the_rows_that_see_it_and_no_other(isa):
+    torch.manual_seed(0)
+    table, specs, operation = latent_attention(70, 6)
+    table[49, 60] = math.inf
+    run, sound = compiled(OnTensors(isa, torch.float32, 1), table, specs, operation), list(range(8))
+    clean = run(scattered(0, 8, sound))
+    got = run(scattered(0, 8, [*range(5), 49, 6, 7]), Chunk(1, sound, 0, 8, [39]))
+    assert got[:5].equal(clean[:5]) and got[8:].equal(clean)
+    assert got[5:8].isnan().all()
 
 
 def convolution(taps, channels):

@@ -68,6 +68,7 @@ GEMMA_4_EMBEDDERS = {
     "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
     "audio_config": {"audio_embed_dim": 8},
 }
+LLAMA_4_PROJECTOR = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 8)
 # Each multimodal type, with a case for its language model and a tiny encoder.
 VISION = {
     "gemma3": ("gemma3", {"vision_config": SIGLIP, "mm_tokens_per_image": 4}),
@@ -75,6 +76,7 @@ VISION = {
     "gemma4_unified": ("gemma4_unified", GEMMA_4_EMBEDDERS),
     "internvl": ("qwen2", {"vision_config": SIGLIP}),
     "lfm2_vl": ("lfm2", {"vision_config": SIGLIP, "projector_hidden_size": 8}),
+    "llama4": ("llama4", {"vision_config": {**SIGLIP, **LLAMA_4_PROJECTOR}}),
     "llava": ("llama", {"vision_config": SIGLIP}),
     "llava_next": ("mistral", {"vision_config": SIGLIP}),
     "mistral3": ("ministral3", {"vision_config": {**SIGLIP, "head_dim": 8}}),

@@ -12,6 +12,11 @@ class KeysAndValues:
     kv_heads: int
     head_size: int
     window: int = 0  # 0 keeps every position
+    latent: bool = False  # a value is the start of its key, so only keys are stored
+
+    @property
+    def tensors(self) -> int:
+        return 1 if self.latent else 2
 
 
 @dataclass(frozen=True)

@@ -66,10 +66,43 @@ class Attention:
     sinks: DeviceArray | None = None  # [heads]: one more score in each softmax, which has no value
     shares_cache: bool = False  # the rows hold only queries, and an earlier layer has written the cache
     rotary_axes: DeviceArray | None = None  # int32 [r / 2]: the axis of a row's position that turns each pair, or 0
+    # The window does not slide: positions are cut into runs of its length, and a query sees only its own run.
+    # Rotary positions then start again in each.
+    chunked: bool = False
 
     @property
     def keeps(self) -> KeysAndValues:
         return KeysAndValues(self.kv_heads, self.head_size, self.window)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Attention over one cached vector for each position: [norm(latent) | rotated key], which all heads share.
+
+    Latents come laid out as that vector, and queries as [plain part of each head | rotary part of each head]. Head h:
+
+        score = scale * (plain part @ key_up[h] @ latent + rotary part @ rotary key)
+        result = (softmax(scores) @ latents) @ value_up[h]
+
+    So no head's own keys or values are ever made, and a prompt and a decoded token have the same arithmetic.
+    """
+
+    heads: int
+    scale: float
+    rotary: DeviceArray  # as in `Attention`; all of the rotary part turns
+    norm: Norm
+
+    @property
+    def size(self) -> int:
+        return len(self.norm.weight)
+
+    @property
+    def rotated(self) -> int:
+        return 2 * int(self.rotary.shape[2])
+
+    @property
+    def keeps(self) -> KeysAndValues:
+        return KeysAndValues(1, self.size + self.rotated, latent=True)
 
 
 @dataclass(frozen=True)
@@ -150,6 +183,7 @@ class Routing:
     groups: int = 1  # a group is a run of experts, and its score is the sum of its best two, with the bias
     top_groups: int = 1  # experts are chosen only from this many groups
     scales: DeviceArray | None = None  # [experts]: multiplies the final weights
+    weighs_inputs: bool = False  # a weight multiplies what goes into its expert, and not what comes out
 
 
 class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
@@ -233,6 +267,18 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Cache) -> Rows:
         """Rotate, write the keys and values to the cache, and attend over it."""
+
+    def attend_latent(
+        self,
+        batch: Batch,
+        queries: Rows,
+        latents: Rows,
+        key_up: Matrix,
+        value_up: Matrix,
+        attention: LatentAttention,
+        cache: Cache,
+    ) -> Rows:
+        """Write the latents to the cache, and attend over it. The matrices are packed with an expert for each head."""
 
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Cache) -> Rows:
         """Each chunk goes on from its state slot, and saves the states that it names."""

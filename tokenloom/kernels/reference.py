@@ -23,6 +23,7 @@ from tokenloom.kernels.ops import (
     Attention,
     Convolution,
     DeltaRule,
+    LatentAttention,
     Norm,
     Routing,
     StateSpace,
@@ -131,10 +132,11 @@ def overlay(step: Step, x: Tensor) -> Tensor:
     return x.index_copy(0, rows, torch.from_numpy(step.embeddings(x.shape[1])).to(x.device))
 
 
-def _angles(batch: RaggedBatch, rotary: Tensor, axes: Tensor | None) -> Tensor:
+def _angles(batch: RaggedBatch, rotary: Tensor, axes: Tensor | None = None, period: int = 0) -> Tensor:
+    rows = batch.rotary_rows % period if period else batch.rotary_rows
     if axes is None:
-        return rotary[batch.rotary_rows[0]]
-    return rotary.gather(0, batch.rotary_rows[axes].T[:, None].expand(-1, 2, -1))
+        return rotary[rows[0]]
+    return rotary.gather(0, rows[axes].T[:, None].expand(-1, 2, -1))
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -222,7 +224,7 @@ class ReferenceKernels:
         def cache(spec: CacheSpec) -> Tensor:
             if isinstance(spec, State):
                 return torch.empty(size.states, spec.size, dtype=torch.float32, device=self.device)
-            shape = (2, size.count(spec) * BLOCK, spec.kv_heads, spec.head_size)
+            shape = (spec.tensors, size.count(spec) * BLOCK, spec.kv_heads, spec.head_size)
             return torch.empty(shape, dtype=self.dtype, device=self.device)
 
         return [cache(spec) for spec in specs]
@@ -283,18 +285,21 @@ class ReferenceKernels:
         results = x.values.new_empty(*chosen.shape, x.values.shape[1])
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
-            inner = self.project(
-                Rows(x.values[rows], x.adapters[rows]), _expert(up, expert), norm=norm, activation=activation
-            )
+            inputs = normalize(x.values[rows], norm) * (weights[rows, ranks, None] if routing.weighs_inputs else 1)
+            inner = self.project(Rows(inputs, x.adapters[rows]), _expert(up, expert), activation=activation)
             results[rows, ranks] = self.project(inner, _expert(down, expert)).values
-        return _added(x.like((results * weights[..., None]).sum(1)), scale, residual)
+        return _added(
+            x.like((results if routing.weighs_inputs else results * weights[..., None]).sum(1)), scale, residual
+        )
 
     def attend(self, batch: RaggedBatch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
         def heads(x: Tensor, norm: Norm | None, rotated: bool = True) -> Tensor:
             x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
             if not rotated or attention.rotary is None:
                 return x
-            return _rotate(x, _angles(batch, attention.rotary, attention.rotary_axes))
+            return _rotate(
+                x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window)
+            )
 
         width, window = attention.heads * attention.head_size, attention.window
         q = heads(qkv.values[:, :width], attention.query_norm)
@@ -311,11 +316,41 @@ class ReferenceKernels:
             i = j[chunk.start - oldest :, None]
             visible = j < ends[:, None]
             if window:
-                visible &= j > i - window
+                visible &= j >= i - i % window if attention.chunked else j > i - window
             keys, values = cache[:, _slots(chunk, window, oldest).to(self.device)].transpose(1, 2)[:, None]
             mixed = _mix(query.transpose(0, 1)[None], keys, values, visible, attention)
             results.append(mixed[0].transpose(0, 1).flatten(1))
         return qkv.like(torch.cat(results).float())
+
+    def attend_latent(
+        self,
+        batch: RaggedBatch,
+        queries: Rows,
+        latents: Rows,
+        key_up: Matrix,
+        value_up: Matrix,
+        attention: LatentAttention,
+        cache: Tensor,
+    ) -> Rows:
+        def by_head(x: Tensor, matrix: Matrix) -> Tensor:
+            return torch.einsum("rhi,hoi->rho", x.to(self.dtype), matrix.weights[0].to(self.dtype)).float()
+
+        heads, size, angles = attention.heads, attention.size, _angles(batch, attention.rotary)
+        parts = queries.values.tensor_split([-heads * attention.rotated], 1)
+        plain, turning = (part.unflatten(1, (heads, -1)) for part in parts)
+        q = torch.cat([by_head(plain, key_up), _rotate(turning, angles)], -1).to(self.dtype)
+        latent, key = latents.values[:, None].tensor_split([size], -1)
+        written = torch.cat([normalize(latent, attention.norm), _rotate(key, angles)], -1)
+        cache[0, batch.slots(0)] = written.to(self.dtype)
+        results = []
+        for (chunk, query), ends in zip(batch.split(q), batch.ends.split(batch.counts), strict=True):
+            keys = cache[0, _slots(chunk, 0, 0).to(self.device), 0].expand(1, heads, -1, -1)
+            visible = torch.arange(chunk.stop, device=self.device) < ends[:, None]
+            mixed = functional.scaled_dot_product_attention(
+                query.transpose(0, 1)[None], keys, keys[..., :size], visible, scale=attention.scale
+            )
+            results.append(mixed[0].transpose(0, 1))
+        return queries.like(by_head(torch.cat(results), value_up).flatten(1))
 
     def convolve(self, batch: RaggedBatch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
         taps, channels = convolution.weight.shape

@@ -108,6 +108,13 @@ class Linear:
         ours, theirs = self.weight, other.weight
         return isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.equal(theirs)
 
+    def transposed(self, precision: Precision) -> "Linear":
+        """From the outputs back to the inputs, with no bias. Scales cannot be transposed, so codes are widened."""
+        weight = self.weight
+        if not isinstance(weight, Tensor):
+            weight = weight.dequantize().to(getattr(torch, precision.name))
+        return Linear(weight.T, None, {number: LowRank(each.b.T, each.a.T) for number, each in self.adapters.items()})
+
     def __getitem__(self, rows: RowIndex) -> "Linear":
         """Some of the outputs, in the order given."""
         adapters = {number: LowRank(each.a, each.b[rows]) for number, each in self.adapters.items()}

@@ -168,7 +168,7 @@ def _read_tied(
 
 def _cache_layout(specs: Sequence[CacheSpec], value_bytes: int) -> CacheLayout:
     paged = [spec for spec in specs if not isinstance(spec, State)]
-    sizes = [(spec.window, 2 * spec.kv_heads * spec.head_size * value_bytes) for spec in paged]
+    sizes = [(spec.window, spec.tensors * spec.kv_heads * spec.head_size * value_bytes) for spec in paged]
     return CacheLayout(
         token_bytes=sum(size for window, size in sizes if not window),
         window=max((spec.window for spec in paged), default=0),

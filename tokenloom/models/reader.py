@@ -1,6 +1,6 @@
 """From names in a checkpoint to weights in the kernels' own form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, Self
@@ -14,7 +14,6 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import CacheSpec
 from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Floats, Kernels, Matrix, Norm, Rows
 from tokenloom.kernels.weights import Linear, LowRank, Weight
-from tokenloom.models.rotary import Rotary
 
 RowIndex = slice | NDArray[np.int64]
 
@@ -86,7 +85,7 @@ class Reader(Generic[Batch, Rows, Matrix, Cache]):
         self.layer = 0
         self.cache_specs: list[CacheSpec] = []
         self.kv_caches: dict[int, int] = {}  # by layer, for later layers that share them
-        self._rotary_tables: dict[Rotary, DeviceArray] = {}
+        self._tables: dict[object, DeviceArray] = {}
 
     def under(self, prefix: str, layer: int = 0) -> Self:
         inner = copy(self)
@@ -154,10 +153,11 @@ class Reader(Generic[Batch, Rows, Matrix, Cache]):
     def optional_norm(self, norm: AnyNorm | None, size: int | None = None) -> Norm | None:
         return self.norm(norm, size) if norm else None
 
-    def rotary_table(self, rotary: Rotary) -> DeviceArray:
-        if rotary not in self._rotary_tables:
-            self._rotary_tables[rotary] = self.on_device(rotary.table(self.context))
-        return self._rotary_tables[rotary]
+    def per_position(self, table: Callable[[int], ArrayLike], positions: int) -> DeviceArray:
+        """Layers share such a table, which is large in a long context."""
+        if (table, positions) not in self._tables:
+            self._tables[table, positions] = self.on_device(table(positions))
+        return self._tables[table, positions]
 
 
 def _check_shape(name: str, weight: Weight, expected: tuple[int, ...]) -> None:

@@ -24,6 +24,7 @@ from tokenloom.kernels.ops import (
     Convolution,
     DeltaRule,
     Floats,
+    LatentAttention,
     Norm,
     Precision,
     Routing,
@@ -96,7 +97,7 @@ class CpuKernels:
                 return list(pages((layers, size.states, spec.size), np.float32))
             block_bytes = BLOCK * round_up(spec.head_size, 16) * self.precision.size
             shelves = -(-size.count(spec) // native.SHELF)
-            return list(pages((shelves, layers, 2, spec.kv_heads, native.SHELF, block_bytes)).swapaxes(0, 1))
+            return list(pages((shelves, layers, spec.tensors, spec.kv_heads, native.SHELF, block_bytes)).swapaxes(0, 1))
 
         of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
         return [next(of_kind[spec]) for spec in specs]
@@ -161,6 +162,7 @@ class CpuKernels:
             normalize=routing.normalize,
             groups=routing.groups,
             top_groups=routing.top_groups,
+            weighs_inputs=routing.weighs_inputs,
         )
         if not 0 < routing.top_k <= routing.experts // routing.groups * routing.top_groups <= routing.experts:
             raise StartupError(f"The router cannot choose {routing.top_k} experts as the config describes.")
@@ -189,11 +191,39 @@ class CpuKernels:
             window=attention.window,
             wide_norms=bool(attention.query_norm and len(attention.query_norm.weight) > attention.head_size),
             shares_cache=attention.shares_cache,
+            chunked=attention.chunked,
             scale=attention.scale,
             soft_cap=attention.soft_cap,
         )
         target = Slot(batch, attention.heads * attention.head_size, False)
         return batch.record(native.ATTEND, qkv, target, attention, cache, attention=described)
+
+    def attend_latent(
+        self,
+        batch: Program,
+        queries: Slot,
+        latents: Slot,
+        key_up: Packed,
+        value_up: Packed,
+        attention: LatentAttention,
+        cache: Cache,
+    ) -> Slot:
+        described = native.Attention(
+            keys=address(cache[0, 0]),
+            rotary=address(attention.rotary),
+            key_norm=_norm(attention.norm),
+            shelf_stride=cache.strides[0] // cache.shape[-1],
+            format=native.FLOAT_FORMATS[self.precision.name],
+            heads=attention.heads,
+            kv_heads=1,
+            head_size=attention.size,
+            rotated=attention.rotated,
+            scale=attention.scale,
+        )
+        target = Slot(batch, attention.heads * value_up.outputs, False)
+        fields = {"matrix": key_up.matrix, "down": value_up.matrix, "attention": described}
+        owners = key_up, value_up, attention, cache
+        return batch.record(native.ATTEND_LATENT, queries, target, *owners, other=latents, **fields)
 
     def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Cache) -> Slot:
         weight = convolution.weight

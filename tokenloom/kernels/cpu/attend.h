@@ -20,7 +20,7 @@ typedef struct {
     int parts;  // in the first of several works that share these queries, their number; in the others 0
 } Work;
 
-typedef struct {
+typedef struct Attending {
     const Context *context;
     const Attention *a;
     float *qkv, *target;
@@ -29,6 +29,7 @@ typedef struct {
     char *queries;  // [key heads][rows][group], scaled and in the form of A
     Work *works;
     char *partials;  // [works][TASK_QUERIES], if works are split by spans
+    void (*attend_span)(const struct Attending *, const Work *, int span, char *partials);
 } Attending;
 
 // Where a key head's part of a block lies, counted in such parts.
@@ -40,6 +41,14 @@ INLINE const int *block_table(const Attending *j, const Chunk *chunk) {
     return j->context->step->blocks + (j->a->window ? chunk->window_blocks : chunk->blocks);
 }
 
+INLINE void rotate(float *head, int half, const float *angles) {
+    for (int i = 0; i < half; i++) {
+        float x = head[i], y = head[half + i], cos = angles[i], sin = angles[half + i];
+        head[i] = x * cos - y * sin;
+        head[half + i] = y * cos + x * sin;
+    }
+}
+
 // Normalize and rotate one of a row's query, key or value heads. `wide` has the moments of a norm over all of them.
 INLINE void read_head(const Attending *j, const float *heads, int head, Norm norm, const Moments *wide,
                       const float *angles, float *to) {
@@ -48,34 +57,56 @@ INLINE void read_head(const Attending *j, const float *heads, int head, Norm nor
     if (wide) norm.weight += head * head_size;
     Moments m = wide ? *wide : moments(from, head_size, &norm);
     for (int i = 0; i < j->size; i += LANES) WRITE(to + i, normalized(from, i, head_size, &norm, m));
-    for (int i = 0; i < half; i++) {
-        float x = to[i], y = to[half + i], cos = angles[i], sin = angles[half + i];
-        to[i] = x * cos - y * sin;
-        to[half + i] = y * cos + x * sin;
+    rotate(to, half, angles);
+}
+
+INLINE void narrow(const float *from, int size, int format, char *to) {
+    for (int i = 0; i < size; i += LANES) {
+        if (format == F32) WRITE(to + 4 * i, load(from + i));
+        else WRITE(to + 2 * i, format == F16 ? to_f16(load(from + i)) : to_bf16(load(from + i)));
     }
 }
 
-INLINE void write_head(const Attending *j, size_t at, size_t slot, const float *key, const float *value, int format) {
-    const int depth = depth_of(format), bytes = b_size(format), size = j->size;
-    char *keys = j->a->keys + at, *values = j->a->values + at;
-    char keys_narrow[size * 4], values_narrow[size * 4];
-    for (int i = 0; i < size; i += LANES) {
-        vf k = load(key + i), v = load(value + i);
-        if (format == F32) WRITE(keys_narrow + 4 * i, k), WRITE(values_narrow + 4 * i, v);
-        else if (format == F16) WRITE(keys_narrow + 2 * i, to_f16(k)), WRITE(values_narrow + 2 * i, to_f16(v));
-        else WRITE(keys_narrow + 2 * i, to_bf16(k)), WRITE(values_narrow + 2 * i, to_bf16(v));
-    }
+// Write one position of the blocks at `at`. Latent attention has no value.
+INLINE void write_as(const Attention *a, size_t at, size_t slot, const float *key, const float *value, int size,
+                     const int format) {
+    const int depth = depth_of(format), bytes = b_size(format);
+    char narrowed[size * 4], *keys = a->keys + at;
+    narrow(key, size, format, narrowed);
     for (int i = 0; i < size; i += depth)
-        memcpy(keys + (i * BLOCK + slot * depth) * bytes, keys_narrow + i * bytes, depth * bytes);
-    values += (slot / depth * size * depth + slot % depth) * bytes;
-    for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, values_narrow + i * bytes, bytes);
+        memcpy(keys + (i * BLOCK + slot * depth) * bytes, narrowed + i * bytes, depth * bytes);
+    if (!value) return;
+    narrow(value, size, format, narrowed);
+    char *values = a->values + at + (slot / depth * size * depth + slot % depth) * bytes;
+    for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, narrowed + i * bytes, bytes);
+}
+
+static void write_head(const Attending *j, int row, int kv_head, const float *key, const float *value, int size) {
+    const Attention *a = j->a;
+    int position = row_position(j->context, row), block = block_table(j, j->context->row_chunks[row])[position / BLOCK];
+    size_t at = place(a, kv_head, block) * j->block_bytes, slot = position % BLOCK;
+    if (a->format == F32) write_as(a, at, slot, key, value, size, F32);
+    else if (a->format == F16) write_as(a, at, slot, key, value, size, F16);
+    else write_as(a, at, slot, key, value, size, BF16);
+}
+
+// Unseen values are multiplied by zero, so the cache must never hold one that is not finite.
+// The key carries such a fault instead, to the queries that do see it.
+INLINE bool is_faulty(const float *value, int size, int format) {
+    vf faults = {0}, limit = splat(format == F16 ? 65520 : 3.39e38f);
+    for (int i = 0; i < size; i += LANES) faults += choose(magnitude(load(value + i)) < limit, splat(0), splat(1));
+    return lane_sum(faults);
+}
+
+INLINE const float *rotary_row(const Attention *a, int index) {
+    return a->rotary + (size_t)(a->chunked ? index % a->window : index) * a->rotated;
 }
 
 // A row's cosines and then its sines. They are gathered into `room` if its position has several axes.
 INLINE const float *angles_of(const Attention *a, const Step *step, int row, float *room) {
-    if (!a->rotary_axes) return a->rotary + (size_t)step->rotary_rows[row] * a->rotated;
+    if (!a->rotary_axes) return rotary_row(a, step->rotary_rows[row]);
     for (int i = 0, half = a->rotated / 2; i < half; i++) {
-        const float *from = a->rotary + (size_t)step->rotary_rows[a->rotary_axes[i] * step->rows + row] * a->rotated;
+        const float *from = rotary_row(a, step->rotary_rows[a->rotary_axes[i] * step->rows + row]);
         room[i] = from[i], room[half + i] = from[half + i];
     }
     return room;
@@ -87,11 +118,9 @@ static void write_rows(void *job, int index, int thread) {
     const Step *step = j->context->step;
     float query[j->size], key[j->size], value[j->size], gathered[j->size];
     for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
-        const Chunk *chunk = j->context->row_chunks[row];
-        int position = row_position(j->context, row), block = block_table(j, chunk)[position / BLOCK];
         const float *angles = a->rotary ? angles_of(a, step, row, gathered) : NULL;
         const float *queries = j->qkv + row * j->qkv_stride, *keys = queries + a->heads * a->head_size;
-        float scale = a->scale * LOG2_E * (a->query_scales ? a->query_scales[position] : 1);
+        float scale = a->scale * LOG2_E * (a->query_scales ? a->query_scales[row_position(j->context, row)] : 1);
         Moments of_queries = {0}, of_keys = {0};
         if (a->wide_norms) of_queries = moments(queries, a->heads * a->head_size, &a->query_norm);
         if (a->wide_norms && !a->shares_cache) of_keys = moments(keys, a->kv_heads * a->head_size, &a->key_norm);
@@ -104,23 +133,16 @@ static void write_rows(void *job, int index, int thread) {
             if (a->shares_cache) continue;
             read_head(j, keys, h, a->key_norm, a->wide_norms ? &of_keys : NULL, angles, key);
             read_head(j, keys + a->kv_heads * a->head_size, h, a->value_norm, NULL, NULL, value);
-            // Unseen values are multiplied by zero, so the cache must never hold one that is not finite.
-            // The key carries the fault instead, to the queries that do see it.
-            vf faults = {0}, limit = splat(a->format == F16 ? 65520 : 3.39e38f);
-            for (int i = 0; i < j->size; i += LANES)
-                faults += choose(magnitude(load(value + i)) < limit, splat(0), splat(1));
-            if (lane_sum(faults)) key[0] = NAN, memset(value, 0, sizeof value);
-            size_t at = place(a, h, block) * j->block_bytes, slot = position % BLOCK;
-            if (a->format == F32) write_head(j, at, slot, key, value, F32);
-            else if (a->format == F16) write_head(j, at, slot, key, value, F16);
-            else write_head(j, at, slot, key, value, BF16);
+            if (is_faulty(value, j->size, a->format)) key[0] = NAN, memset(value, 0, sizeof value);
+            write_head(j, row, h, key, value, j->size);
         }
     }
 }
 
 // A query sees the positions from `low` up to `high`. Neither falls as the query's number rises.
 INLINE int visible_low(const Attending *j, const Chunk *chunk, int query) {
-    return j->a->window ? MAX(0, chunk->start + query / j->group + 1 - j->a->window) : 0;
+    int position = chunk->start + query / j->group, window = j->a->window;
+    return !window ? 0 : j->a->chunked ? position - position % window : MAX(0, position + 1 - window);
 }
 INLINE int visible_high(const Attending *j, const Chunk *chunk, int query) {
     return j->context->step->ends[chunk->row + query / j->group];
@@ -155,7 +177,24 @@ INLINE void weigh(const float *scores, int count, char *weights, float *top, flo
     *total = lane_sum(sum);
 }
 
-static void attend_span(const Attending *j, const Work *w, int first, int rows, int span, char *partials) {
+// The same for a query's scores at `count` positions from `low` on, some of which it may not see. Returns the total.
+INLINE float weigh_visible(const Attending *j, const Chunk *chunk, int query, int low, int count, float *scores,
+                           float *weights, float *top) {
+    int from = MAX(0, visible_low(j, chunk, query) - low), to = MIN(count, visible_high(j, chunk, query) - low);
+    if (from >= to) {
+        memset(weights, 0, count * sizeof(float));
+        return 0;
+    }
+    float cap = j->a->soft_cap * LOG2_E, total;  // scores are in units of log 2
+    for (int i = 0; cap && i < count; i += LANES) WRITE(scores + i, cap * hyperbolic_tangent(load(scores + i) / cap));
+    for (int i = 0; i < from; i++) scores[i] = -INFINITY;
+    for (int i = to; i < count; i++) scores[i] = -INFINITY;
+    if (depth_of(j->a->format) == 2) weigh(scores, count, (char *)weights, top, &total, BF16);
+    else weigh(scores, count, (char *)weights, top, &total, F32);
+    return total;
+}
+
+static void attend_tile(const Attending *j, const Work *w, int first, int rows, int span, char *partials) {
     const Attention *a = j->a;
     const Step *step = j->context->step;
     const Chunk *chunk = w->chunk;
@@ -184,22 +223,8 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
     }
 
     float tops[ROWS], totals[ROWS];
-    for (int r = 0; r < rows; r++) {
-        int from = MAX(0, visible_low(j, chunk, first + r) - low);
-        int to = MIN(count, visible_high(j, chunk, first + r) - low);
-        if (from >= to) {
-            totals[r] = 0;
-            memset(weights[r], 0, sizeof weights[r]);
-            continue;
-        }
-        float cap = a->soft_cap * LOG2_E;  // scores are in units of log 2
-        for (int i = 0; cap && i < count; i += LANES)
-            WRITE(scores[r] + i, cap * hyperbolic_tangent(load(scores[r] + i) / cap));
-        for (int i = 0; i < from; i++) scores[r][i] = -INFINITY;
-        for (int i = to; i < count; i++) scores[r][i] = -INFINITY;
-        if (depth == 2) weigh(scores[r], count, (char *)weights[r], &tops[r], &totals[r], BF16);
-        else weigh(scores[r], count, (char *)weights[r], &tops[r], &totals[r], F32);
-    }
+    for (int r = 0; r < rows; r++)
+        totals[r] = weigh_visible(j, chunk, first + r, low, count, scores[r], weights[r], &tops[r]);
 
     int padded = ROUND_UP(j->size, COLUMNS);
     _Alignas(64) float mixed[ROWS][padded];
@@ -214,6 +239,13 @@ static void attend_span(const Attending *j, const Work *w, int first, int rows, 
     }
     for (int r = 0; r < rows; r++)
         if (totals[r] != 0) merge((Partial *)(partials + r * j->partial_bytes), tops[r], totals[r], mixed[r], j->size);
+}
+
+static void attend_span(const Attending *j, const Work *w, int span, char *partials) {
+    for (int i = 0, tiles = CEIL_DIV(w->count, ROWS); i < tiles; i++) {
+        int from = i * w->count / tiles, to = (i + 1) * w->count / tiles;
+        attend_tile(j, w, w->first + from, to - from, span, partials + from * j->partial_bytes);
+    }
 }
 
 static void write_results(const Attending *j, const Work *w, char *partials) {
@@ -232,12 +264,7 @@ static void attend_work(void *job, int index, int thread) {
     _Alignas(64) char own[TASK_QUERIES * j->partial_bytes];
     char *partials = w->parts == 1 ? own : j->partials + index * sizeof own;
     for (int i = 0; i < w->count; i++) ((Partial *)(partials + i * j->partial_bytes))->total = 0;
-    int tiles = CEIL_DIV(w->count, ROWS);
-    for (int span = w->span; span < w->span + w->spans; span++)
-        for (int i = 0; i < tiles; i++) {
-            int from = i * w->count / tiles, to = (i + 1) * w->count / tiles;
-            attend_span(j, w, w->first + from, to - from, span, partials + from * j->partial_bytes);
-        }
+    for (int span = w->span; span < w->span + w->spans; span++) j->attend_span(j, w, span, partials);
     if (w->parts == 1) write_results(j, w, partials);
 }
 
@@ -270,28 +297,34 @@ static int plan(const Attending *j, bool split, Work *works) {
     return total;
 }
 
+// `write` is given `job` and the number of a run of WRITE_ROWS rows. It stages their queries, and fills the cache.
+static bool write_and_attend(Context *context, Attending *j, Task *write, void *job) {
+    const Step *step = context->step;
+    j->group = j->a->heads / j->a->kv_heads;
+    j->partial_bytes = sizeof(Partial) + j->size * sizeof(float);
+    // One user's few heads would leave threads idle over a long cache.
+    bool split = context->threads > 1 && plan(j, false, NULL) < 4 * context->threads;
+    int count = plan(j, split, NULL);
+    j->queries = scratch(context, STAGED, (size_t)step->rows * j->a->heads * j->query_bytes);
+    j->works = scratch(context, WORK, count * sizeof(Work));
+    j->partials = scratch(context, PARTIALS, split * count * TASK_QUERIES * j->partial_bytes);
+    if (!j->queries || !j->works || !j->partials) return false;
+    plan(j, split, j->works);
+    parallel(context->pool, CEIL_DIV(step->rows, WRITE_ROWS), write, job);
+    parallel(context->pool, count, attend_work, j);
+    for (int i = 0; i < count; i++)
+        if (j->works[i].parts > 1) merge_parts(j, i);
+    return true;
+}
+
 static bool attend(Context *context, const Op *op) {
     const Step *step = context->step;
     const Attention *a = &op->attention;
-    Attending j = {context, a, step->slots[op->source], step->slots[op->target]};
+    Attending j = {context, a, step->slots[op->source], step->slots[op->target], .attend_span = attend_span};
     j.size = ROUND_UP(a->head_size, 16);
-    j.group = a->heads / a->kv_heads;
     j.qkv_stride = ROUND_UP(op->source_width, GROUP);
     j.target_stride = ROUND_UP(op->width, GROUP);
     j.query_bytes = j.size * a_size(a->format);
     j.block_bytes = BLOCK * j.size * b_size(a->format);
-    j.partial_bytes = sizeof(Partial) + j.size * sizeof(float);
-    // One user's few heads would leave threads idle over a long cache.
-    bool split = context->threads > 1 && plan(&j, false, NULL) < 4 * context->threads;
-    int count = plan(&j, split, NULL);
-    j.queries = scratch(context, STAGED, (size_t)step->rows * a->heads * j.query_bytes);
-    j.works = scratch(context, WORK, count * sizeof(Work));
-    j.partials = scratch(context, PARTIALS, split * count * TASK_QUERIES * j.partial_bytes);
-    if (!j.queries || !j.works || !j.partials) return false;
-    plan(&j, split, j.works);
-    parallel(context->pool, CEIL_DIV(step->rows, WRITE_ROWS), write_rows, &j);
-    parallel(context->pool, count, attend_work, &j);
-    for (int i = 0; i < count; i++)
-        if (j.works[i].parts > 1) merge_parts(&j, i);
-    return true;
+    return write_and_attend(context, &j, write_rows, &j);
 }

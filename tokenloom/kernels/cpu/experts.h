@@ -101,10 +101,10 @@ static bool experts(Context *context, const Op *op) {
     Mixture m = {step, op, op->outputs_only ? step->output_count : step->rows};
     int count = op->routing.experts, choices = m.rows * op->routing.top_k, inner = op->down.parts->inputs;
     size_t hidden_size = (size_t)choices * ROUND_UP(inner, GROUP), results_size = (size_t)choices * ROUND_UP(op->width, GROUP);
-    float *hidden = scratch(context, PARTIALS, (hidden_size + results_size + choices) * sizeof(float));
+    float *hidden = scratch(context, PARTIALS, (hidden_size + results_size + 2 * choices) * sizeof(float));
     m.experts = scratch(context, WORK, 4 * choices * sizeof(int));
     if (!hidden || !m.experts) return false;
-    float *results = hidden + hidden_size;
+    float *results = hidden + hidden_size, *gains = op->routing.weighs_inputs ? results + results_size + choices : NULL;
     m.results = results, m.weights = results + results_size, m.places = m.experts + choices;
     int *source_rows = m.places + choices, *adapters = source_rows + choices, starts[count + 1];
 
@@ -112,12 +112,13 @@ static bool experts(Context *context, const Op *op) {
     sort_by_key(m.experts, choices, count, starts, source_rows);
     for (int i = 0; i < choices; i++) {
         m.places[source_rows[i]] = i;
+        if (gains) gains[i] = m.weights[source_rows[i]], m.weights[source_rows[i]] = 1;
         source_rows[i] /= op->routing.top_k;
         adapters[i] = row_adapters(context, op)[source_rows[i]];
     }
 
     Share shares[count];
-    Projection up = {.source = step->slots[op->source], .source_rows = source_rows, .adapters = adapters,
+    Projection up = {.source = step->slots[op->source], .source_rows = source_rows, .adapters = adapters, .gains = gains,
                      .norm = &op->norm, .activation = op->activation, .scale = 1, .target = hidden, .width = inner,
                      .shares = shares, .share_count = share_rows(op->matrix, count, starts, shares), .rows = choices};
     if (!run_projection(context, up)) return false;

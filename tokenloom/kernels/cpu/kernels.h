@@ -22,7 +22,7 @@ enum {
 enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2 };
 enum Kind {
     EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS,
-    SCAN,
+    SCAN, ATTEND_LATENT,
 };
 
 #include "matrix.h"
@@ -43,7 +43,7 @@ typedef struct {
     int shelf_stride;  // in blocks
     int format, heads, kv_heads, head_size, rotated, window;
     int wide_norms;  // the query and key norms run over all heads at once
-    int shares_cache;
+    int shares_cache, chunked;
     float scale, soft_cap;
 } Attention;
 
@@ -76,7 +76,7 @@ typedef struct {
     Matrix matrix, positions, down;
     Routing routing;
     Norm norm;
-    Attention attention;
+    Attention attention;  // ATTEND_LATENT has one key head, the latent, with key_up in `matrix` and value_up in `down`
     Convolution convolution;
     DeltaRule delta_rule;
     StateSpace state_space;
@@ -129,7 +129,7 @@ void parallel(Pool *pool, int count, Task *task, void *job);
 // program.c
 
 typedef struct Isa Isa;
-enum Scratch { STAGED, WORK, PARTIALS, ROW_CHUNKS, SCRATCH_COUNT };
+enum Scratch { STAGED, WORK, PARTIALS, BY_HEAD, ROW_CHUNKS, SCRATCH_COUNT };
 
 typedef struct {
     const Isa *isa;
@@ -152,6 +152,7 @@ struct Isa {
     bool (*project)(Context *, const Op *);
     bool (*experts)(Context *, const Op *);
     bool (*attend)(Context *, const Op *);
+    bool (*attend_latent)(Context *, const Op *);
     bool (*convolve)(Context *, const Op *);
     bool (*delta_rule)(Context *, const Op *);
     bool (*scan)(Context *, const Op *);

@@ -68,7 +68,7 @@ typedef struct {
 // As in ops.py.
 typedef struct {
     const float *bias, *scales;
-    int experts, top_k, sigmoid, normalize, groups, top_groups;
+    int experts, top_k, sigmoid, normalize, groups, top_groups, weighs_inputs;
 } Routing;
 
 static inline int code_bits(int format) {

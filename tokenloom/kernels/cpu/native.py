@@ -19,7 +19,7 @@ RANK_STEP = 8
 F32, F16, BF16, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(10)
 FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
 EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
-SCAN = 11
+SCAN, ATTEND_LATENT = range(11, 13)
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2")
 
 
@@ -44,13 +44,15 @@ Part = _structure(
     (c_uint8 * 16, "levels"),
 )
 Matrix = _structure("Matrix", (POINTER(Part), "parts"), (c_int, "count gated"))
-Routing = _structure("Routing", (c_void_p, "bias scales"), (c_int, "experts top_k sigmoid normalize groups top_groups"))
+Routing = _structure(
+    "Routing", (c_void_p, "bias scales"), (c_int, "experts top_k sigmoid normalize groups top_groups weighs_inputs")
+)
 Norm = _structure("Norm", (c_void_p, "weight bias"), (c_float, "eps"), (c_int, "centered"))
 Attention = _structure(
     "Attention",
     (c_void_p, "keys values rotary query_scales sinks rotary_axes"),
     (Norm, "query_norm key_norm value_norm"),
-    (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache"),
+    (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache chunked"),
     (c_float, "scale soft_cap"),
 )
 Convolution = _structure("Convolution", (c_void_p, "states weight bias"), (c_int, "taps"))

@@ -13,13 +13,14 @@
 #include "embed.h"
 #include "project.h"
 #include "experts.h"
+#include "latent.h"
 #include "recurrent.h"
 #include "scan.h"
 #include "rows.h"
 #include "sample.h"
 
 const Isa ISA = {ISA_NAME, COLUMNS, LANES, BF16_DEPTH, INT8_OFFSET,
-                 embed, project, experts, attend, convolve, delta_rule, scan, row_operation, sample};
+                 embed, project, experts, attend, attend_latent, convolve, delta_rule, scan, row_operation, sample};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -88,6 +88,7 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
         [PROJECT] = isa->project,
         [EXPERTS] = isa->experts,
         [ATTEND] = isa->attend,
+        [ATTEND_LATENT] = isa->attend_latent,
         [OUTPUTS] = keep_outputs,
         [CONVOLVE] = isa->convolve,
         [DELTA_RULE] = isa->delta_rule,

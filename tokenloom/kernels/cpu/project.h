@@ -18,6 +18,7 @@ typedef struct {
     const int *source_rows;  // where each row is in the source; NULL if they are in order
     const int *adapters;     // each row's; NULL if none has one
     const Norm *norm;
+    const float *gains;  // if given, each row's multiplies its normalized values
     int activation, residual;
     float scale;
     float *target;
@@ -53,6 +54,7 @@ static void stage_row(const Projection *p, int row) {
     _Alignas(64) float x[padded];
     Moments m = moments(source, size, p->norm);
     for (int i = 0; i < padded; i += LANES) WRITE(x + i, normalized(source, i, size, p->norm, m));
+    for (int i = 0; p->gains && i < padded; i += LANES) WRITE(x + i, load(x + i) * p->gains[row]);
     for (int i = 0; i < share->matrix.count; i++) {
         const Part *part = &share->matrix.parts[i];
         const LowRank *adapter = p->adapters ? low_rank(part, p->adapters[row]) : NULL;

@@ -37,7 +37,7 @@ def tiles(head_size: int, dtype: torch.dtype, hopper: bool) -> tuple[int, Tile, 
 
     They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere.
     """
-    padded = _padded(head_size)
+    padded = padded_size(head_size)
     if dtype == torch.float32:
         return 16, Tile(16, 4, 1), Tile(32 if padded <= 128 else 16, 4, 1)
     if padded <= 128:
@@ -52,20 +52,27 @@ def attend(
     batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, hopper: bool, one_tile: bool = False
 ) -> Tensor:
     """With `one_tile`, prefill uses decoding's tile, for a card on which the two would round differently."""
+    return mix(batch, _rotate_and_store(batch, qkv, attention, cache), None, attention, cache, hopper, one_tile)
+
+
+def mix(
+    batch: Batch, queries: Tensor, tails: Tensor | None, attention: Attention, cache: Tensor, hopper: bool,
+    one_tile: bool,
+) -> Tensor:  # fmt: skip
+    """Attend over a written cache. In a cache of latents a key is its value and then a tail, which meets `tails`."""
     heads, size, capacity = attention.heads, attention.head_size, batch.capacity
-    group, padded = heads // attention.kv_heads, _padded(size)
+    group, padded, tail = heads // attention.kv_heads, padded_size(size), cache.shape[-1] - size
     stride, short, tall = tiles(size, cache.dtype, hopper)
-    queries = _rotate_and_store(batch, qkv, attention, cache)
     out = torch.empty_like(queries)
 
     def launch(spans: Tensor, most: int, span: int, tile: Tile, parts: Tensor | None, sums: Tensor | None) -> None:
         span_tiles = triton.cdiv(span * group, tile.queries)
         _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads),)](
-            queries, *cache.unbind(), attention.sinks, out, parts, sums, spans, batch.positions, batch.ends,
+            queries, tails, cache[0], cache[-1], attention.sinks, out, parts, sums, spans, batch.positions, batch.ends,
             batch.window_tables if attention.window else batch.tables, batch.blocks,
             float(attention.scale), attention.window or 2**30, capacity.lanes, float(attention.soft_cap),
-            heads, group, size, padded, tile.queries, span_tiles, stride, SPLIT, LANES, BLOCK,
-            num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
+            attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, span_tiles, stride,
+            SPLIT, LANES, BLOCK, num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
 
     if capacity.prefills:
@@ -82,7 +89,7 @@ def attend(
     return out
 
 
-def _padded(size: int) -> int:
+def padded_size(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
@@ -98,21 +105,21 @@ def _rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Te
     width = attention.heads * size
     k, v = (qkv, qkv) if attention.shares_cache else qkv[:, width:].chunk(2, 1)
     queries = cache.new_empty(rows, width)
-    height = max(1, 1024 // _padded(size))
+    height = max(1, 1024 // padded_size(size))
     _prepare[(triton.cdiv(rows, height), attention.heads + (0 if attention.shares_cache else attention.kv_heads))](
         *source(qkv[:, :width], attention.query_norm),
         *source(k, None if attention.shares_cache else attention.key_norm),
         *source(v, None if attention.shares_cache else attention.value_norm),
         queries, *cache.unbind(), rotary, attention.rotary_axes, attention.query_scales, batch.positions,
         batch.rotary_rows, batch.window_slots if attention.window else batch.slots, rows,
-        attention.heads, attention.kv_heads, size, _padded(size), 0 if rotary is None else rotary.shape[2], height,
-        **UNFUSED,
+        attention.heads, attention.kv_heads, size, padded_size(size), 0 if rotary is None else rotary.shape[2], height,
+        attention.chunked * attention.window, **UNFUSED,
     )  # fmt: skip
     return queries
 
 
 @triton.jit
-def _head(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.constexpr):
+def read_head(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.constexpr):
     """One head of some rows, normalized and rotated."""
     x = tl.load(source + d, inside, 0.0).to(tl.float32)
     if weight is not None:
@@ -134,7 +141,7 @@ def _prepare(
     q_in, q_norm, q_eps, Q_STRIDE: tl.constexpr, k_in, k_norm, k_eps, K_STRIDE: tl.constexpr,
     v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, rotary, rotary_axes, query_scales, positions,
     rotary_rows, slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    HALF: tl.constexpr, HEIGHT: tl.constexpr,
+    HALF: tl.constexpr, HEIGHT: tl.constexpr, PERIOD: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     head, d = tl.program_id(1), tl.arange(0, PADDED)[None, :]
@@ -144,16 +151,17 @@ def _prepare(
         position = row
         if rotary_axes is not None:
             position = row + tl.load(rotary_axes + d % HALF) * rows
-        angles = rotary + tl.load(rotary_rows + position, row < rows, 0).to(tl.int64) * (2 * HALF)
+        turn = tl.load(rotary_rows + position, row < rows, 0).to(tl.int64)
+        angles = rotary + (turn % PERIOD if PERIOD > 0 else turn) * (2 * HALF)
     if head < HEADS:
-        q = _head(q_in + row * Q_STRIDE + head * SIZE, inside, d, angles, q_norm, q_eps, SIZE, HALF)
+        q = read_head(q_in + row * Q_STRIDE + head * SIZE, inside, d, angles, q_norm, q_eps, SIZE, HALF)
         if query_scales is not None:
             q *= tl.load(query_scales + tl.load(positions + row, row < rows, 0))
         tl.store(queries + (row * HEADS + head) * SIZE + d, q, inside)
     else:
         column = (head - HEADS) * SIZE
-        k = _head(k_in + row * K_STRIDE + column, inside, d, angles, k_norm, k_eps, SIZE, HALF)
-        v = _head(v_in + row * V_STRIDE + column, inside, d, angles, v_norm, v_eps, SIZE, 0)
+        k = read_head(k_in + row * K_STRIDE + column, inside, d, angles, k_norm, k_eps, SIZE, HALF)
+        v = read_head(v_in + row * V_STRIDE + column, inside, d, angles, v_norm, v_eps, SIZE, 0)
         # A weight of 0 cannot hide a NaN value from earlier rows, whose blocks other requests may share.
         # A masked score does hide a NaN key, so the key carries the fault to just those rows that see it.
         sound = tl.min((tl.abs(v) < float("inf")).to(tl.int32), 1)[:, None] == 1
@@ -171,8 +179,9 @@ def _lane_share(strides, lane, RUN: tl.constexpr, LANES: tl.constexpr):
 
 @triton.jit
 def _lane(
-    q, keys, values, table, lane, oldest, limit, begin, end, scale, SOFT_CAP: tl.constexpr, WIDTH: tl.constexpr,
-    SIZE: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    q, q_tail, keys, values, table, lane, oldest, limit, begin, end, scale, SOFT_CAP: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over a lane's positions from `oldest` up to `limit`. A query sees from `begin` up to `end`.
 
@@ -189,7 +198,12 @@ def _lane(
         kept = (j >= oldest) & (j < limit)  # blocks behind the window are freed, and the last one is partly unwritten
         slot = tl.load(table + j // BLOCK, kept, 0).to(tl.int64) * BLOCK + j % BLOCK
         place, inside = (slot * WIDTH)[:, None] + d, kept[:, None] & (d < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + place, inside, 0.0)), input_precision="ieee")
+        k = tl.load(keys + place, inside, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if TAIL > 0:
+            e = tl.arange(0, q_tail.shape[1])[None, :]
+            k_tail = tl.load(keys + (slot * WIDTH)[:, None] + SIZE + e, kept[:, None] & (e < TAIL), 0.0)
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
         if SOFT_CAP > 0:
             scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
         else:
@@ -199,7 +213,8 @@ def _lane(
         weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(best - higher)[:, None]
         ones = tl.full((STRIDE, 16), 1.0, tl.float32).to(q.dtype)
         mass = tl.dot(weights, ones, mass * fade, input_precision="ieee")
-        mixed = tl.dot(weights, tl.load(values + place, inside, 0.0), mixed * fade, input_precision="ieee")
+        v = k if TAIL > 0 else tl.load(values + place, inside, 0.0)
+        mixed = tl.dot(weights, v, mixed * fade, input_precision="ieee")
         best = higher
     return best, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, mass, 0.0), 1), mixed
 
@@ -219,12 +234,17 @@ def _finish(best, mass, mixed, sinks, head):
     return mixed * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
 
 
+@triton.jit
+def _first_seen(position, window, CHUNKED: tl.constexpr):
+    return position - (position % window if CHUNKED else window - 1)
+
+
 @triton.jit(do_not_specialize=["window", "lanes"])
 def _attend(
-    queries, keys, values, sinks, out, parts, sums, spans, positions, ends, tables, blocks, scale, window, lanes,
-    SOFT_CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, TILES: tl.constexpr, STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    queries, tails, keys, values, sinks, out, parts, sums, spans, positions, ends, tables, blocks, scale, window, lanes,
+    SOFT_CAP: tl.constexpr, CHUNKED: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, TAIL: tl.constexpr, PADDED_TAIL: tl.constexpr, QUERIES: tl.constexpr, TILES: tl.constexpr,
+    STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A task is one key head, for a tile of a span's queries: over one lane with `sums`, and otherwise over all."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -240,17 +260,22 @@ def _attend(
             inside = real[:, None] & (d < SIZE)
             top, at = first.to(tl.int64) * (HEADS * SIZE), ((offset * HEADS + head) * SIZE)[:, None]
             q = tl.load(queries + top + at + d, inside, 0.0)
-            behind = tl.load(positions + first) - window + 1
-            begin, end = behind + offset, tl.load(ends + first + offset, real, 0)
-            oldest = tl.maximum(behind + skipped // GROUP, 0)
+            q_tail = q  # never read, without a tail
+            if TAIL > 0:
+                e, pair = tl.arange(0, PADDED_TAIL)[None, :], (offset * HEADS + head)[:, None]
+                own_tails = tails + first.to(tl.int64) * (HEADS * TAIL)
+                q_tail = tl.load(own_tails + pair * TAIL + e, real[:, None] & (e < TAIL), 0.0)
+            position = tl.load(positions + first)
+            begin, end = _first_seen(position + offset, window, CHUNKED), tl.load(ends + first + offset, real, 0)
+            oldest = tl.maximum(_first_seen(position + skipped // GROUP, window, CHUNKED), 0)
             limit = tl.load(ends + first + tl.minimum(count - 1, (skipped + QUERIES - 1) // GROUP))
             table = blocks + tl.load(tables + first)
             head_keys, head_values = keys + kv_head * SIZE, values + kv_head * SIZE
             if sums is not None:
                 lane = tl.load(span + 3)
                 best, mass, mixed = _lane(
-                    q, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
-                    SOFT_CAP, KV_HEADS * SIZE, SIZE, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                    q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                    SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                 )  # fmt: skip
                 part = ((tl.load(span + 2) + offset).to(tl.int64) * HEADS + head) * lanes + lane
                 tl.store(sums + 2 * part, best, real)
@@ -261,8 +286,8 @@ def _attend(
                 mixed, used = tl.zeros((QUERIES, PADDED), tl.float32), tl.minimum((limit + SPLIT - 1) // SPLIT, LANES)
                 for lane in range(used):
                     lane_best, lane_mass, lane_mixed = _lane(
-                        q, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
-                        SOFT_CAP, KV_HEADS * SIZE, SIZE, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                        q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                        SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                     )  # fmt: skip
                     best, mass, mixed = _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed)
                 tl.store(out + top + at + d, _finish(best, mass, mixed, sinks, head), inside)

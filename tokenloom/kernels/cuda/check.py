@@ -35,6 +35,7 @@ NAMES = {
     "project": "a projection",
     "experts": "a layer of experts",
     "attend": "attention",
+    "attend_latent": "latent attention",
     "convolve": "a convolution",
     "delta_rule": "the delta rule",
     "scan": "the selective scan",
@@ -136,6 +137,10 @@ class Comparison:
         if not attention.shares_cache:
             cache[:, batch.theirs.slots(attention.window)] = math.nan  # or an earlier run's keys could stand in
         return self._compare("attend", batch, qkv, attention, cache)
+
+    def attend_latent(self, batch: Batches, *arguments: Any) -> Rows:
+        arguments[-1][:, batch.theirs.slots(0)] = math.nan
+        return self._compare("attend_latent", batch, *arguments)
 
     def convolve(self, *arguments: Any) -> Rows:
         return self._compare_states("convolve", *arguments)

@@ -10,11 +10,20 @@ from torch.nn import functional
 
 from tokenloom.kernels import reference
 from tokenloom.kernels.cuda import attention as attention_kernels
-from tokenloom.kernels.cuda import cublas, experts, products, recurrent, rows, sampler
+from tokenloom.kernels.cuda import cublas, experts, latent, products, recurrent, rows, sampler
 from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.products import Groups
-from tokenloom.kernels.ops import Activation, Attention, Convolution, DeltaRule, Norm, Routing, StateSpace
+from tokenloom.kernels.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    LatentAttention,
+    Norm,
+    Routing,
+    StateSpace,
+)
 from tokenloom.kernels.packed import Matrix, Stored
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
@@ -35,6 +44,14 @@ class Adapters:
 
     numbers: Tensor
     _groups: dict[int, Groups] = field(default_factory=dict)
+    _heads: dict[int, Groups] = field(default_factory=dict)
+
+    def heads(self, count: int) -> Groups:
+        """The rows as if each had chosen all of `count` experts, listed once for all layers."""
+        if count not in self._heads:
+            every = torch.arange(count, dtype=torch.int32, device=self.numbers.device)
+            self._heads[count] = products.group_rows(every.repeat(len(self.numbers), 1), count)
+        return self._heads[count]
 
     def groups(self, count: int) -> Groups:
         """The rows of adapters 1 to `count`, listed once for all layers."""
@@ -143,7 +160,11 @@ class Tuned:
     ) -> Rows:
         choices, weights = experts.route(logits.settled(), routing, x.adapters.numbers)
         groups = products.group_rows(choices, routing.experts)
-        inner = self._activate(self._linear(self._operand(x, norm), up, choices.numel(), groups), activation, up.gated)
+        inputs = self._operand(x, norm)
+        if routing.weighs_inputs:
+            copies = inputs[:, None].expand(-1, routing.top_k, -1).flatten(0, 1)
+            inputs, weights = rows.combine(copies, self.dtype, gate=weights.view(-1, 1)), torch.ones_like(weights)
+        inner = self._activate(self._linear(inputs, up, choices.numel(), groups), activation, up.gated)
         y = experts.mix(self._linear(inner, down, len(inner), groups), weights)
         if residual is not None:
             return Rows(residual.settled(), x.adapters, y, scale)
@@ -202,6 +223,26 @@ class Tuned:
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
         hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
         return qkv.like(attention_kernels.attend(batch, qkv.settled(), attention, cache, hopper, one_tile))
+
+    def attend_latent(
+        self,
+        batch: Batch,
+        queries: Rows,
+        latents: Rows,
+        key_up: Matrix,
+        value_up: Matrix,
+        attention: LatentAttention,
+        cache: Tensor,
+    ) -> Rows:
+        def by_head(x: Tensor, matrix: Matrix) -> Tensor:
+            pairs, groups = len(x) * attention.heads, queries.adapters.heads(attention.heads)
+            return self._linear(x.view(pairs, -1), matrix, pairs, groups).view(len(x), -1)
+
+        plain, turning = queries.settled().tensor_split([-attention.heads * attention.rotated], 1)
+        absorbed = by_head(rows.combine(plain, self.dtype), key_up)
+        hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
+        mixed = latent.attend(batch, absorbed, turning, latents.settled(), attention, cache, hopper, one_tile)
+        return queries.like(by_head(mixed, value_up))
 
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
         return x.like(recurrent.convolve(batch, x.settled(), convolution, cache, self.dtype))

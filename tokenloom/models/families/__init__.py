@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.families import (
+    deepseek,
     gemma,
     gemma4,
     glm,
@@ -16,6 +17,7 @@ from tokenloom.models.families import (
     granite,
     lfm2,
     llama,
+    llama4,
     minimax,
     mistral,
     nemotron,
@@ -30,6 +32,7 @@ from tokenloom.models.unsupported import UnsupportedError, require
 
 # By transformers' model type.
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
@@ -37,6 +40,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "gemma4_unified_text": gemma4.gemma4,
     "glm4": glm.glm4,
     "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt2.gpt2,
     "gpt_neox": gpt_neox.gpt_neox,
     "gpt_oss": gpt_oss.gpt_oss,
@@ -47,6 +51,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "lfm2": lfm2.lfm2,
     "lfm2_moe": lfm2.lfm2_moe,
     "llama": llama.llama,
+    "llama4_text": llama4.llama4,
     "minimax_m2": minimax.minimax_m2,
     "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
@@ -74,6 +79,7 @@ MULTIMODAL = (
     "gemma4_unified",
     "internvl",
     "lfm2_vl",
+    "llama4",
     "llava",
     "llava_next",
     "mistral3",

@@ -5,23 +5,18 @@ from typing import Any
 
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.families.common import (
-    activation,
     architecture,
     attention,
     fused_gate_and_up,
     gated_mlp,
-    grouped_router,
     rms,
 )
+from tokenloom.models.families.deepseek import shared_and_routed_experts
 from tokenloom.models.layers import (
-    ExpertWeights,
     Layer,
-    MixtureOfExperts,
     PostNorm,
-    Sum,
 )
 from tokenloom.models.rotary import rotary_of
-from tokenloom.models.unsupported import UnsupportedError
 
 
 def glm4(config: Any) -> Architecture:
@@ -38,17 +33,7 @@ def glm4_moe(config: Any) -> Architecture:
     mixer = attention(config, bias=config.attention_bias, out_bias=False, rotary=rotary_of(config, partial=True))
     if config.use_qk_norm:
         mixer = replace(mixer, query_norm=rms(config, "self_attn.q_norm"), key_norm=rms(config, "self_attn.k_norm"))
-    routed = MixtureOfExperts(
-        norm=rms(config, "post_attention_layernorm"),
-        router=grouped_router(config, "mlp.gate"),
-        experts=ExpertWeights(prefix="mlp.experts", size=config.moe_intermediate_size),
-        activation=activation(config.hidden_act),
-    )
-    if not config.n_shared_experts:
-        raise UnsupportedError("n_shared_experts 0")
-    experts = Sum(
-        routed, gated_mlp(config, "mlp.shared_experts", config.n_shared_experts * config.moe_intermediate_size)
-    )
+    experts = shared_and_routed_experts(config)
     count = config.num_hidden_layers
     layers = [Layer(mixer, gated_mlp(config) if n < config.first_k_dense_replace else experts) for n in range(count)]
     # Layers for multi-token prediction follow the model's own.

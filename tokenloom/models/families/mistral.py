@@ -44,7 +44,7 @@ def ministral3(config: Any) -> Architecture:
     if beta is None or not trained:
         raise UnsupportedError("rope_parameters without llama_4_scaling_beta and original_max_position_embeddings")
 
-    mixer = replace(_attention(config), query_scales=lambda positions: 1 + beta * np.log1p(positions // trained))
+    mixer = replace(_attention(config), query_scales=lambda count: 1 + beta * np.log1p(np.arange(count) // trained))
     return architecture(config, [Layer(mixer, gated_mlp(config))] * config.num_hidden_layers)
 
 

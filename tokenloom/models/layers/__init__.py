@@ -2,6 +2,7 @@
 
 from tokenloom.models.layers.attention import SelfAttention
 from tokenloom.models.layers.experts import ExpertWeights, LatentExperts, MixtureOfExperts, Router
+from tokenloom.models.layers.latent import MultiHeadLatentAttention
 from tokenloom.models.layers.layer import Layer, ParallelLayer, PostNorm, Sum
 from tokenloom.models.layers.mlp import Mlp
 from tokenloom.models.layers.recurrent import CausalConv1d, GatedDeltaNet, Mamba2, ShortConvolution
@@ -15,6 +16,7 @@ __all__ = [
     "Mamba2",
     "MixtureOfExperts",
     "Mlp",
+    "MultiHeadLatentAttention",
     "ParallelLayer",
     "PostNorm",
     "Router",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Attention, Batch, Cache, Matrix, Rows
@@ -26,11 +26,12 @@ class SelfAttention:
     scale: float | None = None  # 1 / sqrt(head_size) if not given
     rotary: Rotary | None
     window: int = 0
+    chunked: bool = False
     query_norm: RmsNorm | None = None
     key_norm: RmsNorm | None = None
     value_norm: RmsNorm | None = None
     norms_span_heads: bool = False  # the query and key norms run over all heads at once
-    query_scales: Callable[[NDArray[np.int64]], ArrayLike] | None = None  # a function of the positions
+    query_scales: Callable[[int], ArrayLike] | None = None  # gives those of so many positions
     soft_cap: float = 0.0
     sinks: str | None = None
     output_gate: Projection | None = None  # its sigmoid multiplies the heads' results
@@ -66,21 +67,24 @@ class SelfAttention:
             raise StartupError(f"The config rotates {self.rotary.size} dimensions, and a head has {size}.")
         query_size, key_size = (self.query.width, self.key.width) if self.norms_span_heads else (size, size)
         axes = self.rotary.axes if self.rotary else None
+        window = self.window if self.window < read.context else 0
+        chunked = self.chunked and window > 0
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
             head_size=size,
             scale=size**-0.5 if self.scale is None else self.scale,
-            window=self.window if self.window < read.context else 0,
-            rotary=read.rotary_table(self.rotary) if self.rotary else None,
+            window=window,
+            rotary=read.per_position(self.rotary.table, window if chunked else read.context) if self.rotary else None,
             query_norm=read.optional_norm(self.query_norm, query_size),
             key_norm=None if shared else read.optional_norm(self.key_norm, key_size),
             value_norm=None if shared else read.optional_norm(self.value_norm, size),
-            query_scales=read.on_device(self.query_scales(np.arange(read.context))) if self.query_scales else None,
+            query_scales=read.per_position(self.query_scales, read.context) if self.query_scales else None,
             soft_cap=self.soft_cap,
             sinks=read.floats(self.sinks, heads) if self.sinks else None,
             shares_cache=shared,
             rotary_axes=None if axes is None else read.kernels.to_device(axes),
+            chunked=chunked,
         )
 
     def _paired_by_halves(self, projection: Projection) -> Projection:

@@ -23,6 +23,7 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     scale: float | str = 1.0  # of the final weights: a number, or the name of one for each expert
+    weighs_inputs: bool = False
 
     def describe(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Routing:
         count, groups = self.logits.outputs, self.groups if self.top_groups < self.groups else 1
@@ -35,8 +36,9 @@ class Router:
         elif self.scale != 1:
             scales = read.on_device([self.scale] * count)
         bias = read.floats(self.bias, count) if self.bias else None
+        top_groups = min(groups, self.top_groups)
         return Routing(
-            count, self.top_k, self.scores, self.normalize, bias, groups, min(groups, self.top_groups), scales
+            count, self.top_k, self.scores, self.normalize, bias, groups, top_groups, scales, self.weighs_inputs
         )
 
 
