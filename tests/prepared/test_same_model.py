@@ -83,6 +83,7 @@ def test_a_real_vocabulary(start, tmp_path):
 def test_weights_of_many_checksums_are_the_same_mapped_or_copied(start, tmp_path, monkeypatch, mapped):
     monkeypatch.setattr(entry, "_SPAN", entry._PIECE)
     monkeypatch.setattr(entry, "_PROBES", 2)
+    monkeypatch.setattr("os.major", lambda device: 8)
     monkeypatch.setattr(entry, "_on_huge_pages", lambda data: len(data) * mapped)
     _, later = check(start, save(tiny_network(intermediate_size=4000), tmp_path / "model"))
     (path,) = start.entries()

@@ -109,6 +109,8 @@ class Entry:
     def _mapped(self) -> Bytes | None:
         if sys.platform != "linux" or self.size < _PROBES * HUGE_PAGE:
             return None
+        if not os.major(os.fstat(self._file.fileno()).st_dev):  # no local disk, so another host may delete it under us
+            return None
         try:
             mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
             mapping.madvise(mmap.MADV_HUGEPAGE)
