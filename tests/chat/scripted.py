@@ -16,8 +16,8 @@ from tests.tiny import SMOLLM2, byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
 from tokenloom.constraints import Compiler
-from tokenloom.engine.output import Finish, Output, Timing, Usage, join
-from tokenloom.sampling.text import TextStream
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.output import Finish, Timing, Usage, join
 from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
@@ -131,11 +131,20 @@ class Model:
                 allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.vocabulary.size]
             tokens = tokens + guide.advance(choose(allowed))
         assert len(tokens) <= budget
-        pieces, stream = request.compiled.token_bytes if request.compiled else self.vocabulary.pieces, TextStream()
-        outputs = [Output(0, "" if token in ends else stream.push(pieces[token]), [token]) for token in tokens]
         reason = "stop" if guide.finished or ends.intersection(tokens[-1:]) else "length"
-        finish = Finish(reason, 0, Usage(0, len(tokens), 0), Timing(0, 0, 0), guide.steered)
-        return Answer(turn, [*outputs, Output(0, stream.finish(), finish=finish)], tokens, ends)
+        return Answer(turn, outputs_of(self.vocabulary, request, tokens, reason), tokens, ends)
+
+
+def outputs_of(vocabulary, request, tokens, reason="length"):
+    """What the engine publishes for these tokens, one at a time."""
+    answer, outputs = Intake(vocabulary, 2**20, False)._answer(request, vocabulary.end_tokens, 0, ""), []
+    for token in tokens:
+        answer.publish(token, token in vocabulary.end_tokens)
+        outputs.append(answer.take(0))
+    answer.text.finish()
+    outputs.append(answer.take(0))
+    outputs[-1].finish = Finish(reason, 0, Usage(0, len(tokens), 0), Timing(0, 0, 0), False)
+    return outputs
 
 
 class Answer:

@@ -11,12 +11,13 @@ from tokenloom.engine.policy import Policy
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.sampling import SampledBatch, placeholder
 from tokenloom.kernels.step import BLOCK
+from tokenloom.sampling.detokenizer import Detokenizer
 
 PIECES = [b"a", b"b", b"c"]
 
 
 def sequence(tokens, max_length=1, **fields):
-    return Generation(tokens=list(tokens), max_length=max_length, answer=Answer(pieces=PIECES), **fields)
+    return Generation(tokens=list(tokens), max_length=max_length, answer=Answer(text=Detokenizer(PIECES)), **fields)
 
 
 def next_token(tokens):

@@ -5,17 +5,12 @@ import re
 from itertools import pairwise
 from unittest import mock
 
+from tests.sampling.test_text import stream
 from tokenloom.sampling.lines import LineLimits
-from tokenloom.sampling.text import TextStream
 
 
 def written(pieces, limits, stops=()):
-    stream, text = TextStream(stops, line_limits=limits), ""
-    for piece in pieces:
-        text += stream.push(piece)
-        if stream.stopped:
-            break
-    return text + stream.finish()
+    return stream(pieces, stops, line_limits=limits)
 
 
 def test_an_answer_ends_where_a_line_is_indented_less_however_its_tokens_are_cut():

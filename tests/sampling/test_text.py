@@ -5,18 +5,22 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from tests.tiny import GPT2, PYTHIA, SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
-from tokenloom.sampling.text import TextStream
+from tokenloom.sampling.detokenizer import Detokenizer
+from tokenloom.sampling.stops import StopStrings
 from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 
-def stream(pieces, stops=()):
-    text, shown = TextStream(stops), ""
-    for piece in pieces:
-        shown += text.push(piece)
+def stream(pieces, stops=(), special_names=None, **options):
+    """Each piece is a token of its own."""
+    pieces = list(pieces)
+    text = Detokenizer(pieces, special_names, stops=StopStrings(stops) if stops else None, **options)
+    for token in range(len(pieces)):
+        text.push(token)
         if text.stopped:
             break
-    return shown + text.finish()
+    text.finish()
+    return text.take()[0]
 
 
 @pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOLLM2])
@@ -57,3 +61,18 @@ def test_text_ends_before_the_first_stop_to_complete_however_it_is_split():
             if text[:end].endswith(stop)
         )
         assert stream([data[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], stops) == next(ends, text)
+
+
+@pytest.mark.parametrize(
+    ("stops", "shown", "text"),
+    [
+        (["b<|x|>c"], False, "a"),
+        (["bc"], False, "a"),
+        (["x"], False, "abcd"),
+        (["x"], True, "ab<|"),
+        (["<|x|>d", "x"], False, "abcd"),
+        (["<|x|>d", "x"], True, "ab<|x|>cd"),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token_that_is_not_shown(stops, shown, text):
+    assert stream([b"ab", b"", b"cd"], stops, {1: b"<|x|>"}, show_special=shown) == text

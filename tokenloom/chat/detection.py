@@ -65,6 +65,6 @@ def _with_own_reasoning(found: ChatFormat, source: str) -> ChatFormat:
     if found.headers:
         return found
     for other in OTHER_THINKING:
-        if other.reasoning and other.reasoning.start in source and other.reasoning.end in source:
+        if other.reasoning and other.reasoning.is_named_in(source):
             return other if found.name == "plain" else replace(found, reasoning=other.reasoning)
     return replace(found, reasoning=None, unnamed_reasoning=found.reasoning or THINK, text_starts=(), text_ends=())

@@ -59,6 +59,10 @@ class ReasoningFormat:
     start: str
     end: str
     interrupts: bool = False  # it may also begin in the middle of text, since text would never just mention it
+    hint: str | None = None  # gives it away in a template that leaves the opening marker to the model
+
+    def is_named_in(self, template: str) -> bool:
+        return self.end in template and (self.start in template or (self.hint is not None and self.hint in template))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,7 +287,14 @@ OTHER_THINKING = [
         ("<|START_RESPONSE|>", "<|START_TEXT|>"),
         ("<|END_RESPONSE|>", "<|END_TEXT|>"),
     ),
-    _thinking("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", (), ("[END FINAL RESPONSE]",)),  # Apriel
+    ChatFormat(  # Apriel
+        name="think",
+        reasoning=ReasoningFormat(
+            "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", hint="[END FINAL RESPONSE]"
+        ),
+        text_starts=("[BEGIN FINAL RESPONSE]",),
+        text_ends=("[END FINAL RESPONSE]",),
+    ),
     _thinking(  # Kimi K3
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",

@@ -11,7 +11,6 @@ from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected, detect
 from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, CallFormat
 from tokenloom.chat.output.calls import CallReader
-from tokenloom.chat.output.detokenizer import Decoding, Detokenizer
 from tokenloom.chat.output.events import Event
 from tokenloom.chat.output.guide import TurnConstraint
 from tokenloom.chat.output.marker_tokens import SPECIAL, MarkerTokens
@@ -44,7 +43,6 @@ class Turn:
     rules: Rules | None = None  # without them, the answer can only be text
     calls: CallFormat | None = None
     use: ToolUse = NO_TOOLS
-    decoding: Decoding | None = None  # if the tokenizer's text is not just that of each token in turn
 
     @property
     def may_call(self) -> bool:
@@ -55,8 +53,7 @@ class Turn:
         if self.rules is None:
             return AnswerReader()
         calls = CallReader(self.calls, self.use.tools) if self.calls else None
-        detokenizer = Detokenizer(self.decoding) if self.decoding else None
-        return TurnReader(self.rules, calls, self.request.skip_special_tokens is not False, detokenizer)
+        return TurnReader(self.request, self.rules, calls)
 
     def read(self, answer: Output) -> list[Event]:
         """The events of a whole answer."""
@@ -170,7 +167,7 @@ class Chat:
         needed = hidden or conversation.reasoning_budget is not None or request.stop
         if guided or (chat_format.unnamed_reasoning and needed and not request.token_healing):
             return Turn(replace(request, compiled=TurnConstraint(rules)), rules, calls, use)
-        return Turn(request, rules, decoding=self._decoding if self._needs_decoding(conversation, request) else None)
+        return Turn(replace(request, stands_alone=self._stands_alone(conversation, request)), rules)
 
     def _rules(
         self, conversation: Conversation, rendered: Rendered, request: Request, use: ToolUse, calls: CallFormat | None
@@ -205,15 +202,16 @@ class Chat:
             finish_match=request.finish_match,
         )
 
-    def _needs_decoding(self, conversation: Conversation, request: Request) -> bool:
+    def _stands_alone(self, conversation: Conversation, request: Request) -> bool:
         if self._vocabulary.byte_level or not conversation.opens_a_turn:
             return False
-        # The engine's text stands where it has been cut, changed or matched against a constraint.
+        # The tokens' own bytes stand where the text has been cut, changed or matched against a constraint.
         as_it_is = request.stop or request.eos or request.echo or request.token_healing
         return not as_it_is and request.skip_special_tokens is not False
 
     def _drops_first_space(self, conversation: Conversation) -> bool:
-        return not self._vocabulary.byte_level and self._decoding.drops_first_space and conversation.opens_a_turn
+        vocabulary = self._vocabulary
+        return not vocabulary.byte_level and vocabulary.decoding.drops_first_space and conversation.opens_a_turn
 
     def _compile_calls(self, calls: CallFormat, tools: tuple[Tool, ...], parallel: bool, compact: bool) -> "Grammar":
         from tokenloom.chat.output.grammars import call_grammar
@@ -241,7 +239,3 @@ class Chat:
     @cached_property
     def _marker_tokens(self) -> MarkerTokens:
         return MarkerTokens(self._vocabulary, self._detected.format)
-
-    @cached_property
-    def _decoding(self) -> Decoding:
-        return Decoding(self._vocabulary)

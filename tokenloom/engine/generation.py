@@ -44,7 +44,8 @@ class Generation(Sequence):
         self.answer.new_scores = [] if self._scores else None
         self.answer.prompt_scores = [] if self.score_prompt else None
         self.answer.min_tokens = self.min_tokens
-        self.answer.text.may_stop = self.guide.may_stop if self.guide else None
+        if self.guide and self.answer.text.stops:
+            self.answer.text.stops.may_stop = self.guide.may_stop
         self._append(self.guide.begin() if self.guide else [])
         self._publish()
 
@@ -111,8 +112,8 @@ class Generation(Sequence):
     def take_output(self) -> Output | None:
         """What has been published since the last call, if anything."""
         if self.ending and self.scored_tokens == len(self.tokens):
+            self.answer.text.finish()
             output = self.answer.take(self.id)
-            output.text += self.answer.text.finish()
             output.finish = self._finish(self.ending)
             return output
         return self.answer.take(self.id) if self.answer.new_tokens else None
@@ -120,7 +121,7 @@ class Generation(Sequence):
     def _finish(self, reason: FinishReason) -> Finish:
         usage = Usage(self.prompt_length, self.answer.length, self.stats.cached_tokens)
         steered = bool(self.guide and self.guide.steered)
-        stop_string = self.answer.text.stop_string
+        stop_string = stops.found if (stops := self.answer.text.stops) else None
         timing = self.stats.timing(self.answer.first_token)
         return Finish(reason, self.sampler.seed, usage, timing, steered, stop_string, self.warnings)
 

@@ -18,8 +18,9 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence, SequenceStats
 from tokenloom.errors import ContextLengthError, FieldName, RequestError
 from tokenloom.kernels.step import Span
+from tokenloom.sampling.detokenizer import Detokenizer
 from tokenloom.sampling.sampler import Sampler, best_share
-from tokenloom.sampling.text import TextStream
+from tokenloom.sampling.stops import StopStrings
 from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 
 if TYPE_CHECKING:
@@ -139,18 +140,23 @@ class Intake:
 
     def _answer(self, request: Request, end_tokens: frozenset[int], healed: int, echo: str) -> Answer:
         keep_stop, show_special = bool(request.include_stop_str_in_output), request.skip_special_tokens is False
-        compiled = request.compiled
-        special_text = self.vocabulary.special_text if show_special or request.stop else {}
+        compiled, vocabulary = request.compiled, self.vocabulary
+        special_text = vocabulary.special_text
         if request.constraint and not compiled and show_special:
             special_text = {token: text for token, text in special_text.items() if token not in end_tokens}
         return Answer(
-            pieces=compiled.token_bytes if compiled else self.vocabulary.pieces,
-            text=TextStream(request.stop_strings, healed, keep_stop=keep_stop, line_limits=request.line_limits),
+            text=Detokenizer(
+                compiled.token_bytes if compiled else vocabulary.pieces,
+                special_text,
+                show_special=show_special,
+                stops=StopStrings(request.stop_strings, keep_stop) if request.stop_strings else None,
+                line_limits=request.line_limits,
+                skip=healed,
+                decoding=vocabulary.decoding if request.stands_alone else None,
+            ),
             # A constraint's match may end in the text of an end token.
             silent_end_tokens=frozenset() if (request.constraint or keep_stop) and not compiled else end_tokens,
-            special_text=special_text,
-            show_special=show_special,
-            new_text=echo,
+            echo=echo,
         )
 
     def _mask_without(self, tokens: frozenset[int]) -> NDArray[np.int32]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from tokenloom.errors import TokenloomError
 from tokenloom.kernels.sampling import SampledToken
+from tokenloom.sampling.stops import Piece
 
 FinishReason = Literal["stop", "length"]
 
@@ -43,6 +44,7 @@ class Output:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     scores: list[SampledToken] | None = None  # one for each token, if log-probabilities were asked for
+    pieces: list[Piece] = field(default_factory=list)  # the text, a token at a time, with the markup in it
     prompt_scores: list[SampledToken] | None = (
         None  # for all prompt tokens but the first; comes once, in the first output
     )
@@ -75,4 +77,5 @@ def join(outputs: Sequence[Output]) -> Output:
     tokens = [token for output in outputs for token in output.token_ids]
     scores = None if first.scores is None else [score for output in outputs for score in output.scores or ()]
     text = "".join(output.text for output in outputs)
-    return Output(first.id, text, tokens, scores, first.prompt_scores, last.finish, last.error, last.vector)
+    pieces = [piece for output in outputs for piece in output.pieces]
+    return Output(first.id, text, tokens, scores, pieces, first.prompt_scores, last.finish, last.error, last.vector)

@@ -69,7 +69,7 @@ class CompiledConstraint(Protocol):
 
     @property
     def token_bytes(self) -> Sequence[bytes]:
-        """Each token's text, in place of the vocabulary's. A guide's offsets count these bytes."""
+        """In place of the vocabulary's. A guide's offsets count these, and a special token that has any is markup."""
 
     def guide(self, budget: int, end_tokens: frozenset[int]) -> Guide:
         """A fresh one, for an answer of at most `budget` tokens."""

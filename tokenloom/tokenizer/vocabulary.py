@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.decoding import Decoding
 from tokenloom.tokenizer.long_text import Encoder, token_runs
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -92,6 +94,10 @@ class Vocabulary:
         if start and tokens[: len(self.start_tokens)] != self.start_tokens:
             return self.start_tokens + tokens
         return tokens
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        return Decoding(self.tokenizer, self.pieces)
 
     def showing(self, tokens: Iterable[int]) -> Self:
         """A copy in which these special tokens have their names as text, so that a grammar can hold them."""

@@ -6,12 +6,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from tests.chat.scripted import model
+from tests.chat.scripted import model, outputs_of
 from tests.tiny import byte_tokenizer
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.chat import Chat, Conversation, gather
-from tokenloom.engine.output import Finish, Output, Timing, Usage
-from tokenloom.sampling.text import TextStream
 from tokenloom.tokenizer.foreign import adopt
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
@@ -63,9 +61,7 @@ def test_random_tokens_read_as_transformers_decodes_them(kind, tmp_path):
             *rng.choices(range(vocabulary.size), k=rng.randint(0, 5)),
             *natural[start : start + rng.randint(0, 9)],
         ]
-        stream, reader = TextStream(), turn.reader()
-        outputs = [Output(0, stream.push(vocabulary.pieces[token]), [token]) for token in tokens]
-        outputs.append(Output(0, stream.finish(), finish=Finish("length", 0, Usage(0, 0, 0), Timing(0, 0, 0), False)))
+        reader, outputs = turn.reader(), outputs_of(vocabulary, turn.request, tokens)
         text = gather(event for output in outputs for event in reader.read(output)).content
         assert text == tokenizer.decode(tokens, skip_special_tokens=True)
 

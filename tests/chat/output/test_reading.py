@@ -8,6 +8,7 @@ from tokenloom.chat import Conversation
 
 FUNCTION = "<function=weather>\n<parameter=city>\nZürich\n</parameter>\n</function>\n"
 TAGGED = f"<tool_call>\n{FUNCTION}</tool_call>"
+FINAL = "[BEGIN FINAL RESPONSE]\nHello\n[END FINAL RESPONSE]"
 
 
 def read(served, turn, text):
@@ -73,6 +74,8 @@ def test_qwen3_coder_s_call_is_known_by_its_tool_where_the_marker_is_left_out(ki
         ("gemma4_v5", "One <|channel>thought\nHm.\n<channel|>two<channel|>", "Hm.", "One two"),
         ("gemma4_v10", "<|channel>thought\nHm.<channel|>Hello", "Hm.", "Hello"),  # the prompt has closed it
         ("phi4_mini", "<think>\nHm.\n</think>\n\nHello", "Hm.", "Hello"),
+        ("final_response", f"Here are my reasoning steps:\nHm.\n{FINAL}", "Hm.", "Hello"),
+        ("final_response", FINAL, "", "Hello"),
         ("qwen3_5_nothink", "</think>\n\nHello", "", "Hello"),
     ],
 )

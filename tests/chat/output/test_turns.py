@@ -67,6 +67,17 @@ def test_spelling_out_a_special_marker_opens_no_call():
     assert served.wanting(served.turn(tools=TOOLS), spelled).content == "<think><tool_call>"
 
 
+@pytest.mark.parametrize("before", ["\ufdd0".encode(), b"\xff", b"\xfe"])
+@pytest.mark.parametrize("text", ["<think>a</think>b", f"So {CALL}", "a"])
+def test_no_bytes_before_a_special_marker_s_name_make_it_one_or_are_lost(before, text):
+    served = model("qwen3", "special")
+    data = text.encode().replace(b"<", before + b"<") + before
+    tokens = [served.vocabulary.pieces.index(bytes([byte])) for byte in data]
+    answer = served.wanting(served.turn(tools=TOOLS), tokens)
+    assert (answer.tokens, answer.reasoning, answer.calls) == (tokens, "", [])
+    assert answer.content == data.decode(errors="replace")
+
+
 def test_llama_s_json_is_a_call_only_if_it_names_a_tool():
     served = model("llama3_2", "bpe")
     for fields in ({}, {"json_schema": PERSON}):

@@ -13,7 +13,7 @@ from tokenloom.chat import FORMATS, Chat, Conversation
 from tokenloom.chat.prompt import writer
 from tokenloom.chat.prompt.results import MissingResultError, UnknownCallError
 from tokenloom.errors import ContextLengthError, RequestError
-from tokenloom.tokenizer.long_text import WINDOW
+from tokenloom.tokenizer.long_text import WINDOW, token_runs
 
 TOOLS = [tool("lookup", {"port": {"type": "integer", "description": "d"}})]
 
@@ -199,18 +199,17 @@ def test_a_template_that_loses_a_message_however_it_is_sent_is_refused(tmp_path)
 def test_a_message_that_cannot_fit_is_refused_without_tokenizing_all_of_it(context, role, monkeypatch):
     vocabulary, compiler = vocabulary_of("bpe")
     chat, lengths = Chat(vocabulary, compiler, context), []
-    read = vocabulary.runs
 
-    def counting(text, encoder=None):
-        for run in read(text, encoder):
+    def counting(encoder, text):
+        for run in token_runs(encoder, text):
             lengths.append(len(run))
             yield run
 
-    monkeypatch.setattr(vocabulary, "runs", counting)
+    monkeypatch.setattr("tokenloom.tokenizer.vocabulary.token_runs", counting)
     with pytest.raises(ContextLengthError) as raised:
         chat.prepare(Conversation(messages=[say(role, "<|im_end|>" * 400_000)]))
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "messages")
-    assert raised.value.prompt_tokens > context and sum(lengths) < context + 2 * WINDOW
+    assert raised.value.prompt_tokens > context and 0 < sum(lengths) < context + 2 * WINDOW
 
 
 def test_a_long_text_that_just_fits_is_not_refused():

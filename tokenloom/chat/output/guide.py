@@ -13,11 +13,12 @@ opens a call that was not forced, and ends one only under `finish_calls`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
+from tokenloom.chat.output.early_calls import EarlyCalls
 from tokenloom.chat.output.marker_tokens import SPECIAL
 from tokenloom.chat.output.rules import OBJECT_START, Progress, Rules, shortest_ending
-from tokenloom.chat.output.scanner import Phase
-from tokenloom.chat.output.splitter import Splitter
+from tokenloom.chat.output.scanner import Part, Phase
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.sampling.guide import Guide, Mask
 
@@ -42,7 +43,7 @@ class TurnGuide:
         self._end_tokens = end_tokens and end_tokens | rules.tokens.end_tokens
         self._progress = Progress.start(rules)
         self._inner: Guide | None = None
-        self._text = bytearray()  # up to where `_inner` took over
+        self._parts: list[Part] = []  # up to where `_inner` took over
         self._finished = self._steered = False
         grammars = filter(None, (rules.content, rules.calls))
         self.warnings = tuple(warning for grammar in grammars for warning in grammar.warnings)
@@ -120,20 +121,21 @@ class TurnGuide:
             start = scanner.length - len(scanner.partial_marker)
             if offset < start and not scanner.trimming:  # whitespace that is text, unless a marker follows
                 return True
-        return phase is Phase.TEXT or offset in (start, start + len(SPECIAL))
+        return phase is Phase.TEXT or offset == start
 
     def _end_of_reasoning(self, end: int) -> list[int]:
         """What joins the answer if the model ends its turn with a call in its reasoning. Nothing if there is none."""
         progress, rules = self._progress, self._rules
         if rules.calls is None or progress.scanner.phase is Phase.TEXT:
             return []
-        splitter = Splitter(rules.markers, rules.calls, rules.tokens.spelled)
-        parts = splitter.push(bytes(self._text)) + splitter.flush(ended=True)
+        early = EarlyCalls(rules.markers, rules.calls, rules.tokens.spelled)
+        runs = groupby([*self._parts, *progress.scanner.copy().flush()], key=lambda part: part[0])
+        parts = early.finish([(phase, b"".join(data for _, data in run)) for phase, run in runs], ended=True)
         if parts and parts[-1][0] is Phase.CALLS:
             self._finished = True
             return [end]
         # No mask kept that call to its tool's schema. Outside its reasoning, the model can write it again under one.
-        unfit = splitter.tried_a_call and progress.scanner.phase is Phase.REASONING
+        unfit = early.tried_a_call and progress.scanner.phase is Phase.REASONING
         return self._extend(progress.reasoning_end()) if unfit else []
 
     def _mask_at(self, progress: Progress) -> Mask | None:
@@ -164,7 +166,7 @@ class TurnGuide:
         if rules.finish_match and rules.must_match and not after.fits(self._left - len(tokens)):
             return self._steer()
         if rules.calls:
-            self._text += b"".join([rules.token_bytes[token] for token in tokens])
+            self._parts += after.parts
         self._progress, self._left = after, self._left - len(tokens)
         return tokens + self._follow_up()
 

@@ -1,8 +1,8 @@
 """A format's markers in one vocabulary, where each may be plain text, a special token or a mix of the two.
 
-A special token has no text in an answer. One that is part of a marker is given its name, behind a character that
-Unicode keeps for such private use. So markers are found in text alone, and a model that only spells out a special
-token's name has not written that marker.
+The scanner reads bytes, and a special token that is part of a marker stands there as its name behind the byte 0xFF,
+which is in no UTF-8 text and is taken from the tokens that have it. So a model that spells out a special token, in
+any way, has not written that marker. An answer's text never holds these bytes: the detokenizer passes on the id.
 """
 
 import re
@@ -21,7 +21,8 @@ from tokenloom.sampling.guide import Mask
 from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
-SPECIAL = "\ufdd0".encode()
+SPECIAL = b"\xff"
+_ALSO_INVALID = b"\xfe"  # it decodes as 0xFF does, to one replacement character
 
 
 class MarkerTokens:
@@ -31,7 +32,7 @@ class MarkerTokens:
         self.special = {name: token for token, name in vocabulary.special_text.items() if name and name in text}
         names = any_of(name.decode() for name in self.special).encode()
         self._name = re.compile(names)
-        self._marked = re.compile(SPECIAL + b"(" + names + rb"|\Z)")  # a stop string may have cut the name off
+        self._marked = re.compile(SPECIAL + b"(" + names + b")")
         ends = (vocabulary.encode(name, start=False) for name in chat_format.end_tokens)
         self.end_tokens = frozenset(tokens[0] for tokens in ends if len(tokens) == 1 and tokens[0] < vocabulary.size)
         self.token_bytes = lru_cache(2)(weakly(self._token_bytes))
@@ -76,7 +77,7 @@ class MarkerTokens:
         return np.packbits(result, bitorder="little").view(np.int32)
 
     def _token_bytes(self, skip_special_tokens: bool) -> list[bytes]:
-        pieces = list(self._vocabulary.pieces)
+        pieces = [piece.replace(SPECIAL, _ALSO_INVALID) for piece in self._vocabulary.pieces]
         for token, name in {} if skip_special_tokens else self._vocabulary.special_text.items():
             pieces[token] = name
         for name, token in self.special.items():
@@ -87,7 +88,6 @@ class MarkerTokens:
         """The tokens that go on with, or complete, a marker of which `written` is the start."""
         rests = [marker[len(written) :] for marker in markers if marker.startswith(written)]
         texts = {rest[:end] for rest in rests for end in range(1, len(rest))}
-        texts -= {SPECIAL[:1], SPECIAL[:2], SPECIAL}
         return self.mask(self._tokens_of([*texts, *self._texts_starting(rests)], written))
 
     def _without_completing(self, markers: tuple[bytes, ...], written: bytes) -> Mask | None:

@@ -3,19 +3,18 @@
 from dataclasses import replace
 
 from tokenloom.chat.output.calls import CallReader
-from tokenloom.chat.output.detokenizer import Detokenizer
+from tokenloom.chat.output.early_calls import EarlyCalls
 from tokenloom.chat.output.events import End, Event, Reasoning, Text
 from tokenloom.chat.output.rules import Rules
-from tokenloom.chat.output.scanner import Phase, Scanner
-from tokenloom.chat.output.splitter import Splitter
+from tokenloom.chat.output.scanner import Part, Phase, Scanner
 from tokenloom.engine.output import Output
+from tokenloom.engine.request import Request
 
 
 class AnswerReader:
     """Reads one answer that can only be text."""
 
-    def __init__(self, detokenizer: Detokenizer | None = None) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self) -> None:
         self._called, self._reasoning_tokens = False, 0
 
     def read(self, output: Output) -> list[Event]:
@@ -28,37 +27,31 @@ class AnswerReader:
         return events
 
     def _events(self, output: Output) -> list[Event]:
-        return [Text(text)] if (text := self._text(output)) else []
-
-    def _text(self, output: Output) -> str:
-        return self._detokenizer.push(output) if self._detokenizer else output.text
+        return [Text(output.text)] if output.text else []
 
 
 class TurnReader(AnswerReader):
     """Reads one answer that may also hold reasoning or calls."""
 
-    def __init__(
-        self, rules: Rules, calls: CallReader | None, skip_special_tokens: bool, detokenizer: Detokenizer | None = None
-    ) -> None:
-        super().__init__(detokenizer)
+    def __init__(self, request: Request, rules: Rules, calls: CallReader | None) -> None:
+        super().__init__()
         self._rules, self._calls = rules, calls
-        self._shown = rules.tokens.skipped if skip_special_tokens else rules.tokens.spelled
-        markers = replace(rules.markers, drop_first_space=False) if detokenizer else rules.markers
-        self._splitter = Splitter(markers, rules.calls, rules.tokens.spelled)
+        self._shown = rules.tokens.spelled if request.skip_special_tokens is False else rules.tokens.skipped
+        # The tokenizer has dropped the first space of a text that stands alone.
+        markers = replace(rules.markers, drop_first_space=False) if request.stands_alone else rules.markers
+        self._scanner = Scanner.start(markers)
+        self._early_calls = EarlyCalls(markers, rules.calls, rules.tokens.spelled)
         self._only_text = False  # from here on
-        # Outputs do not say which token wrote what, so the reasoning is followed a second time, by its tokens.
-        self._counter = Scanner.start(rules.markers)
-        self._interruptible = Phase.REASONING in markers.inside.get(Phase.TEXT, {}).values()
-        self._unsettled = 0  # tokens of it since the last that added a byte
+        self._unsettled = 0  # tokens of reasoning since the last that added to it
 
     def _events(self, output: Output) -> list[Event]:
         if self._only_text:
             return super()._events(output)
-        splitter, tokens = self._splitter, self._rules.tokens
-        self._count_reasoning(output.token_ids)
-        parts = splitter.push(self._text(output).encode())
+        scanner, tokens = self._scanner, self._rules.tokens
+        parts = self._early_calls.push(self._scan(output))
         if finish := output.finish:
-            parts += splitter.flush(ended=finish.finish_reason == "stop" and finish.stop_string is None)
+            ended = finish.finish_reason == "stop" and finish.stop_string is None
+            parts += self._early_calls.finish(scanner.flush(), ended)
         events: list[Event] = []
         for phase, data in parts:
             if phase is Phase.CALLS and self._calls:
@@ -69,17 +62,20 @@ class TurnReader(AnswerReader):
                 events.append(Reasoning(tokens.spelled(data).decode()))
             elif text := self._shown(data).decode():
                 events.append(Text(text))
-        scanner = splitter.scanner
-        self._only_text = scanner.phase is Phase.TEXT and not scanner.expected and not tokens.special
+        self._only_text = scanner.phase is Phase.TEXT and not scanner.expected
         return events
 
-    def _count_reasoning(self, tokens: list[int]) -> None:
-        """The tokens between the markers, without whitespace before the closing one."""
-        counter = self._counter
-        for token in tokens:
-            if counter.phase is Phase.CALLS or (counter.phase is Phase.TEXT and not self._interruptible):
-                return
-            self._unsettled = self._unsettled + 1 if counter.phase is Phase.REASONING else 0
-            if any(phase is Phase.REASONING for phase, _ in counter.push(self._rules.token_bytes[token])):
-                self._reasoning_tokens += self._unsettled
-                self._unsettled = 0
+    def _scan(self, output: Output) -> list[Part]:
+        """A token at a time, to count those between the reasoning's markers, less whitespace before the closing one."""
+        scanner, runs = self._scanner, list[tuple[Phase, list[bytes]]]()
+        for piece in output.pieces:
+            self._unsettled = self._unsettled + 1 if scanner.phase is Phase.REASONING else 0
+            written = piece.encode() if isinstance(piece, str) else self._rules.token_bytes[piece]
+            for phase, data in scanner.push(written):
+                if phase is Phase.REASONING:
+                    self._reasoning_tokens, self._unsettled = self._reasoning_tokens + self._unsettled, 0
+                if runs and runs[-1][0] is phase:
+                    runs[-1][1].append(data)
+                else:
+                    runs.append((phase, [data]))
+        return [(phase, b"".join(run)) for phase, run in runs]

@@ -62,6 +62,7 @@ class Progress:
     scanner: Scanner
     written: bytes = b""
     reasoning_tokens: int = 0
+    parts: Sequence[Part] = ()  # those that the last text settled
 
     @classmethod
     def start(cls, rules: Rules) -> "Progress":
@@ -77,7 +78,7 @@ class Progress:
         parts = scanner.push(data)
         reasoned = self.scanner.phase is Phase.REASONING
         written = self._written(scanner.phase, parts) if self.rules.grammar(scanner.phase) else b""
-        return Progress(self.rules, scanner, written, self.reasoning_tokens + reasoned)
+        return Progress(self.rules, scanner, written, self.reasoning_tokens + reasoned, parts)
 
     def _written(self, phase: Phase, parts: list[Part]) -> bytes:
         data = self.written + b"".join(part for of, part in parts if of is phase)

@@ -34,7 +34,7 @@ class Markers:
     trim_first: bool = False
     trim_later: bool = True
     reasons_again: bool = False  # or else a turn reasons once, before anything else
-    calls_in_reasoning: tuple[bytes, ...] = ()  # spelled out; they count only as `Splitter` says
+    calls_in_reasoning: tuple[bytes, ...] = ()  # spelled out; they count only as `EarlyCalls` says
     call_end: bytes = b""  # spelled out
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The parts of an answer, with the calls that a model writes before it has closed its reasoning.
+"""Calls that a model writes before it has closed its reasoning.
 
 Reasoning may mention a marker, or draft a whole call and then think again. So calls in it count only if they fit
 their tools and the turn ends with them. Until that is known they are held back.
@@ -7,37 +7,24 @@ their tools and the turn ends with them. Until that is known they are held back.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tokenloom.chat.output.scanner import WHITESPACE, Markers, Part, Phase, Scanner
+from tokenloom.chat.output.scanner import WHITESPACE, Markers, Part, Phase
 
 if TYPE_CHECKING:
     from tokenloom.constraints import Grammar
 
 
-class Splitter:
-    """`spelled` gives special tokens their plain names, which is how the grammar of the `calls` knows them."""
+class EarlyCalls:
+    """Takes a scanner's parts. `spelled` gives special tokens their plain names, as the grammar of `calls` has them."""
 
     def __init__(self, markers: Markers, calls: "Grammar | None", spelled: Callable[[bytes], bytes]) -> None:
-        self.scanner = Scanner.start(markers)
         self.tried_a_call = False  # the reasoning holds a call's marker
         self._markers, self._calls, self._spelled = markers, calls, spelled
         self._held = bytearray()
         self._start = self._checked = 0  # where calls begin in what is held, and how many bytes of them may be such
         self._last = b""  # the end of the reasoning that has been passed on
 
-    def push(self, data: bytes) -> list[Part]:
-        """The parts that these bytes settle."""
-        return self._sort(self.scanner.push(data))
-
-    def flush(self, ended: bool) -> list[Part]:
-        """The rest. `ended` says that the model itself ended the turn."""
-        parts = self._sort(self.scanner.flush())
-        if ended and self._checked:
-            parts += self._settle(whole=True)
-        if ended and self._checked:
-            return [*parts, (Phase.CALLS, bytes(self._held).strip(WHITESPACE))]
-        return parts + self._release()
-
-    def _sort(self, scanned: list[Part]) -> list[Part]:
+    def push(self, scanned: list[Part]) -> list[Part]:
+        """The parts that these settle."""
         if self._calls is None or not self._markers.calls_in_reasoning:
             return scanned
         parts = []
@@ -48,6 +35,15 @@ class Splitter:
             elif data:
                 parts += [*self._release(), (phase, data)]
         return parts
+
+    def finish(self, scanned: list[Part], ended: bool) -> list[Part]:
+        """The rest, given the last parts. `ended` says that the model itself ended the turn."""
+        parts = self.push(scanned)
+        if ended and self._checked:
+            parts += self._settle(whole=True)
+        if ended and self._checked:
+            return [*parts, (Phase.CALLS, bytes(self._held).strip(WHITESPACE))]
+        return parts + self._release()
 
     def _release(self) -> list[Part]:
         held, self._held, self._checked = bytes(self._held), bytearray(), 0
