@@ -1,4 +1,6 @@
 import gc
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -33,3 +35,21 @@ def load():
     yield make
     for runtime in runtimes:
         runtime.close()
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command line in this process, which has paid for the imports already."""
+    from tokenloom.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tokenloom", *map(str, arguments)])
+        try:
+            code = main()
+        except SystemExit as exit:
+            code = exit.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

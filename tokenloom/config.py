@@ -9,6 +9,7 @@ from typing import Any, Self, get_args
 from tokenloom.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_PICTURE_BYTES = 64 * 2**20
 _SECONDS = (0.1, 10**6)
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -27,6 +28,15 @@ def setting(
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def host_and_port(name: str) -> tuple[str, int | None]:
+    """Of a value of --media-host, with the host as a URL has it on the wire."""
+    host = r"(?P<name>[\w-]{1,63}(?:\.[\w-]{1,63})*)|\[(?P<address>[\da-f:.]+)]"
+    found = re.fullmatch(rf"(?:{host})(?::(?P<port>\d+))?", name.lower())
+    if not found:
+        raise StartupError(f"--media-host must look like example.com, example.com:8080 or [::1], not {name!r}.")
+    return found["address"] or found["name"].encode("idna").decode(), int(found["port"]) if found["port"] else None
 
 
 def value_type(setting: Field[Any]) -> Any:
@@ -105,6 +115,9 @@ class EngineConfig(Settings):
         None, "use the checkpoint's sampling settings on every route, or on none (default: on other protocols' routes)"
     )
     truncate_inputs: bool = setting(False, "cut texts to embed or rerank to fit, unless a request says otherwise")
+    media_host: tuple[str, ...] = setting(
+        (), "a host, or HOST:PORT, from which pictures may be fetched; repeatable (default: none is fetched)"
+    )
     lora: tuple[str, ...] = setting((), "an adapter to serve beside the model, as NAME=PATH; repeatable")
     context_length: int | None = setting(
         None, "most tokens in a prompt and its answer (default: the model's)", within=(2, 2**30)
@@ -139,6 +152,8 @@ class EngineConfig(Settings):
         if isinstance(self.lora, Mapping):
             object.__setattr__(self, "lora", tuple(f"{name}={os.fspath(path)}" for name, path in self.lora.items()))
         super().__post_init__()
+        for name in self.media_host:
+            host_and_port(name)
         if self.draft_model and not self.speculation:
             raise StartupError("--draft-model has no effect with --no-speculation; leave one of the two out.")
 
@@ -162,7 +177,8 @@ class ServerConfig(Settings):
     )
     ignore_field: tuple[str, ...] = setting((), "an unknown request field to pass over; repeatable")
     cors_origin: tuple[str, ...] = setting((), "an origin whose web pages may call the server, or *; repeatable")
-    max_body_bytes: int = setting(4 * 2**20, "the largest request body", within=(1024, 2**30))
+    max_body_bytes: int = setting(4 * 2**20, "the largest request body, without its pictures", within=(1024, 2**30))
+    max_picture_bytes: int = setting(MAX_PICTURE_BYTES, "most bytes of pictures in a request", within=(0, 2**30))
     request_timeout: float = setting(3600.0, "seconds from a request's arrival to its last token", within=_SECONDS)
     client_timeout: float = setting(
         30.0, "seconds that a client may take to send a request, or go without reading", within=_SECONDS

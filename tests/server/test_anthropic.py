@@ -22,6 +22,7 @@ CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_c
 TURN = f"<think>Hm, é.</think>Let me see.{CALL}{CALL}"
 BODY = {"model": MODEL, "messages": HI, "max_tokens": 300}
 LETTERS = {str(token): 100 for token in range(64, 90)}
+PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBOR"}}
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 
 
@@ -172,8 +173,7 @@ def test_results_are_paired_with_their_calls_by_id(served):
 
 
 def test_the_model_is_told_of_a_failure_and_of_a_picture_in_a_result(served):
-    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBOR"}}
-    results = user(result("P", is_error=True), result("C", [picture]))
+    results = user(result("P", is_error=True), result("C", [PICTURE]))
     failed, seen = prompt_of(served, *HI, asked("Paris", "Cairo"), results).split("tool:")[1:]
     assert "failed" in failed and "failed" not in seen
     assert "picture" in seen and "iVBOR" not in seen
@@ -348,7 +348,7 @@ def test_the_sdk_lists_the_model(served):
         ({"messages": [user({"type": "text", "text": "a", "weight": 2})]}, "content[0].weight: is not a field"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tool_choice": {"type": "tool", "name": "other"}, "tools": TOOLS}, "one of the tools"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0]: this block"),
+        ({"messages": [{"role": "user", "content": [PICTURE]}]}, "messages[0].content[0]: this block"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0]: 'role' must be one of"),
         ({"messages": []}, "at least one"),
         ({"max_tokens": None}, "an integer"),

@@ -237,11 +237,11 @@ VERDICTS = {
         signature=Honoured("dG9rZW5sb29tSG0u"),
     ),
     f"{ASSISTANT}[redacted_thinking]": Hint(assistant({"type": "redacted_thinking", "data": "a"})),
+    f"{USER}[image]": Refused(user(PICTURE)),  # by this model, which cannot see
     f"{ASSISTANT}[fallback]": Hint(assistant({"type": "fallback", "from": {"model": "a"}})),
     **{
         f"{USER}[{kind}]": Refused(user({"type": kind}))
         for kind in [
-            "image",
             "thinking",
             "redacted_thinking",
             "fallback",

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tokenloom.chat.pictures.sources import PICTURE_TYPES
 from tokenloom.errors import RequestError
+from tokenloom.models.vision.picture import Picture
 
 # The most of each thing that one request may hold.
 LIMITS = {
@@ -20,11 +22,16 @@ NAME_CHARACTER = r"[\w.:/-]"  # of a tool's name
 PICTURE_LEFT_OUT = "[The tool returned a picture. It was left out, because this model cannot see pictures.]"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_MEDIA = dict.fromkeys(["input_audio", "audio", "audio_url"], "sound")
+_MEDIA |= dict.fromkeys(["input_video", "video", "video_url"], "video")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients and templates each use one of them
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:
-    """Copies in which content is text or text parts, and a call's arguments are an object, or text if cut off."""
+    """Copies in which content is text or parts, and a call's arguments are an object, or text if cut off.
+
+    For a model that sees, the pictures have been opened by now.
+    """
     checked, given = [], listed("messages", messages)
     for index, message in enumerate(given):
         try:
@@ -76,7 +83,7 @@ def _message(given: object) -> dict[str, Any]:
         content = [_part(part, role) for part in content] or ""
     message["content"] = content
     if not isinstance(message["content"], str | list):
-        raise RequestError(None, "content must be text, or a list of text parts.")
+        raise RequestError(None, "content must be text, or a list of parts.")
     if calls := message.pop("tool_calls", None) or (older and [{"function": older}]):
         if role != "assistant" or not isinstance(calls, list | tuple):
             raise RequestError(None, "tool_calls must be a list, in an assistant's message.")
@@ -97,18 +104,31 @@ def without_reasoning(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def texts_of(message: Mapping[str, Any]) -> list[str]:
-    """The text of each part of a checked message."""
+    """The text of each part of a checked message that is no picture."""
+    return [part["text"] for part in parts_of(message) if "text" in part]
+
+
+def pictures_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [part for part in parts_of(message) if "text" not in part]
+
+
+def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     content = message["content"]
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _part(part: object, role: str) -> dict[str, str]:
+def _part(part: Any, role: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if role == "tool" and kind == "image_url":
+    if kind == "image" and isinstance(part.get("image"), Picture):
+        return {"type": "image", "image": part["image"], "detail": part.get("detail")}
+    if kind in PICTURE_TYPES and role == "tool":
         # An agent sends a result again in every turn, so a refusal would end its whole conversation.
         return {"type": "text", "text": PICTURE_LEFT_OUT}
+    if kind in PICTURE_TYPES:
+        raise RequestError(None, f"there is a picture ({kind}), and this model cannot see pictures.")
     if isinstance(kind, str) and kind not in ("text", "refusal"):
-        raise RequestError(None, f"a content part of type {kind!r:.40} is not supported; this server reads only text.")
+        what = f"{_MEDIA[kind]} ({kind})" if kind in _MEDIA else f"a content part of type {kind!r:.40}"
+        raise RequestError(None, f"{what} is not supported; this server reads text and pictures.")
     if not isinstance(part, Mapping) or not isinstance(kind, str) or not isinstance(text := part.get(kind), str):
         raise RequestError(None, 'a content part must be {"type": "text", "text": ...}.')
     return {"type": "text", "text": text}

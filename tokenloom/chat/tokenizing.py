@@ -3,7 +3,7 @@
 import re
 import secrets
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from itertools import count, groupby
 from os.path import commonprefix
@@ -18,6 +18,7 @@ from tokenloom.tokenizer.vocabulary import TooManyTokens, Vocabulary
 MAX_NESTING = 100
 MAX_VALUES = 200_000
 _ID_DIGITS = 9
+_NOTHING, _PLACEHOLDER = 10**_ID_DIGITS - 1, 10**_ID_DIGITS - 2  # in place of a token's id
 _CACHED_HEADS = 32
 _HEAD_LENGTHS = (2048, 2**18)  # the fewest and the most characters of a prompt's cached start
 _TAG = re.compile(r"[<\[].+[>\]]")
@@ -27,22 +28,29 @@ class PromptTokenizer:
     """Markers in the caller's text cross the template as digits, which no filter or JSON writer alters.
 
     A marker is a special token, or an added token that is a tag in `markup`, the text of the template and its format.
+    So are the tokens that stand for a picture, and its `placeholder`, whatever they look like.
     """
 
-    def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, markup: str, placeholder: str = "", picture_markers: Collection[str] = ()
+    ) -> None:
         self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
-        added = self._tokenizer.added
+        added, self._of_pictures = self._tokenizer.added, {placeholder, *picture_markers}
         self._markers = {
             token.content: index
             for index, token in added.items()
-            if index in vocabulary.special or (_TAG.fullmatch(token.content) and token.content in markup)
+            if index in vocabulary.special
+            or token.content in self._of_pictures
+            or (_TAG.fullmatch(token.content) and token.content in markup)
         }
-        self._names = {index: name for name, index in self._markers.items()}
-        self._any_marker = re.compile(any_of(self._markers))
         # Byte-level BPE tokenizes the text before such a token without a look at the rest.
         flags = ("lstrip", "single_word", "normalized")
         borders = (name for name, index in self._markers.items() if not any(getattr(added[index], f) for f in flags))
         self._border = re.compile(any_of(borders if vocabulary.byte_level else ()))
+        if placeholder:
+            self._markers.setdefault(placeholder, _PLACEHOLDER)
+        self._names = {index: name for name, index in self._markers.items()} | {_NOTHING: ""}
+        self._any_marker = re.compile(any_of(self._markers))
         self._head_tokens = lru_cache(_CACHED_HEADS)(
             lambda head, limit, _scope: array("i", vocabulary.encode(head, start=False, limit=limit))
         )
@@ -54,11 +62,19 @@ class PromptTokenizer:
     def disguise(self, text: str, mark: str) -> str:
         return self._any_marker.sub(lambda found: f"{mark}{self._markers[found[0]]:0{_ID_DIGITS}}", text)
 
+    def keep_apart(self, texts: list[str], mark: str) -> list[str]:
+        """Disguised texts that a template may join, trimmed or not. No marker can be put together from their ends."""
+        if not any(self._any_marker.search("".join(each)) for each in (texts, map(str.strip, texts))):
+            return texts
+        return [f"{text.rstrip()}{mark}{_NOTHING}{text[len(text.rstrip()) :]}" for text in texts]
+
     def reveal_markers(self, text: str, mark: str, within: str | None) -> str:
         """Undo `disguise` for the markers that are no special tokens: those `within` a text, or all."""
 
         def chosen(token: int) -> bool:
-            return token not in self._vocabulary.special and (within is None or self._names[token] in within)
+            name = self._names[token]
+            reserved = not name or name in self._of_pictures or token in self._vocabulary.special
+            return not reserved and (within is None or name in within)
 
         return self._restore(text, mark, chosen)
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,8 @@ from tokenloom.chat.template import Template
 from tokenloom.chat.tools import NO_TOOLS, Tool, ToolUse
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
-from tokenloom.errors import FieldName, RequestError, StartupError
+from tokenloom.errors import ContextLengthError, FieldName, RequestError, StartupError
+from tokenloom.models.vision.picture import Vision
 from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
 
@@ -43,6 +44,12 @@ class Turn:
     rules: Rules | None = None  # without them, the answer can only be text
     calls: CallFormat | None = None
     use: ToolUse = NO_TOOLS
+    rendered: Rendered | None = None  # while its pictures are not yet in the request
+
+    @property
+    def pixels(self) -> int:
+        """How many `Chat.add_pictures` may have to decode."""
+        return self.rendered.pixels if self.rendered else 0
 
     @property
     def may_call(self) -> bool:
@@ -70,7 +77,10 @@ class Chat:
         context: float = math.inf,
         template_file: str | None = None,
         format_name: str | None = None,
+        vision: Vision | None = None,
+        media_hosts: Collection[str] = (),
     ) -> None:
+        self._vision, self._media_hosts = vision, media_hosts
         self._vocabulary, self._compiler, self._context = vocabulary, compiler, context
         self._template = Template(vocabulary.tokenizer, template_file)
         self._override = FORMATS.get((format_name or "").strip().lower().replace("_", "-"))
@@ -84,6 +94,10 @@ class Chat:
         return self._template.source
 
     @property
+    def sees(self) -> bool:
+        return self._vision is not None
+
+    @property
     def format_name(self) -> str | None:
         """None if the model has no known way to write calls or reasoning."""
         name = self._detected.format.name
@@ -92,15 +106,42 @@ class Chat:
     def encode(
         self, conversation: Conversation, json_schema: Any = None, cache_scope: str = "", limit: float = math.inf
     ) -> list[int]:
-        """The prompt that `prepare` would write. One that is far over `limit` tokens is refused."""
+        """The tokens that `prepare` would write, without decoding a picture. Far over `limit`, they are refused."""
         return self._render(conversation, json_schema, cache_scope, limit).prompt.tokens
 
     def prepare(self, conversation: Conversation, **fields: Any) -> Turn:
         """`fields` are those of a Request. A constraint among them is the format of the answer's content."""
+        return self.add_pictures(self.plan(conversation, **fields))
+
+    def plan(self, conversation: Conversation, *, as_text: bool = False, **fields: Any) -> Turn:
+        """The first half of `prepare`, which decodes no picture. `as_text` leaves calls and reasoning in the text."""
         request = Request(prompt="", **fields)
         use = ToolUse.of(conversation, request.cache_scope)
         rendered = self._render(conversation, request.json_schema, request.cache_scope, self._context)
         request = replace(request, prompt=rendered.prompt)
+        turn = (
+            Turn(request) if as_text else self._choose(conversation, rendered, request, use, "finish_match" in fields)
+        )
+        if not rendered.pictures:
+            return turn
+        if (length := len(rendered.prompt)) > self._context:
+            problem = f"has {length:,} tokens with its pictures, and the context holds {self._context:,}."
+            raise ContextLengthError("messages", problem, context=int(self._context), prompt_tokens=length)
+        return replace(turn, rendered=rendered)
+
+    def add_pictures(self, turn: Turn) -> Turn:
+        """The second half. Its cost goes by the pixels, where that of the first goes by the text."""
+        if not (rendered := turn.rendered) or not self._vision:
+            return turn
+        request = turn.request
+        spans = self._vision.spans(rendered.prompt.tokens, rendered.pictures, request.cache_scope, request.adapter)
+        prompt = replace(rendered.prompt, spans=spans)
+        return replace(turn, request=replace(request, prompt=prompt), rendered=None)
+
+    def _choose(
+        self, conversation: Conversation, rendered: Rendered, request: Request, use: ToolUse, finish_calls: bool
+    ) -> Turn:
+        """The turn, with the format in which it may call."""
         if use.forced and request.constraint:
             if request.constraint.kind != "json_schema":
                 raise RequestError(
@@ -112,9 +153,7 @@ class Chat:
             self._refuse_auto()
         if not use.forced:
             # Nobody asked for a call, so one is steered to its end only for a caller who sets finish_match.
-            return self._turn(
-                conversation, rendered, request, use, own if use.tools else None, "finish_match" in fields
-            )
+            return self._turn(conversation, rendered, request, use, own if use.tools else None, finish_calls)
         # Markup takes tokens, so a budget that only the arguments fit in gets them without it.
         if own is None or not self._fits(conversation, rendered, request, use, own):
             own = BARE_ARGUMENTS if use.mode == "named" else BARE_LIST
@@ -234,7 +273,7 @@ class Chat:
 
     @cached_property
     def _writer(self) -> PromptWriter:
-        return PromptWriter(self._vocabulary, self._template, self._detected)
+        return PromptWriter(self._vocabulary, self._template, self._detected, self._vision, self._media_hosts)
 
     @cached_property
     def _marker_tokens(self) -> MarkerTokens:

@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from tokenloom.cli.settings import add_settings, read_settings
@@ -111,6 +113,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--file", help="read the prompt from this UTF-8 file")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="a picture or its URL; repeat for several; implies --chat"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole answer as /generate gives it")
     answer = parser.add_argument_group("the answer")
     for name, options in _FIELDS.items():
@@ -138,7 +143,9 @@ def _generate(arguments: argparse.Namespace) -> None:
     prompt: Any = _prompt(arguments)
     Request(prompt=prompt, **fields)  # what is wrong with any model is said before the wait for this one
     turn = _given(arguments, _TURN_FIELDS)
-    if arguments.chat or turn or arguments.system is not None:
+    if pictures := _pictures(arguments.image or [], config):
+        prompt = [*pictures, {"type": "text", "text": prompt}]
+    if arguments.chat or turn or pictures or arguments.system is not None:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         prompt = [*system, {"role": "user", "content": prompt}]
 
@@ -172,6 +179,18 @@ def _fields(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.ignore_eos and fields.setdefault("eos", []):
         raise RequestError("eos", "cannot be combined with --ignore-eos.")
     return fields
+
+
+def _pictures(names: list[str], config: EngineConfig) -> list[Any]:
+    """As parts of a message. They are opened now, so that a bad one is refused before the wait for the model."""
+    from tokenloom.chat.pictures.sources import open_all
+
+    values = (name if re.match("https?://|data:", name, re.I) else Path(name) for name in names)
+    try:
+        [message] = open_all([{"content": [{"type": "image", "image": value} for value in values]}], config.media_host)
+    except RequestError as error:
+        raise error.renamed({"messages": "--image"}) from None
+    return list(message["content"])
 
 
 def _prompt(arguments: argparse.Namespace) -> str:

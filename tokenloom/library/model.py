@@ -25,7 +25,7 @@ from tokenloom.library.arguments import (
     is_several,
     plain,
 )
-from tokenloom.library.running import outputs_of, whole_answers
+from tokenloom.library.running import outputs_of, request_of, whole_answers
 from tokenloom.runtime.runtime import Runtime
 
 Json = dict[str, Any]
@@ -63,7 +63,8 @@ class Model:
 
     def stream(self, prompt: Any, **fields: Any) -> Generator[Json, None, None]:
         """The answer to one prompt, as events with `text` and `token_ids`. Leaving early stops the work."""
-        request = _request(self._runtime("generate"), plain(prompt), given_fields(fields, GENERATE_FIELDS))
+        runtime = self._runtime("generate")
+        request = request_of(runtime, _request(runtime, plain(prompt), given_fields(fields, GENERATE_FIELDS)))
 
         def events() -> Generator[Json, None, None]:
             with closing(outputs_of(self._runtime("generate"), [request])) as outputs:
@@ -80,17 +81,18 @@ class Model:
         runtime, fields, messages = self._runtime("generate"), given_fields(fields, CHAT_FIELDS), plain(messages)
         if not is_several(messages):
             turn = _turn(runtime, messages, fields)
-            return _chat_answer(turn, whole_answers(runtime, [turn.request], progress=False)[0])
+            return _chat_answer(turn, whole_answers(runtime, [turn], progress=False)[0])
         turns = []
         for index, each in enumerate(messages):
             with at_index(index):
                 turns.append(_turn(runtime, plain(each), fields))
-                _check_ahead(runtime, turns[-1].request)
-        return list(map(_chat_answer, turns, whole_answers(runtime, [turn.request for turn in turns], progress)))
+                _check_ahead(runtime, turns[-1])
+        return list(map(_chat_answer, turns, whole_answers(runtime, turns, progress)))
 
     def stream_chat(self, messages: Any, **fields: Any) -> Generator[Json, None, None]:
         """One turn, as events whose `type` is reasoning, text or tool_call. The last, `end`, has chat's answer."""
-        turn = _turn(self._runtime("generate"), plain(messages), given_fields(fields, CHAT_FIELDS))
+        runtime = self._runtime("generate")
+        turn = runtime.chat.add_pictures(_turn(runtime, plain(messages), given_fields(fields, CHAT_FIELDS)))
 
         def events() -> Generator[Json, None, None]:
             reader, parts, seen = turn.reader(), [], []
@@ -180,11 +182,11 @@ def _pooler(
     )
 
 
-def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request:
+def _request(runtime: Runtime, prompt: Any, fields: Json) -> Request | Turn:
     if not isinstance(prompt, str | list):
         raise RequestError("prompt", f"must be text, token ids or chat messages, not {type(prompt).__name__}.")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-        prompt = runtime.chat.encode(Conversation(messages=prompt), fields.get("json_schema"), limit=runtime.context)
+        return runtime.chat.plan(Conversation(messages=prompt), as_text=True, **fields)
     return Request(prompt=prompt, **fields)
 
 
@@ -195,11 +197,12 @@ def _turn(runtime: Runtime, messages: Any, fields: Json) -> Turn:
         messages=messages, **{name: fields[name] for name in fields.keys() & CONVERSATION_FIELDS}
     )
     others = {name: value for name, value in fields.items() if name not in CONVERSATION_FIELDS}
-    return runtime.chat.prepare(conversation, default_max_length=None, **others)
+    return runtime.chat.plan(conversation, default_max_length=None, **others)
 
 
-def _check_ahead(runtime: Runtime, request: Request) -> None:
+def _check_ahead(runtime: Runtime, asked: Request | Turn) -> None:
     """A bad prompt is refused before hours go into those ahead of it. Constraints are too large to build ahead."""
+    request = request_of(runtime, asked)
     runtime.intake.prepare(replace(request, regex=None, json_schema=None, choice=None, grammar=None, compiled=None))
 
 

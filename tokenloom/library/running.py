@@ -6,6 +6,7 @@ from contextlib import closing
 
 from tqdm.auto import tqdm
 
+from tokenloom.chat import Turn
 from tokenloom.engine.output import Output, join
 from tokenloom.engine.pooling import PoolingRequest
 from tokenloom.engine.request import Request
@@ -13,10 +14,10 @@ from tokenloom.engine.worker import Admission
 from tokenloom.errors import OverloadedError
 from tokenloom.runtime.runtime import Runtime
 
+Work = Request | PoolingRequest | Turn
 
-def whole_answers(
-    runtime: Runtime, requests: Sequence[Request | PoolingRequest], progress: bool, unit: str = "prompt"
-) -> list[Output]:
+
+def whole_answers(runtime: Runtime, requests: Sequence[Work], progress: bool, unit: str = "prompt") -> list[Output]:
     """In the order of the requests."""
     parts: dict[int, list[Output]] = {}
     answers: dict[int, Output] = {}
@@ -30,9 +31,7 @@ def whole_answers(
     return [answers[index] for index in range(len(requests))]
 
 
-def outputs_of(
-    runtime: Runtime, requests: Sequence[Request | PoolingRequest]
-) -> Generator[tuple[int, Output], None, None]:
+def outputs_of(runtime: Runtime, requests: Sequence[Work]) -> Generator[tuple[int, Output], None, None]:
     """Each output with its request's index, as they come. Just enough are queued to keep the batch full."""
     inbox: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
     places: dict[int, Admission] = {}  # by index
@@ -47,7 +46,8 @@ def outputs_of(
                     if not places:
                         raise
                     break
-                sequence = runtime.intake.prepare(requests[queued])
+                work = requests[queued]
+                sequence = runtime.intake.prepare(request_of(runtime, work) if isinstance(work, Turn) else work)
                 indices[sequence.id] = queued
                 places[queued].submit([sequence], inbox.put)
                 queued += 1
@@ -60,3 +60,8 @@ def outputs_of(
     finally:
         for place in places.values():
             place.close()
+
+
+def request_of(runtime: Runtime, asked: Request | Turn) -> Request:
+    """A turn's pictures are decoded when it is about to run, so that a long list never holds all their pixels."""
+    return runtime.chat.add_pictures(asked).request if isinstance(asked, Turn) else asked

@@ -60,7 +60,14 @@ class Runtime:
             identities=loaded.identities,
             defaults=self.defaults,
         )
-        self.chat = Chat(self.vocabulary, self.intake.compiler, self.context, config.chat_template, config.chat_format)
+        self.chat = Chat(
+            self.vocabulary,
+            self.intake.compiler,
+            self.context,
+            config.chat_template,
+            config.chat_format,
+            media_hosts=config.media_host,
+        )
         drafter = None
         if draft:
             weights = draft.identities[draft.default_adapter]
@@ -106,6 +113,7 @@ class Runtime:
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,
             "chat_format": self.chat.format_name,
+            "pictures": self.chat.sees,
             "model_defaults": self.defaults.settings,
             "infill_format": self.infill and self.infill.name,
             "vocabulary_size": self.vocabulary.size,

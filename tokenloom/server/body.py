@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import string
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
+from tokenloom.chat.pictures.sources import MAX_PICTURES
 from tokenloom.config import ServerConfig
 from tokenloom.errors import DeadlineError, RequestError
 from tokenloom.server.errors import HttpError, Path, error_at, explain
@@ -19,19 +21,37 @@ MAX_DEPTH = 128
 MAX_KEYS = 8192  # of one object
 MAX_VALUES = 100_000  # a list of integers counts as one, so that token ids are limited by the context alone
 
+_BLOCK = 1024
+_IN_BASE64 = (string.ascii_letters + string.digits + "+/-_=%\\").encode()  # with its escapes in JSON and in a URL
 
-async def read_body(request: Request, config: ServerConfig) -> bytes:
-    def check_size(size: int) -> None:
-        if size > config.max_body_bytes:
-            raise HttpError(413, "too_large", f"The body is over the limit of {config.max_body_bytes:,} bytes.")
 
-    check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+def too_large(config: ServerConfig, pictures: bool) -> HttpError:
+    more = f", with {config.max_picture_bytes:,} more for pictures" if pictures else ""
+    return HttpError(413, "too_large", f"The body is over the limit of {config.max_body_bytes:,} bytes{more}.")
+
+
+async def read_body(request: Request, config: ServerConfig, hold: Callable[[int], None] | None = None) -> bytes:
+    """With `hold`, it may have pictures. That is told of the bytes past the limit for text, and may refuse them.
+
+    Blocks of nothing but base64 are quick to parse, and other JSON is not. So that keeps to the limit for text as it
+    arrives, but for the blocks at a picture's two ends. `open_pictures` holds it to that exactly.
+    """
+    most_text = config.max_body_bytes
+    most = most_text + (config.max_picture_bytes if hold else 0)
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large(config, bool(hold))
+    body, checked, text = bytearray(), 0, 0
     try:
         async with asyncio.timeout(config.client_timeout):
             async for chunk in request.stream():
                 body += chunk
-                check_size(len(body))
+                if hold and len(body) > most_text:
+                    hold(min(len(chunk), len(body) - most_text))
+                    starts = range(checked, len(body) - _BLOCK + 1, _BLOCK)
+                    text += sum(_BLOCK for at in starts if body[at : at + _BLOCK].translate(None, _IN_BASE64))
+                    checked += len(starts) * _BLOCK
+                if len(body) > most or text > most_text + 2 * _BLOCK * MAX_PICTURES:
+                    raise too_large(config, bool(hold))
     except TimeoutError:
         raise DeadlineError(f"The body did not arrive within {config.client_timeout:g} s.") from None
     return bytes(body)

@@ -130,6 +130,7 @@ class Ticket:
     arrived: float = field(default_factory=time.monotonic)
     key: Key | None = None
     body_bytes: int = 0
+    picture_bytes: int = 0  # that it holds of the server's memory for pictures
     model_name: str = ""  # of the runtime that it has borrowed
     time_limit: float = math.inf  # seconds from arrival
     job: Job | None = None

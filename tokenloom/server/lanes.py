@@ -24,6 +24,7 @@ from tokenloom.server.access import Key
 T = TypeVar("T")
 
 _SIZES = (2**14, 2**17, 2**20)  # the most bytes of a small, a medium and a large body
+_FEW_PIXELS = 2**24  # or bytes of their files. Most phones' photographs are within it.
 _BULK_NICENESS = 10
 _BULK_REST = 3  # times the processor time of its last piece of work
 _LONGEST_REST = 0.5
@@ -143,11 +144,16 @@ class Lanes:
             (large, large),
             (huge, huge),
         ]
-        self._all = {lane for pair in self._by_size for lane in pair}
+        # A small file may hold many pixels, so pictures share no threads with text.
+        self._pictures = Lane("pictures", 2, spare=2), BulkLane("large-pictures")
+        self._all = {lane for pair in (*self._by_size, self._pictures) for lane in pair}
         self.answers = Lane("answers", 2)  # never closed: a finished answer is written even at shutdown
 
     def pick(self, body_bytes: int, *, compiles: bool = False) -> Lane:
         return self._by_size[bisect_left(_SIZES, body_bytes)][compiles]
+
+    def for_pictures(self, pixels_or_bytes: int) -> Lane:
+        return self._pictures[pixels_or_bytes > _FEW_PIXELS]
 
     @property
     def idle(self) -> bool:

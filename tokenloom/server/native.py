@@ -47,6 +47,7 @@ async def info(request: Request, service: TheService) -> dict[str, Any]:
     """The model, how it runs, and the limits."""
     about, config = service.runtime.info(), service.config
     about["limits"] |= {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
+    about["limits"]["max_picture_bytes"] = config.max_picture_bytes
     return about | {"model": service.model_name, "version": request.app.version}
 
 

@@ -33,7 +33,9 @@ from tokenloom.server.body import read_body
 from tokenloom.server.dialects import error_format
 from tokenloom.server.errors import ErrorFormat, HttpError
 from tokenloom.server.events import body_part
+from tokenloom.server.job import Ticket
 from tokenloom.server.logs import configure_logging
+from tokenloom.server.picture_memory import PictureMemory
 from tokenloom.server.run import load_first
 from tokenloom.server.service import Service
 from tokenloom.server.sites import Sites
@@ -89,6 +91,7 @@ class Gateway:
         self.replicas = replicas
         self.config = ServerConfig.from_environment()
         self.keys = Keys(self.config)
+        self.picture_memory = PictureMemory(self.config)
         self.sites = Sites(self.config, bool(self.keys))
 
     async def __call__(self, request: Request) -> Response:
@@ -113,7 +116,9 @@ class Gateway:
             key = self.keys.check(path, request.headers)
         except HttpError:
             return b"", []  # unread: a replica refuses it too, and logs and counts that
-        body = await read_body(request, self.config)
+        ticket = Ticket(error_format(path, request.headers).last_events, key=key)
+        async with ticket.held:  # a replica refuses pictures on a route that takes none
+            body = await read_body(request, self.config, partial(self.picture_memory.hold, ticket))
         return body, _routing(body, key.tenant if key else "")
 
     async def _metrics(self) -> Response:

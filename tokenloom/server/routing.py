@@ -29,7 +29,8 @@ class _Route(APIRoute):
             ticket = current_ticket.get()
             if ticket.key:
                 ticket.held.enter_context(ticket.key.request())
-            data = await read_body(request, service.config)
+            hold = partial(service.picture_memory.hold, ticket) if model.TAKES_PICTURES else None
+            data = await read_body(request, service.config, hold)
             ticket.body_bytes = len(data)
             model.model_rebuild()  # only the first time, and here, since some versions cannot on two threads at once
             body = await service.offload(partial(parse_body, data, model, service.config.ignore_field), _SMALL_BODY)

@@ -17,6 +17,8 @@ class Body(BaseModel):
     # A body's validator is built at its route's first request. To build them all would lengthen every start.
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
+    TAKES_PICTURES: ClassVar[bool] = False  # so it may be larger, and its route must call `open_pictures`
+
     @model_validator(mode="before")
     @classmethod
     def _pass_over(cls, given: Any, info: ValidationInfo) -> Any:

@@ -25,6 +25,7 @@ from tokenloom.server.errors import NotFoundError
 from tokenloom.server.job import Job, Ticket, current_ticket
 from tokenloom.server.lanes import Lanes
 from tokenloom.server.metrics import Metrics
+from tokenloom.server.picture_memory import PictureMemory
 from tokenloom.server.sites import Sites
 from tokenloom.server.store import Store
 
@@ -51,6 +52,7 @@ class Service:
         self.metrics = Metrics(self.keys, self.registry)
         self.lanes = Lanes()
         self.store = Store()
+        self.picture_memory = PictureMemory(config)
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
         self._steps: deque[tuple[list[Output], float]] = deque()  # from the worker, with the time of each

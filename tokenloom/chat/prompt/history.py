@@ -9,28 +9,34 @@ that could help, and then take back each one that is not needed. What a template
 import hashlib
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from itertools import count, groupby
 from typing import Any
 
 from tokenloom.chat.formats import CallFormat, pattern
-from tokenloom.chat.messages import texts_of, with_reasoning, without_reasoning
+from tokenloom.chat.messages import parts_of, pictures_of, texts_of, with_reasoning, without_reasoning
 from tokenloom.chat.prompt.call_text import write_calls
 from tokenloom.chat.template import PROBE_MESSAGE, TemplateRefusal
 from tokenloom.errors import RequestError
 
 Messages = list[dict[str, Any]]
+Content = str | list[dict[str, Any]]
 Change = Callable[[Messages], Messages]
 
 _STAND_IN = "7305918264"  # digits, which no filter alters
 _LEAK = "4628195037"  # comes out if a template prints a list of parts as it is
 _INSTRUCTIONS = ("system", "developer")
+_PICTURE_FOLLOWS = {"type": "text", "text": "[A picture, which is shown in the next message from the user.]"}
 
 
-def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat) -> Messages:
-    """The messages, changed as little as it takes for `render` to write them all. `calls` is the model's format."""
+def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat, placeholder: str = "") -> Messages:
+    """The messages, changed as little as it takes for `render` to write them all.
+
+    `calls` is the model's format, and `placeholder` what its template writes for a picture.
+    """
     refusals = []
+    pictures = sum(len(pictures_of(message)) for message in messages) if placeholder else 0
     joins = any(map(_has_text_beside_calls, messages)) and _joins_text_and_call(render, calls)
 
     def changed(changes: list[Change]) -> Messages:
@@ -39,7 +45,8 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     def writes_all(changes: list[Change]) -> bool:
         outline = _Outline(changed(changes), all_in_order=joins)
         try:
-            return outline.is_written_in(render(outline.messages))
+            text = render(outline.messages)
+            return outline.is_written_in(text) and (not pictures or text.count(placeholder) == pictures)
         except TemplateRefusal as error:
             refusals.append(error)
             return False
@@ -50,6 +57,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     # In the order in which they are applied, which is also from the mildest to the harshest.
     changes: list[Change] = [
         _parts_as_text,
+        _pictures_from_user,
         _names_in_text,
         _short_ids,
         _cut_off_arguments_as_object,
@@ -64,7 +72,8 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     native = [change for change in changes if change not in (calls_as_text, _results_from_user)]
     tried = [changes[:1], native, [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
     if (needed := next(filter(writes_all, filter(None, tried)), None)) is None:
-        raise refusals[0] if refusals else RequestError("messages", "the chat template would leave some of these out.")
+        lost = "some of these, or their pictures," if pictures else "some of these"
+        raise refusals[0] if refusals else RequestError("messages", f"the chat template would leave {lost} out.")
     before: list[Change] = []
     while before != needed:  # one change may have been needed only because of another
         before = needed
@@ -95,7 +104,10 @@ class _Outline:
         if message["role"] == "user" and not self._all_in_order:
             self._ordered.clear()
         self._ordered += texts if message["role"] in ("assistant", "tool") else ()
-        parts = [{"type": "text", "text": text, "leak": _LEAK} for text in texts]
+        numbers = iter(texts)
+        parts = [
+            part | {"text": next(numbers), "leak": _LEAK} if "text" in part else part for part in parts_of(message)
+        ]
         outlined = message | {"content": parts if isinstance(message["content"], list) else texts[0]}
         if name:
             outlined["name"] = self._stand_in(name)
@@ -118,8 +130,38 @@ def _text(message: dict[str, Any]) -> str:
     return "\n".join(texts_of(message))
 
 
+def _joined(contents: Iterable[Content], separator: str = "") -> Content:
+    """As text, unless there are pictures. The separator stands between two texts, and not beside a picture."""
+    parts: list[dict[str, Any]] = []
+    given = (part for content in contents for part in parts_of({"content": content}))
+    for is_text, group in groupby(given, key=lambda part: "text" in part):
+        run = list(group)
+        parts += [{"type": "text", "text": separator.join(part["text"] for part in run)}] if is_text else run
+    return parts if any("text" not in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def _content(message: dict[str, Any]) -> Content:
+    return message["content"] if isinstance(message["content"], str) else _joined([message["content"]], "\n")
+
+
 def _parts_as_text(messages: Messages) -> Messages:
-    return [message | {"content": _text(message)} for message in messages]
+    return [message | {"content": _content(message)} for message in messages]
+
+
+def _pictures_from_user(messages: Messages) -> Messages:
+    """Many templates show only the user's. Others go in a message of the user's, after any results of calls."""
+    moved: Messages = []
+    waiting: list[dict[str, Any]] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        if message["role"] != "user" and (pictures := pictures_of(message)):
+            waiting += pictures
+            parts = [part if "text" in part else _PICTURE_FOLLOWS for part in message["content"]]
+            message = message | {"content": _joined([parts], "\n")}
+        moved.append(message)
+        if waiting and not (following and following["role"] in ("tool", *_INSTRUCTIONS)):
+            moved.append({"role": "user", "content": waiting})
+            waiting = []
+    return moved
 
 
 def _speakers(messages: Messages) -> list[str]:
@@ -135,14 +177,14 @@ def _speakers(messages: Messages) -> list[str]:
 def _names_in_text(messages: Messages) -> Messages:
     def changed(message: dict[str, Any], name: str) -> dict[str, Any]:
         return {key: value for key, value in message.items() if key != "name"} | {
-            "content": f"{name}: {_text(message)}"
+            "content": _joined([f"{name}: ", _content(message)])
         }
 
     return [changed(m, name) if name else m for m, name in zip(messages, _speakers(messages), strict=True)]
 
 
 def _text_as_parts(messages: Messages) -> Messages:
-    return [message | {"content": [{"type": "text", "text": _text(message)}]} for message in messages]
+    return [message | {"content": parts_of({"content": _content(message)})} for message in messages]
 
 
 def _with_calls(messages: Messages, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Messages:
@@ -229,17 +271,17 @@ def _text_or_reasoning_beside_calls(messages: Messages) -> Messages:
 def _calls_as_text(calls: CallFormat, messages: Messages) -> Messages:
     def changed(message: dict[str, Any]) -> dict[str, Any]:
         text = write_calls(calls, [call["function"] for call in message["tool_calls"]])
-        before = _text(message) + "\n" if message["content"] else ""
-        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": before + text}
+        content = _joined([_content(message), text], "\n") if message["content"] else text
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
     return [changed(message) if "tool_calls" in message else message for message in messages]
 
 
 def _results_from_user(messages: Messages) -> Messages:
-    return [
-        {"role": "user", "content": f"<tool_response>\n{_text(m)}\n</tool_response>"} if m["role"] == "tool" else m
-        for m in messages
-    ]
+    def changed(result: dict[str, Any]) -> dict[str, Any]:
+        return {"role": "user", "content": _joined(["<tool_response>\n", _content(result), "\n</tool_response>"])}
+
+    return [changed(message) if message["role"] == "tool" else message for message in messages]
 
 
 def _one_system_message(messages: Messages) -> Messages:
@@ -267,6 +309,8 @@ def _alternate(messages: Messages) -> Messages:
 def _merged(messages: Messages) -> dict[str, Any]:
     if len(messages) == 1:
         return messages[0]
+    if len({message.get("name") for message in messages}) > 1:
+        messages = _names_in_text(messages)
     calls = [call for message in messages for call in message.get("tool_calls", ())]
-    content = "\n\n".join(filter(None, map(_text, messages)))
+    content = _joined(filter(None, map(_content, messages)), "\n\n")
     return messages[0] | {"content": content} | ({"tool_calls": calls} if calls else {})

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.chat.messages import texts_of
+from tokenloom.chat.messages import parts_of, texts_of
 from tokenloom.chat.prompt.outline import NoOutline, as_json, outline
 from tokenloom.chat.tools import ToolUse
 
@@ -49,9 +49,10 @@ def with_instruction(messages: list[Message], instruction: str) -> list[Message]
     count = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
     if not count:
         return [{"role": "system", "content": instruction}, *messages]
-    *before, text = texts_of(messages[count - 1])
-    text = f"{text}\n\n{instruction}" if text else instruction
-    content = [{"type": "text", "text": part} for part in (*before, text)] if before else text
+    *before, last = parts_of(messages[count - 1])
+    before += [] if "text" in last else [last]
+    text = f"{last['text']}\n\n{instruction}" if last.get("text") else instruction
+    content = [*before, {"type": "text", "text": text}] if before else text
     return [*messages[: count - 1], messages[count - 1] | {"content": content}, *messages[count:]]
 
 

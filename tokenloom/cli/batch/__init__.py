@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         ignore_field=given.ignore_field,
         request_timeout=10**6,
         max_body_bytes=2**30,
+        max_picture_bytes=2**30,
     )
     source = InputFile(arguments.input)
     with closing(OutputFile(arguments.output, source)) as output:

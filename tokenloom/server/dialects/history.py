@@ -20,10 +20,9 @@ def json_part(value: Any) -> Json:
 
 def left_out(what: str) -> Json:
     """An agent sends a tool's result again in every turn, so refusing one would end its whole conversation."""
-    return text_part(f"[The tool returned {what}. It was left out, because this model reads only text.]")
+    return text_part(f"[The tool returned {what}. It was left out, because this server cannot read it.]")
 
 
-PICTURE: Json = {"type": "image_url"}  # in a tool's result
 # Templates have no place for how a call ended, so its result begins with one of these.
 FAILED = text_part("Error: the tool call failed.")
 UNFINISHED = text_part("The tool call has not finished.")

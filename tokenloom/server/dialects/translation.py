@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tokenloom.chat import Conversation, Turn
@@ -16,7 +17,8 @@ from tokenloom.sampling.params import MAX_STOP_STRINGS, as_list
 from tokenloom.server.dialects import peers
 from tokenloom.server.dialects.body import DialectBody, checked
 from tokenloom.server.events import Json
-from tokenloom.server.job import Job
+from tokenloom.server.job import Job, current_ticket
+from tokenloom.server.pictures import open_pictures
 from tokenloom.server.service import TINY_BODY, Service
 
 MAY_STREAM: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI document
@@ -35,7 +37,7 @@ class Translation:
         self.fields: dict[str, Any] = body.request_fields() | {"adapter": adapter, "default_do_sample": True}
         self.fields |= {"finish_match": bool(body.finish_match), "stop": body.stop or None, "tenant": service.tenant}
         self.names = dict(names or {})
-        self._may_shrink = False
+        self._may_shrink = self._opened = False
         self.set("repetition_penalty", *body.either("repetition_penalty", "repeat_penalty"))
         if body.samplers is not None:
             off = peers.sampler_fields(body.samplers)
@@ -99,14 +101,32 @@ class Translation:
     async def chat(self, conversation: Conversation) -> tuple[Job, Turn]:
         self.fields.pop("add_special_tokens", None)  # the conversation has it
 
-        def prepare() -> tuple[Turn, list[Request]]:
-            turn = self.runtime.chat.prepare(conversation, default_max_length=None, **self.fields)
+        chat, conversation = self.runtime.chat, await self.with_pictures(conversation)
+
+        def plan() -> tuple[Turn, list[Request]]:
+            turn = chat.plan(conversation, default_max_length=None, **self.fields)
             return turn, self._choices(turn.request)
 
-        turn, requests = await self.service.offload(prepare)
+        def add_pictures() -> tuple[Turn, list[Request]]:
+            whole = chat.add_pictures(turn)
+            return whole, self._choices(whole.request)
+
+        turn, requests = await self.service.offload(plan)
+        if turn.pixels:
+            lane = self.service.lanes.for_pictures(turn.pixels)
+            turn, requests = await lane.run(current_ticket.get().key, add_pictures)
         return await self._submit(requests), turn
 
+    async def with_pictures(self, conversation: Conversation) -> Conversation:
+        """With its pictures fetched and opened. Whatever comes later is made from the result of the first call."""
+        opened, self._opened = self._opened, True
+        return conversation if opened else await open_pictures(conversation, self.service)
+
+    async def count(self, conversation: Conversation) -> int:
+        return await self.service.offload(partial(self.tokens_in, await self.with_pictures(conversation)))
+
     def tokens_in(self, conversation: Conversation) -> int:
+        """Off the event loop, and after `with_pictures`."""
         request = Request(prompt="", **self.fields)
         return len(self.runtime.chat.encode(conversation, request.json_schema, request.cache_scope))
 

@@ -23,8 +23,30 @@ class TextBlock(_Block):
     text: str
 
 
-class ImageBlock(OpenPart):
+class Base64Source(Part):
+    IGNORED = frozenset({"media_type"})  # a file's first bytes say what it is
+
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(Part):
+    type: Literal["url"]
+    url: str
+
+
+class UploadedSource(OpenPart):
+    type: Literal["file"]
+
+
+class Transformations(Part):
+    oversized_image: Literal["downsize"] | None = Field(None, description="Each model scales a picture as it needs.")
+
+
+class ImageBlock(_Block):
     type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource | UploadedSource, _BY_TYPE]
+    transformations: Transformations | None = None
 
 
 class Citations(Part):

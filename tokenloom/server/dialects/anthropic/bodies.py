@@ -49,6 +49,7 @@ class OutputConfig(Part):
 class CountBody(DialectBody):
     """All that goes into the prompt."""
 
+    TAKES_PICTURES = True
     IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"})
     IGNORED |= {"user_profile_id", "workspace_id", "betas", "max_tokens"}
     IGNORED |= {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
@@ -74,11 +75,11 @@ class CountBody(DialectBody):
         given = {name: Constraint("json_schema", form.definition) for name, form in forms.items() if form}
         return super().constraints() | given
 
-    def conversation(self, tools: Tools) -> Conversation:
+    def conversation(self, tools: Tools, sees: bool) -> Conversation:
         """As it is before `context_management`. It fills `tools`."""
         for tool in self.tools or ():
             tools.add(tool, replaces=False)
-        transcript, choice, thinking = Transcript(tools), self.tool_choice, self.thinking
+        transcript, choice, thinking = Transcript(tools, sees), self.tool_choice, self.thinking
         transcript.read(self.system, self.messages)
         messages, prefilled = self._ending(transcript.history.messages())
         effort = transcript.effort or (self.output_config.effort if self.output_config else None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from fastapi import Response
@@ -38,12 +39,12 @@ async def create_message(body: MessagesBody, service: TheService) -> Response:
         translation.set("stop", [*body.stop_sequences, *(as_list(body.stop) or ())], "stop_sequences")
     with _rewording(body):
         async with translation.admitted():
-            draft = await service.offload(lambda: _draft(body, translation))
+            draft = await _draft(body, translation)
             try:
                 job, turn = await translation.chat(draft.conversation)
             except ContextLengthError as error:
                 if error.prompt_tokens > error.context:  # it may have been refused before it was read to its end
-                    error.prompt_tokens = await service.offload(lambda: translation.tokens_in(draft.conversation))
+                    error.prompt_tokens = await translation.count(draft.conversation)
                 raise
     writer = Writer(body, translation.model, turn.reader(), job.prompt_tokens, draft.tools, draft.edits)
     if body.stream:
@@ -61,8 +62,8 @@ async def count_tokens(body: CountBody, service: TheService) -> Json:
     """How many tokens the prompt of such a message has."""
     translation = Translation(body, service, names=_NAMES)
     with _rewording(body), translation.renaming():
-        draft = await service.offload(lambda: _draft(body, translation))
-        count = await service.offload(lambda: translation.tokens_in(draft.conversation))
+        draft = await _draft(body, translation)
+        count = await translation.count(draft.conversation)
     original = {"original_input_tokens": count + sum(edit["cleared_input_tokens"] for edit in draft.edits)}
     return {"input_tokens": count} | ({"context_management": original} if body.context_management else {})
 
@@ -75,11 +76,12 @@ class _Draft(NamedTuple):
     edits: list[Json]
 
 
-def _draft(body: CountBody, translation: Translation) -> _Draft:
-    tools = Tools()
-    conversation, edits = body.conversation(tools), list[Json]()
+async def _draft(body: CountBody, translation: Translation) -> _Draft:
+    tools, edits, offload = Tools(), list[Json](), translation.service.offload
+    conversation = await offload(partial(body.conversation, tools, translation.runtime.chat.sees))
+    conversation = await translation.with_pictures(conversation)
     if body.context_management:
-        conversation, edits = body.context_management.apply(conversation, translation.tokens_in)
+        conversation, edits = await offload(partial(body.context_management.apply, conversation, translation.tokens_in))
     return _Draft(conversation, tools, edits)
 
 

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tokenloom.chat.pictures.sources import base64_part, picture_part
 from tokenloom.chat.prompt.results import UnknownCallError, UnpairedError
 from tokenloom.errors import RequestError
 from tokenloom.server.dialects.anthropic import blocks
 from tokenloom.server.dialects.anthropic.signatures import reasoning_in
 from tokenloom.server.dialects.anthropic.tools import Tools
-from tokenloom.server.dialects.history import FAILED, PICTURE, History, json_part, left_out, text_part
+from tokenloom.server.dialects.history import FAILED, History, json_part, left_out, text_part
 from tokenloom.server.dialects.toolbox import qualified
 from tokenloom.server.errors import Path, error_at
 from tokenloom.server.events import Json
@@ -19,8 +20,8 @@ _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)
 
 
 class Transcript:
-    def __init__(self, tools: Tools) -> None:
-        self.history, self.tools = History(), tools
+    def __init__(self, tools: Tools, sees: bool) -> None:
+        self.history, self.tools, self._sees = History(), tools, sees
         self.effort: str | None = None  # the last that a system message set
 
     def read(self, system: str | list[blocks.TextBlock] | None, messages: Sequence[blocks.Message]) -> None:
@@ -102,9 +103,19 @@ class Transcript:
                 return _headings(block.title, block.context) + parts
             case blocks.DocumentBlock() if in_result:
                 return [*_headings(block.title, block.context), left_out("a file")]
+            case blocks.ImageBlock() if not (self._sees or in_result):
+                raise error_at(path, "this block of type 'image' is a picture, and this model cannot see pictures.")
+            case blocks.ImageBlock(source=blocks.Base64Source(data=data)):
+                return [base64_part(data)]
+            case blocks.ImageBlock(source=blocks.UrlSource(url=url)):
+                return [picture_part(url)]
             case blocks.ImageBlock() if in_result:
-                return [PICTURE]
-        raise error_at(path, f"this block of type {block.type!r} is not supported; this server reads only text.")
+                return [left_out("a picture by its file's id")]
+            case blocks.ImageBlock():
+                raise error_at((*path, "source"), "cannot be a file, since this server stores none. Send it as base64.")
+        raise error_at(
+            path, f"this block of type {block.type!r} is not supported; this server reads text and pictures."
+        )
 
 
 def _listed(content: str | Sequence[Any] | None) -> Sequence[Any]:

@@ -117,6 +117,8 @@ else:
 class TurnFields(_ConversationFields):
     """What goes into a chat's prompt beside its messages, with other servers' names for the settings of reasoning."""
 
+    TAKES_PICTURES = True
+
     think: bool | str | None = Field(None, description="Ollama's: as enable_thinking, or as reasoning_effort.")
     enable_thinking: bool | None = Field(None, description="false is a reasoning_effort of none.")
     reasoning: ReasoningOptions | None = Field(None, description="Ollama's and OpenRouter's.")

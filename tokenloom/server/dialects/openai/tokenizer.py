@@ -11,6 +11,7 @@ from tokenloom.errors import RequestError
 from tokenloom.server.dialects.body import checked
 from tokenloom.server.dialects.openai.bodies import TurnFields
 from tokenloom.server.dialects.openai.formats import FormatFields
+from tokenloom.server.pictures import check_text_size, open_pictures
 from tokenloom.server.responses import json_response
 from tokenloom.server.routing import Router
 from tokenloom.server.schemas import Body
@@ -40,17 +41,19 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     vocabulary = runtime.vocabulary
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("prompt", "give either prompt or messages.")
+    conversation = None if body.messages is None else await open_pictures(body.conversation(body.messages), service)
+    check_text_size(service)
 
     def work() -> Response:
-        if body.prompt is None:
+        if conversation:
             schema = next((each.value for each in checked(body.formats()).values() if each.kind == "json_schema"), None)
             scope = Request(prompt="", tenant=tenant, cache_salt=body.cache_salt).cache_scope
-            tokens = runtime.chat.encode(body.conversation(body.messages or []), schema, scope)
+            tokens = runtime.chat.encode(conversation, schema, scope)
         else:
             for name in (*TurnFields.model_fields, *FormatFields.model_fields):
                 if getattr(body, name) and name != "add_special_tokens":
                     raise RequestError(name, "applies to messages, not to a prompt.")
-            tokens = vocabulary.encode(body.prompt, start=body.add_special_tokens is not False)
+            tokens = vocabulary.encode(body.prompt or "", start=body.add_special_tokens is not False)
         names = list(map(vocabulary.tokenizer.name, tokens)) if body.return_token_strs else None
         return json_response(
             {"count": len(tokens), "max_model_len": runtime.context, "tokens": tokens, "token_strs": names}

@@ -45,6 +45,7 @@ class CacheOptions(Part):
 class ResponsesBody(DialectBody):
     model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"input": "Hello!"}]})
 
+    TAKES_PICTURES = True
     # max_tool_calls limits hosted tools alone.
     IGNORED = HINTS | {"stream_options", "max_tool_calls", "storage_routing", "background_options", "image"}
     IGNORED |= {"access_programs", "betas", "client_metadata"}
@@ -89,7 +90,7 @@ class ResponsesBody(DialectBody):
         schema = {"type": "object"} if form.definition is None else form.described
         return given | {"text": Constraint("json_schema", schema)}
 
-    def conversation(self, earlier: list[Item], items: list[Item], tools: Tools) -> Conversation:
+    def conversation(self, earlier: list[Item], items: list[Item], tools: Tools, sees: bool) -> Conversation:
         """`earlier` are the items of previous responses, and `items` this body's own with references looked up.
 
         It fills `tools`.
@@ -99,7 +100,7 @@ class ResponsesBody(DialectBody):
         if items and isinstance(last := items[-1], Message) and (last.role, last.content) == ("user", []):
             raise error_at(("input", len(items) - 1, "content"), "is an empty list, so nothing is asked.")
         tools.add(self.tools or (), replaces=False)
-        transcript, reasoning = Transcript(tools), self.reasoning or ReasoningOptions.model_construct()
+        transcript, reasoning = Transcript(tools, sees), self.reasoning or ReasoningOptions.model_construct()
         if self.instructions:
             transcript.history.say("system", [text_part(self.instructions)], joined=False)
         for index, item in enumerate([*earlier, *items], -len(earlier)):

@@ -23,11 +23,21 @@ class RefusalPart(Part):
     refusal: str
 
 
+class ImagePart(Part):
+    IGNORED = frozenset({"prompt_cache_breakpoint"})
+
+    type: Literal["input_image"]
+    image_url: str | None = Field(None, description="A data URL, or one on a host that --media-host names.")
+    file_id: str | None = Field(None, description="This server stores no files.")
+    detail: Literal["auto", "low", "high", "original"] | None = Field(None, description="low fits it in 512 by 512.")
+
+
 class MediaPart(OpenPart):
-    type: Literal["input_image", "input_file", "input_audio", "input_video_reference"]
+    type: Literal["input_file", "input_audio", "input_video_reference"]
 
 
-Content = str | list[Annotated[TextPart | RefusalPart | MediaPart, Field(discriminator="type")]]
+ContentPart = TextPart | RefusalPart | ImagePart | MediaPart
+Content = str | list[Annotated[ContentPart, Field(discriminator="type")]]
 
 
 class _Item(Part):

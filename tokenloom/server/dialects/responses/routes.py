@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from pydantic import TypeAdapter
 
 from tokenloom.chat import Conversation
+from tokenloom.chat.pictures.sources import sources_in
 from tokenloom.engine.output import Output
 from tokenloom.errors import RequestError
 from tokenloom.server.dialects.openai.logprobs import ChatScores
@@ -59,7 +60,7 @@ async def count_input_tokens(body: ResponsesBody, service: TheService) -> Json:
     """How many tokens the prompt of such a response has."""
     translation, context = Translation(body, service, names=_NAMES), _Context(body, service)
     with translation.renaming():
-        count = await service.offload(lambda: translation.tokens_in(context.conversation()))
+        count = await translation.count(await service.offload(context.conversation))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
@@ -93,13 +94,15 @@ class _Context:
         self._body, self._store, self._key = body, service.store, ticket.key
         self._previous = self._find_previous(body.previous_response_id)
         self._referenced = {item.id: self._find_item(item.id) for item in body.items if isinstance(item, Reference)}
-        self._history = b""
+        self._history, self._sees = b"", service.runtime.chat.sees
         self.tools = Tools()
         earlier = [self._previous.history, *self._previous.output.values()] if self._previous else []
         referenced = [self._referenced[item.id] for item in body.items if isinstance(item, Reference)]
-        ticket.body_bytes += sum(map(len, earlier + referenced))
-        if ticket.body_bytes > (limit := service.config.max_body_bytes):
-            raise RequestError("input", f"with the stored items that it refers to, is over {limit:,} bytes.")
+        self._config, self._stored_bytes = service.config, sum(map(len, earlier + referenced))
+        ticket.body_bytes += self._stored_bytes
+        self._past_text = ticket.body_bytes - service.config.max_body_bytes
+        self._check_size(service.config.max_picture_bytes)
+        service.picture_memory.hold(ticket, max(0, self._past_text - ticket.picture_bytes))
 
     def conversation(self) -> Conversation:
         """Runs off the event loop."""
@@ -113,7 +116,8 @@ class _Context:
             _adapter(Item).validate_json(self._referenced[item.id]) if isinstance(item, Reference) else item
             for item in self._body.items
         ]
-        conversation = self._body.conversation(earlier, items, self.tools)
+        conversation = self._body.conversation(earlier, items, self.tools, self._sees)
+        self._check_size(sum(source.size for source in sources_in(conversation.messages)))
         if self._body.store is not False:
             self._history = _adapter(list[Item]).dump_json(earlier + items, by_alias=True, exclude_unset=True)
         return conversation
@@ -122,6 +126,11 @@ class _Context:
         if self._history:
             output = {item["id"]: encode(item) for item in response["output"]}
             self._store.put(self._key, response["id"], Stored(encode(response), self._history, output))
+
+    def _check_size(self, picture_bytes: int) -> None:
+        if self._stored_bytes and self._past_text > picture_bytes:
+            limits = f"{self._config.max_body_bytes:,} bytes, and {self._config.max_picture_bytes:,} more for pictures"
+            raise RequestError("input", f"with the stored items that it refers to, is over {limits}.")
 
     def _find_previous(self, name: str | None) -> Stored | None:
         if not name:
