@@ -46,6 +46,13 @@ GEMMA_ROPE = {
 OLMO_ROPE = {FULL: rope("yarn", **YARN)["rope_parameters"], SLIDING: rope("default")["rope_parameters"]}
 SIGMOID_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2}
 SIGMOID_EXPERTS |= {"moe_intermediate_size": 12, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+GRANITE_H = MULTIPLIERS | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+GRANITE_H |= {"mamba_n_heads": 4, "mamba_d_state": 6}
+NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 6, "head_dim": 12}
+NEMOTRON_EXPERTS = {"n_routed_experts": 3, "moe_intermediate_size": 12, "moe_shared_expert_intermediate_size": 20}
+NEMOTRON_EXPERTS |= {"moe_latent_size": 16, "routed_scaling_factor": 2.5}
+LATENT = SIGMOID_EXPERTS | {"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 16, "v_head_dim": 10}
+LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8}
 
 # A file's name, the model's type, and its options.
 MODELS = {
@@ -97,6 +104,29 @@ MODELS = {
     "glm4moe": ("glm4_moe", {**SIGMOID_EXPERTS, "attention_bias": True, "use_qk_norm": True}),
     "lfm2": ("lfm2", {"layer_types": ["conv", FULL], "block_multiple_of": 10}),
     "lfm2moe": ("lfm2_moe", {**QWEN_EXPERTS, "layer_types": ["conv", FULL], "num_dense_layers": 1}),
+    "granitehybrid": ("granitemoehybrid", GRANITE_H | EXPERTS | {"shared_intermediate_size": 20}),
+    "granitehybrid-dense": (
+        "granitemoehybrid",
+        GRANITE_H | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 24},
+    ),
+    "granitemoe-shared": (
+        "granitemoehybrid",
+        GRANITE_H
+        | EXPERTS
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "shared_intermediate_size": 20},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        NEMOTRON | NEMOTRON_EXPERTS | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3},
+    ),
+    "deepseek2": ("deepseek_v3", LATENT | rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0)),
+    "glm4moelite": ("glm4_moe_lite", LATENT),
+    "llama4": (
+        "llama4_text",
+        {"num_hidden_layers": 4, "num_local_experts": 3, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 20}
+        | rope("llama3", **LLAMA_3),
+    ),
     "minimax-m2": ("minimax_m2", {**EXPERTS, "rotary_dim": 4, "scoring_func": "sigmoid"}),
 }
 
@@ -130,14 +160,17 @@ def main(llama_cpp, *names):
             converter = get_model_class(type(network).__name__.replace("Phimoe", "PhiMoE"))
             converter.set_vocab, converter.no_mtp = write_vocabulary, True
             fused = name in ("qwen35moe", "gemma4moe")
+            # It is written for transformers 4, whose configs keep the spellings that `options` has.
+            settings = converter.load_hparams(Path(folder), is_mistral_format=False) | options
+            if name == "nemotron_h":  # where a model without experts says nothing about them
+                del settings["num_experts_per_tok"]
             converter(
                 Path(folder),
                 gguf.LlamaFileType.MOSTLY_F16,
                 HERE / f"{name}.gguf",
                 model_name=name,
                 fuse_gate_up_exps=fused,
-                # It is written for transformers 4, whose configs keep the spellings that `options` has.
-                hparams=converter.load_hparams(Path(folder), is_mistral_format=False) | options,
+                hparams=settings,
             ).write()
     save_file({**logits, "tokens": torch.tensor(TOKENS)}, HERE / "logits.safetensors")
 

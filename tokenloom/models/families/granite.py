@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.models.architecture import Architecture, Head
@@ -38,12 +39,11 @@ def granite_moe(config: Any) -> Architecture:
 
 def granite_hybrid(config: Any) -> Architecture:
     """Granite 4: Mamba-2 in most layers of the H models, a shared MLP, and experts beside it in the larger ones."""
-    shared = gated_mlp(
-        config,
-        **fused_gate_and_up("shared_mlp.input_linear", config.shared_intermediate_size),
-        down=Projection("shared_mlp.output_linear", config.hidden_size),
-        output_scale=config.residual_multiplier,
-    )
+    size = config.shared_intermediate_size
+    shared = gated_mlp(config, "shared_mlp", size, output_scale=config.residual_multiplier)
+    if not getattr(config, "split_shared_mlp", False):  # as GGUF has it
+        down = Projection("shared_mlp.output_linear", config.hidden_size)
+        shared = replace(shared, **fused_gate_and_up("shared_mlp.input_linear", size), down=down)
     rotary = rotary_of(config) if config.position_embedding_type == "rope" else None
     kinds = layer_types(config, "full_attention", "attention", "linear_attention", "mamba")
     mixers = [

@@ -51,6 +51,11 @@ MIXTRAL_NAMES = {
 DEEPSEEK_NAMES = {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias", **mlp_names("mlp.shared_experts", "_shexp")}
 
 
+def mamba_names(prefix: str) -> Names:
+    parts = {"in": "in_proj", "conv1d": "conv1d", "dt.bias": "dt_bias", "a": "A_log", "d": "D", "norm": "norm"}
+    return {f"ssm_{part}": f"{prefix}.{name}" for part, name in (parts | {"out": "out_proj"}).items()}
+
+
 @dataclass(frozen=True)
 class Conversion:
     options: Callable[[Metadata], Options]  # of transformers' config
@@ -98,3 +103,11 @@ def decay_rates(tensors: Tensors, config: Any) -> None:
     """The file has -exp(A_log)."""
     for name, stored in matching(tensors, r"\.A_log$"):
         tensors[name] = changed(reshaped(stored, stored.count), lambda rate: (-rate).log())
+
+
+def mamba_shapes(tensors: Tensors, config: Any) -> None:
+    """The file shapes D and the norm's weight to be broadcast."""
+    flat_convolutions(tensors, config)
+    decay_rates(tensors, config)
+    for name, stored in matching(tensors, r"\.(mamba|mixer)\.(D|norm\.weight)$"):
+        tensors[name] = reshaped(stored, stored.count)

@@ -4,6 +4,7 @@ What llama.cpp's converter leaves out, llama.cpp knows by the architecture's nam
 """
 
 from tokenloom.models.checkpoints.gguf.architectures import (
+    deepseek,
     gemma,
     glm,
     gpt2,
@@ -13,6 +14,7 @@ from tokenloom.models.checkpoints.gguf.architectures import (
     lfm2,
     llama,
     minimax,
+    nemotron,
     olmo,
     phi,
     qwen,
@@ -22,6 +24,7 @@ from tokenloom.models.checkpoints.gguf.conversion import Conversion
 
 # By general.architecture.
 ARCHITECTURES: dict[str, Conversion] = {
+    "deepseek2": deepseek.DEEPSEEK,
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
@@ -32,12 +35,16 @@ ARCHITECTURES: dict[str, Conversion] = {
     "gpt2": gpt2.GPT2,
     "gptneox": gpt_neox.GPT_NEOX,
     "granite": granite.GRANITE,
+    "granitehybrid": granite.GRANITE_HYBRID,
     "granitemoe": granite.GRANITE,
     "lfm2": lfm2.LFM2,
     "lfm2moe": lfm2.LFM2_MOE,
     "llama": llama.LLAMA,
+    "llama4": llama.LLAMA4,
     "minimax-m2": minimax.MINIMAX_M2,
     "mistral3": llama.MISTRAL3,
+    "nemotron_h": nemotron.NEMOTRON_H,
+    "nemotron_h_moe": nemotron.NEMOTRON_H_MOE,
     "olmo2": olmo.OLMO2,
     "phi2": phi.PHI2,
     "phi3": phi.PHI3,
