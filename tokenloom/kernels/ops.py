@@ -31,6 +31,7 @@ Cache = TypeVar("Cache")  # the memory of one CacheSpec
 
 Floats = NDArray[np.float32]
 # An array where the kernels compute, which only they read. `to_device` makes one, and `to_host` brings one back.
+# Arrays of one set of kernels can be sliced, reshaped, assigned to and averaged, and combine as numpy's do.
 # Those in the descriptions below are contiguous, and float32 unless they say otherwise.
 DeviceArray = Any
 
@@ -69,6 +70,7 @@ class Attention:
     # The window does not slide: positions are cut into runs of its length, and a query sees only its own run.
     # Rotary positions then start again in each.
     chunked: bool = False
+    causal: bool = False  # no row sees a later one, even in a two-way span
 
     @property
     def keeps(self) -> KeysAndValues:
@@ -229,11 +231,23 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         `forward` may be traced, so it must call the same operations for every step.
         """
 
+    def compile_stage(self, forward: Callable[..., Rows], widths: Sequence[int]) -> Callable[..., DeviceArray]:
+        """Like `compile`, for `forward(batch, *rows)`. It runs as `stage(step, *arrays)`, on float32 [rows, width].
+
+        A result is valid until the next run of any stage.
+        """
+
+    def check_stages(self, rehearse: Callable[[], object]) -> None:
+        """`rehearse` runs every stage, for kernels that compare themselves with the reference before they serve."""
+
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
         """scale * (the token's row + the position's row)."""
 
-    def overlay(self, batch: Batch, x: Rows) -> Rows:
-        """Put the spans' embeddings in place of their rows. It may overwrite `x`."""
+    def overlay(self, batch: Batch, x: Rows, part: int = 0, parts: int = 1) -> Rows:
+        """The spans' embeddings have `parts`, each as wide as `x`, which may be overwritten.
+
+        The first takes the place of their rows, and a later one is added to them.
+        """
 
     def project(
         self,
@@ -280,6 +294,9 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     ) -> Rows:
         """Write the latents to the cache, and attend over it. The matrices are packed with an expert for each head."""
 
+    def store(self, batch: Batch, kv: Rows, attention: Attention, cache: Cache) -> Rows:
+        """Only rotate and write rows of [key heads | value heads], for an attention of no query heads. Returns `kv`."""
+
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Cache) -> Rows:
         """Each chunk goes on from its state slot, and saves the states that it names."""
 
@@ -297,7 +314,13 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     def multiply(self, x: Rows, gate: Rows) -> Rows:
         """Element by element. A gate of width 1 multiplies the whole row."""
 
+    def clamp(self, x: Rows, low: float, high: float, activation: Activation | None = None) -> Rows:
+        """activation(x brought within the bounds). NaN stays NaN."""
+
     def columns(self, x: Rows, start: int, width: int) -> Rows: ...
+
+    def join(self, left: Rows, right: Rows) -> Rows:
+        """Side by side."""
 
     def outputs(self, batch: Batch, x: Rows) -> Rows:
         """Keep the rows that need logits."""

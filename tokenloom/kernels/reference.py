@@ -76,12 +76,13 @@ class RaggedBatch:
 
     def slots(self, window: int) -> Tensor:
         """Where each row's key and value go, in a layer with this window."""
-        return torch.cat([_slots(chunk, window, chunk.start) for chunk in self.chunks]).to(self.tokens.device)
+        slots = [_slots(chunk, window, chunk.start, chunk.stop) for chunk in self.chunks]
+        return torch.cat(slots).to(self.tokens.device)
 
 
-def _slots(chunk: Chunk, window: int, start: int) -> Tensor:
+def _slots(chunk: Chunk, window: int, start: int, stop: int) -> Tensor:
     table = chunk.window_blocks if window and chunk.window_blocks is not None else chunk.blocks
-    return (torch.tensor(table)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[start : chunk.stop]
+    return (torch.tensor(table)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[start:stop]
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
@@ -125,11 +126,12 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
 
 
-def overlay(step: Step, x: Tensor) -> Tensor:
+def overlay(step: Step, x: Tensor, part: int, parts: int) -> Tensor:
     if not step.embedded_rows:
         return x
     rows = torch.tensor(step.embedded_rows, dtype=torch.long, device=x.device)
-    return x.index_copy(0, rows, torch.from_numpy(step.embeddings(x.shape[1])).to(x.device))
+    embeddings = torch.from_numpy(step.embeddings(parts * x.shape[1])).chunk(parts, 1)[part].to(x.device)
+    return x.index_copy(0, rows, x[rows] + embeddings if part else embeddings)
 
 
 def _angles(batch: RaggedBatch, rotary: Tensor, axes: Tensor | None = None, period: int = 0) -> Tensor:
@@ -144,6 +146,13 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _heads(batch: RaggedBatch, x: Tensor, attention: Attention, norm: Norm | None, rotated: bool = True) -> Tensor:
+    x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
+    if not rotated or attention.rotary is None:
+        return x
+    return _rotate(x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window))
 
 
 def _mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention) -> Tensor:
@@ -238,6 +247,16 @@ class ReferenceKernels:
     def compile(self, forward: Callable[[RaggedBatch], Rows]) -> Callable[[Step], Tensor]:
         return lambda step: forward(RaggedBatch(step, self.device)).values
 
+    def compile_stage(self, forward: Callable[..., Rows], widths: Sequence[int]) -> Callable[..., Tensor]:
+        def run(step: Step, *inputs: Tensor) -> Tensor:
+            batch = RaggedBatch(step, self.device)
+            return forward(batch, *(Rows(values, batch.adapters) for values in inputs)).values
+
+        return run
+
+    def check_stages(self, rehearse: Callable[[], object]) -> None:
+        """There is nothing to compare the reference with."""
+
     def embed(self, batch: RaggedBatch, tokens: Matrix, positions: Matrix | None = None, *, scale: float = 1.0) -> Rows:
         def look_up(table: Matrix, index: Tensor) -> Tensor:
             x = table.weights[0][index].to(torch.float32)
@@ -248,8 +267,8 @@ class ReferenceKernels:
         x = look_up(tokens, batch.tokens)
         return Rows(scale * (x if positions is None else x + look_up(positions, batch.positions)), batch.adapters)
 
-    def overlay(self, batch: RaggedBatch, x: Rows) -> Rows:
-        return x.like(overlay(batch.step, x.values))
+    def overlay(self, batch: RaggedBatch, x: Rows, part: int = 0, parts: int = 1) -> Rows:
+        return x.like(overlay(batch.step, x.values, part, parts))
 
     def project(
         self,
@@ -293,31 +312,22 @@ class ReferenceKernels:
         )
 
     def attend(self, batch: RaggedBatch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
-        def heads(x: Tensor, norm: Norm | None, rotated: bool = True) -> Tensor:
-            x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
-            if not rotated or attention.rotary is None:
-                return x
-            return _rotate(
-                x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window)
-            )
-
         width, window = attention.heads * attention.head_size, attention.window
-        q = heads(qkv.values[:, :width], attention.query_norm)
+        q = _heads(batch, qkv.values[:, :width], attention, attention.query_norm)
         if attention.query_scales is not None:
             q = q * attention.query_scales[batch.positions, None, None]
         if not attention.shares_cache:
-            k, v = qkv.values[:, width:].chunk(2, 1)
-            k, v = heads(k, attention.key_norm), heads(v, attention.value_norm, rotated=False)
-            cache[:, batch.slots(window)] = torch.stack([k, v]).to(self.dtype)
-        results = []
-        for (chunk, query), ends in zip(batch.split(q.to(self.dtype)), batch.ends.split(batch.counts), strict=True):
+            self.store(batch, qkv.like(qkv.values[:, width:]), attention, cache)
+        results, row = [], 0
+        for chunk, query in batch.split(q.to(self.dtype)):
+            rows = slice(row, row := row + len(query))
             oldest = max(0, chunk.start + 1 - window) if window else 0
-            j = torch.arange(oldest, chunk.stop, device=self.device)
-            i = j[chunk.start - oldest :, None]
-            visible = j < ends[:, None]
+            end = batch.step.ends[row - 1]
+            i, j = batch.positions[rows, None], torch.arange(oldest, end, device=self.device)
+            visible = j <= i if attention.causal else j < batch.ends[rows, None]
             if window:
                 visible &= j >= i - i % window if attention.chunked else j > i - window
-            keys, values = cache[:, _slots(chunk, window, oldest).to(self.device)].transpose(1, 2)[:, None]
+            keys, values = cache[:, _slots(chunk, window, oldest, end).to(self.device)].transpose(1, 2)[:, None]
             mixed = _mix(query.transpose(0, 1)[None], keys, values, visible, attention)
             results.append(mixed[0].transpose(0, 1).flatten(1))
         return qkv.like(torch.cat(results).float())
@@ -344,13 +354,19 @@ class ReferenceKernels:
         cache[0, batch.slots(0)] = written.to(self.dtype)
         results = []
         for (chunk, query), ends in zip(batch.split(q), batch.ends.split(batch.counts), strict=True):
-            keys = cache[0, _slots(chunk, 0, 0).to(self.device), 0].expand(1, heads, -1, -1)
+            keys = cache[0, _slots(chunk, 0, 0, chunk.stop).to(self.device), 0].expand(1, heads, -1, -1)
             visible = torch.arange(chunk.stop, device=self.device) < ends[:, None]
             mixed = functional.scaled_dot_product_attention(
                 query.transpose(0, 1)[None], keys, keys[..., :size], visible, scale=attention.scale
             )
             results.append(mixed[0].transpose(0, 1))
         return queries.like(by_head(torch.cat(results), value_up).flatten(1))
+
+    def store(self, batch: RaggedBatch, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        k, v = kv.values.chunk(2, 1)
+        k, v = _heads(batch, k, attention, attention.key_norm), _heads(batch, v, attention, attention.value_norm, False)
+        cache[:, batch.slots(attention.window)] = torch.stack([k, v]).to(self.dtype)
+        return kv
 
     def convolve(self, batch: RaggedBatch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
         taps, channels = convolution.weight.shape
@@ -403,6 +419,12 @@ class ReferenceKernels:
 
     def multiply(self, x: Rows, gate: Rows) -> Rows:
         return x.like(x.values * gate.values)
+
+    def clamp(self, x: Rows, low: float, high: float, activation: Activation | None = None) -> Rows:
+        return x.like(ACTIVATIONS[activation](x.values.clamp(low, high)))
+
+    def join(self, left: Rows, right: Rows) -> Rows:
+        return left.like(torch.cat([left.values, right.values], 1))
 
     def columns(self, x: Rows, start: int, width: int) -> Rows:
         return x.like(x.values[:, start : start + width])

@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from struct import Struct
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 16  # positions in a cache block
 AXES = 3  # of a row's rotary position: time, height and width. Text has the same number on each.
+
+
+class Encoding(Protocol):
+    """The work that fills in some spans' embeddings. The engine does it in the steps before they are needed."""
+
+    done: bool
+
+    def advance(self, tokens: int) -> None:
+        """Do about as much of it as a prefill of so many tokens costs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +30,12 @@ class Span:
     start: int
     stop: int
     two_way: bool = False  # each of its rows sees all the others, so it is computed in one chunk
-    embeddings: NDArray[np.float32] | None = None  # [length, hidden], in place of its tokens' own
+    embeddings: NDArray[np.float32] | None = None  # [length, parts * hidden], in place of its tokens' own
     # [AXES, length]: each row's rotary position, counted from the span's own. What follows goes on past the largest.
     coordinates: NDArray[np.int32] | None = None
     digest: bytes = b""  # names the embeddings and the coordinates to the prefix cache
+    encoding: Encoding | None = None  # the embeddings may be read only once this is done
+    token: int | None = None  # what its rows are looked up as, in a table that the embeddings do not replace
 
     def __post_init__(self) -> None:
         length, embeddings, coordinates = self.stop - self.start, self.embeddings, self.coordinates
@@ -133,6 +145,8 @@ class Step:
             return slice(row + start - chunk.start, row + stop - chunk.start)
 
         for span in chunk.spans:
+            if span.stop <= chunk.start and span.coordinates is None:
+                continue
             first, last = max(span.start, chunk.start), min(span.stop, chunk.stop)
             own = slice(first - span.start, last - span.start)
             if first < last and span.two_way:
@@ -140,6 +154,8 @@ class Step:
             if first < last and span.embeddings is not None:
                 self.embedded_rows.extend(range(len(self.tokens))[rows(first, last)])
                 self._embeddings.append(span.embeddings[own])
+            if first < last and span.token is not None:
+                np.asarray(self.tokens)[rows(first, last)] = span.token
             if span.coordinates is not None and span.start < chunk.stop:
                 rotary_rows = np.asarray(self.rotary_rows).reshape(AXES, -1)
                 rotary_rows[:, rows(max(first, last), chunk.stop)] -= span.shift

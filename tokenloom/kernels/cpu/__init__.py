@@ -16,6 +16,7 @@ from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import Packed, address
 from tokenloom.kernels.cpu.program import Program, Slot
 from tokenloom.kernels.cpu.sampler import sample
+from tokenloom.kernels.cpu.stages import Stages
 from tokenloom.kernels.cpu.threads import shared_pool
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
@@ -72,6 +73,10 @@ class CpuKernels:
         isa = native.instruction_sets()[self.name]
         return Packer(isa, self._pool, self.precision, self._quantize, self._keep_float32)
 
+    @cached_property
+    def _stages(self) -> Stages:
+        return Stages(self._pool, owner=None)
+
     def to_device(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(values)
 
@@ -116,14 +121,20 @@ class CpuKernels:
     def link(self, image: Image, caches: Sequence[Cache]) -> Program:
         return image.link(self._pool, caches)
 
+    def compile_stage(self, forward: Callable[..., Slot], widths: Sequence[int]) -> Callable[..., Floats]:
+        return self._stages.trace(forward, widths)
+
+    def check_stages(self, rehearse: Callable[[], object]) -> None:
+        """The tests hold these kernels to the reference, and they compute the same on every machine."""
+
     def embed(self, batch: Program, tokens: Packed, positions: Packed | None = None, *, scale: float = 1.0) -> Slot:
         target = Slot(batch, tokens.inputs, False)
         tables = {"matrix": tokens.matrix, "positions": positions.matrix if positions else native.Matrix()}
         return batch.record(native.EMBED, None, target, tokens, positions, scale=scale, **tables)
 
-    def overlay(self, batch: Program, x: Slot) -> Slot:
-        batch.embedding_width = x.width
-        return batch.record(native.OVERLAY, None, x)
+    def overlay(self, batch: Program, x: Slot, part: int = 0, parts: int = 1) -> Slot:
+        batch.embedding_width = parts * x.width
+        return batch.record(native.OVERLAY, None, x, source_width=parts * x.width, column=part * x.width)
 
     def project(
         self,
@@ -192,10 +203,11 @@ class CpuKernels:
             wide_norms=bool(attention.query_norm and len(attention.query_norm.weight) > attention.head_size),
             shares_cache=attention.shares_cache,
             chunked=attention.chunked,
+            causal=attention.causal,
             scale=attention.scale,
             soft_cap=attention.soft_cap,
         )
-        target = Slot(batch, attention.heads * attention.head_size, False)
+        target = Slot(batch, attention.heads * attention.head_size, False) if attention.heads else qkv
         return batch.record(native.ATTEND, qkv, target, attention, cache, attention=described)
 
     def attend_latent(
@@ -224,6 +236,9 @@ class CpuKernels:
         fields = {"matrix": key_up.matrix, "down": value_up.matrix, "attention": described}
         owners = key_up, value_up, attention, cache
         return batch.record(native.ATTEND_LATENT, queries, target, *owners, other=latents, **fields)
+
+    def store(self, batch: Program, kv: Slot, attention: Attention, cache: Cache) -> Slot:
+        return self.attend(batch, kv, attention, cache)
 
     def convolve(self, batch: Program, x: Slot, convolution: Convolution, cache: Cache) -> Slot:
         weight = convolution.weight
@@ -257,6 +272,14 @@ class CpuKernels:
 
     def multiply(self, x: Slot, gate: Slot) -> Slot:
         return x.program.record(native.MULTIPLY, x, Slot(x.program, x.width, x.outputs_only), other=gate)
+
+    def clamp(self, x: Slot, low: float, high: float, activation: Activation | None = None) -> Slot:
+        fields = {"low": low, "high": high, "activation": native.ACTIVATIONS.index(activation)}
+        return x.program.record(native.CLAMP, x, Slot(x.program, x.width, x.outputs_only), other=None, **fields)
+
+    def join(self, left: Slot, right: Slot) -> Slot:
+        target = Slot(left.program, left.width + right.width, left.outputs_only)
+        return left.program.record(native.JOIN, left, target, other=right)
 
     def columns(self, x: Slot, start: int, width: int) -> Slot:
         return x.program.record(native.TAKE_COLUMNS, x, Slot(x.program, width, x.outputs_only), column=start)

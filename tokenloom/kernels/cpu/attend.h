@@ -2,7 +2,7 @@
 //
 // The query heads that share a key head are a tile's rows. This is split-KV attention with the splits ("spans") at
 // fixed positions: each gives a softmax of its own, and those are merged in order.
-// Positions that a query cannot see add exact zeros.
+// Positions that a query cannot see add exact zeros. With no query heads, keys and values are only written.
 
 enum { SPAN = 512, TASK_QUERIES = 48, WRITE_ROWS = 16 };
 
@@ -145,7 +145,8 @@ INLINE int visible_low(const Attending *j, const Chunk *chunk, int query) {
     return !window ? 0 : j->a->chunked ? position - position % window : MAX(0, position + 1 - window);
 }
 INLINE int visible_high(const Attending *j, const Chunk *chunk, int query) {
-    return j->context->step->ends[chunk->row + query / j->group];
+    int row = query / j->group;
+    return j->a->causal ? chunk->start + row + 1 : j->context->step->ends[chunk->row + row];
 }
 
 INLINE void merge(Partial *into, float top, float total, const float *mixed, int size) {

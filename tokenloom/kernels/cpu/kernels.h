@@ -22,7 +22,7 @@ enum {
 enum Activation { NONE, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU2 };
 enum Kind {
     EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS,
-    SCAN, ATTEND_LATENT,
+    SCAN, ATTEND_LATENT, CLAMP, JOIN,
 };
 
 #include "matrix.h"
@@ -43,7 +43,7 @@ typedef struct {
     int shelf_stride;  // in blocks
     int format, heads, kv_heads, head_size, rotated, window;
     int wide_norms;  // the query and key norms run over all heads at once
-    int shares_cache, chunked;
+    int shares_cache, chunked, causal;
     float scale, soft_cap;
 } Attention;
 
@@ -71,8 +71,8 @@ typedef struct {
     int kind, source, target, width;  // width is the target's
     int outputs_only, activation, residual;
     int source_width, other, other_width;  // `other` is the slot of a second operand
-    int column;                            // the first that TAKE_COLUMNS takes
-    float scale;
+    int column;                            // the first that TAKE_COLUMNS or OVERLAY takes
+    float scale, low, high;
     Matrix matrix, positions, down;
     Routing routing;
     Norm norm;

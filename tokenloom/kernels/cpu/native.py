@@ -19,7 +19,7 @@ RANK_STEP = 8
 F32, F16, BF16, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(10)
 FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
 EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
-SCAN, ATTEND_LATENT = range(11, 13)
+SCAN, ATTEND_LATENT, CLAMP, JOIN = range(11, 15)
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "clamped_swiglu", "relu2")
 
 
@@ -52,7 +52,7 @@ Attention = _structure(
     "Attention",
     (c_void_p, "keys values rotary query_scales sinks rotary_axes"),
     (Norm, "query_norm key_norm value_norm"),
-    (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache chunked"),
+    (c_int, "shelf_stride format heads kv_heads head_size rotated window wide_norms shares_cache chunked causal"),
     (c_float, "scale soft_cap"),
 )
 Convolution = _structure("Convolution", (c_void_p, "states weight bias"), (c_int, "taps"))
@@ -68,7 +68,7 @@ StateSpace = _structure(
 Op = _structure(
     "Op",
     (c_int, "kind source target width outputs_only activation residual source_width other other_width column"),
-    (c_float, "scale"),
+    (c_float, "scale low high"),
     (Matrix, "matrix positions down"),
     (Routing, "routing"),
     (Norm, "norm"),

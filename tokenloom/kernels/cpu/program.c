@@ -65,9 +65,12 @@ static bool keep_outputs(Context *context, const Op *op) {
 
 static bool overlay(Context *context, const Op *op) {
     const Step *step = context->step;
-    for (int i = 0; i < step->embedded_count; i++)
-        memcpy(row_of(step, op->target, op->width, step->embedded_rows[i]), step->embeddings + (size_t)i * op->width,
-               op->width * sizeof(float));
+    for (int i = 0; i < step->embedded_count; i++) {
+        const float *from = step->embeddings + (size_t)i * op->source_width + op->column;
+        float *to = row_of(step, op->target, op->width, step->embedded_rows[i]);
+        if (!op->column) memcpy(to, from, op->width * sizeof(float));
+        else for (int d = 0; d < op->width; d++) to[d] += from[d];
+    }
     return true;
 }
 
@@ -96,6 +99,8 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
         [NORMALIZE] = isa->row_operation,
         [MULTIPLY] = isa->row_operation,
         [TAKE_COLUMNS] = isa->row_operation,
+        [CLAMP] = isa->row_operation,
+        [JOIN] = isa->row_operation,
     };
     bool ok = true;
     pool_hold(context->pool, true);

@@ -1,4 +1,4 @@
-// Operations on each row by itself: norms, sums, gates, and taking some columns.
+// Operations on each row by itself: norms, sums, gates, bounds, and taking or joining columns.
 
 enum { ROWS_PER_TASK = 16 };
 
@@ -18,6 +18,14 @@ static void row_task(void *job, int index, int thread) {
         float *to = row_of(j->step, op->target, width, row);
         if (op->kind == TAKE_COLUMNS) {
             memcpy(to, x + op->column, width * sizeof(float));
+        } else if (op->kind == JOIN) {
+            memcpy(to, x, op->source_width * sizeof(float));
+            memcpy(to + op->source_width, other, op->other_width * sizeof(float));
+        } else if (op->kind == CLAMP) {
+            for (int i = 0; i < width; i += LANES) {
+                vf y = load(x + i), low = splat(op->low), high = splat(op->high);
+                WRITE(to + i, activate(choose(y < low, low, choose(y > high, high, y)), op->activation));
+            }
         } else if (op->kind == MULTIPLY) {
             for (int i = 0; i < width; i += LANES)
                 WRITE(to + i, load(x + i) * (op->other_width == 1 ? splat(*other) : load(other + i)));

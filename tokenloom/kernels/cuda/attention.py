@@ -52,7 +52,7 @@ def attend(
     batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, hopper: bool, one_tile: bool = False
 ) -> Tensor:
     """With `one_tile`, prefill uses decoding's tile, for a card on which the two would round differently."""
-    return mix(batch, _rotate_and_store(batch, qkv, attention, cache), None, attention, cache, hopper, one_tile)
+    return mix(batch, rotate_and_store(batch, qkv, attention, cache), None, attention, cache, hopper, one_tile)
 
 
 def mix(
@@ -63,12 +63,13 @@ def mix(
     heads, size, capacity = attention.heads, attention.head_size, batch.capacity
     group, padded, tail = heads // attention.kv_heads, padded_size(size), cache.shape[-1] - size
     stride, short, tall = tiles(size, cache.dtype, hopper)
+    ends = batch.causal_ends if attention.causal else batch.ends
     out = torch.empty_like(queries)
 
     def launch(spans: Tensor, most: int, span: int, tile: Tile, parts: Tensor | None, sums: Tensor | None) -> None:
         span_tiles = triton.cdiv(span * group, tile.queries)
         _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads),)](
-            queries, tails, cache[0], cache[-1], attention.sinks, out, parts, sums, spans, batch.positions, batch.ends,
+            queries, tails, cache[0], cache[-1], attention.sinks, out, parts, sums, spans, batch.positions, ends,
             batch.window_tables if attention.window else batch.tables, batch.blocks,
             float(attention.scale), attention.window or 2**30, capacity.lanes, float(attention.soft_cap),
             attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, span_tiles, stride,
@@ -83,7 +84,7 @@ def mix(
     launch(batch.decode_spans, capacity.sequences * capacity.lanes, DECODE_SPAN, short, parts, sums)
     pairs, height = capacity.sequences * heads, max(1, 512 // padded)
     _merge[(triton.cdiv(pairs, height),)](
-        parts, sums, attention.sinks, out, batch.decode_rows, batch.ends, pairs, capacity.lanes,
+        parts, sums, attention.sinks, out, batch.decode_rows, ends, pairs, capacity.lanes,
         heads, size, padded, height, SPLIT, **UNFUSED,
     )  # fmt: skip
     return out
@@ -93,7 +94,7 @@ def padded_size(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
-def _rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
+def rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
     """Write the keys and values to the cache, and return the queries."""
     rows, size, rotary = len(qkv), attention.head_size, attention.rotary
 
@@ -104,10 +105,11 @@ def _rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Te
 
     width = attention.heads * size
     k, v = (qkv, qkv) if attention.shares_cache else qkv[:, width:].chunk(2, 1)
-    queries = cache.new_empty(rows, width)
+    # An empty tensor would reach the kernel as a null pointer.
+    q, queries = (qkv[:, :width], cache.new_empty(rows, width)) if width else (qkv, cache)
     height = max(1, 1024 // padded_size(size))
     _prepare[(triton.cdiv(rows, height), attention.heads + (0 if attention.shares_cache else attention.kv_heads))](
-        *source(qkv[:, :width], attention.query_norm),
+        *source(q, attention.query_norm),
         *source(k, None if attention.shares_cache else attention.key_norm),
         *source(v, None if attention.shares_cache else attention.value_norm),
         queries, *cache.unbind(), rotary, attention.rotary_axes, attention.query_scales, batch.positions,

@@ -31,7 +31,7 @@ class Capacity(NamedTuple):
     def of(cls, step: Step) -> "Capacity":
         counts = [chunk.stop - chunk.start for chunk in step.chunks]
         sequences = min(len(step.tokens), len(counts) + DECODE_CHUNK)
-        return cls(len(step.tokens), sequences, max(1, len(step.outputs)), max(chunk.stop for chunk in step.chunks))
+        return cls(len(step.tokens), sequences, max(1, len(step.outputs)), max(step.ends))
 
     def holds(self, step: Step) -> bool:
         rows, chunks, outputs = len(step.tokens), len(step.chunks), len(step.outputs)
@@ -56,6 +56,7 @@ class Batch:
     positions: Tensor
     rotary_rows: Tensor  # [AXES, rows]
     ends: Tensor  # the row sees the positions before this
+    causal_ends: Tensor  # the same, in a layer where spans are not two-way
     slots: Tensor  # where its key and value go; -1 for padding
     window_slots: Tensor
     tables: Tensor  # where its block table starts in `blocks`
@@ -96,6 +97,7 @@ def upload(step: Step, card: Card, capacity: Capacity, into: Tensor | None = Non
         "positions": _padded(positions, capacity.rows),
         "rotary_rows": rotary_rows,
         "ends": _padded(ends, capacity.rows),
+        "causal_ends": _padded(positions + 1, capacity.rows),
         "slots": slots(row["blocks"]),
         "window_slots": slots(row["window_blocks"]),
         "tables": _padded(row["blocks"], capacity.rows),
@@ -115,7 +117,7 @@ def upload(step: Step, card: Card, capacity: Capacity, into: Tensor | None = Non
 
 def words(capacity: Capacity) -> int:
     """No fewer than a batch takes before its block tables."""
-    return 18 * capacity.rows + (4 * capacity.lanes + 4) * capacity.sequences + 128
+    return 19 * capacity.rows + (4 * capacity.lanes + 4) * capacity.sequences + 128
 
 
 def _spans(counts: Ints, chunks: Ints, offsets: Ints, ends: Ints, capacity: Capacity) -> dict[str, Ints]:

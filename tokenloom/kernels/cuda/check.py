@@ -42,6 +42,8 @@ NAMES = {
     "normalize": "a norm",
     "add": "a residual sum",
     "multiply": "a gate",
+    "clamp": "a clamp",
+    "join": "a join of columns",
     "columns": "a choice of columns",
     "outputs": "the choice of output rows",
 }
@@ -116,6 +118,9 @@ class Comparison:
     def upload(self, step: Step) -> Batches:
         return Batches(self.tuned.upload(step), RaggedBatch(step, self.reference.device))
 
+    def rows(self, batch: Batches, values: Tensor) -> Rows:
+        return self.tuned.rows(batch.ours, values)
+
     def __getattr__(self, operation: str) -> Callable[..., Rows]:
         return partial(self._compare, operation)
 
@@ -141,6 +146,14 @@ class Comparison:
     def attend_latent(self, batch: Batches, *arguments: Any) -> Rows:
         arguments[-1][:, batch.theirs.slots(0)] = math.nan
         return self._compare("attend_latent", batch, *arguments)
+
+    def store(self, batch: Batches, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        slots = batch.theirs.slots(attention.window)
+        self.reference.store(batch.theirs, reference.Rows(_plain(kv), kv.adapters.numbers), attention, cache)
+        expected, cache[:, slots] = cache[:, slots], math.nan
+        self.tuned.store(batch.ours, kv, attention, cache)
+        _require("what is stored in the cache", cache[:, slots], expected, self.tolerance)
+        return kv
 
     def convolve(self, *arguments: Any) -> Rows:
         return self._compare_states("convolve", *arguments)

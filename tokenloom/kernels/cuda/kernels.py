@@ -129,6 +129,28 @@ class CudaKernels:
                 return partial(self._run, forward)
         return partial(self._run_reference, self._reference.compile(forward))
 
+    def compile_stage(self, forward: Callable[..., Any], widths: Sequence[int]) -> Callable[..., Tensor]:
+        """A stage's rows are many, so its launches cost little beside its work, and it gets no graph."""
+        on_reference = self._reference.compile_stage(forward, widths)
+
+        def run(step: Step, *inputs: Tensor) -> Tensor:
+            if self.name != "triton":
+                return on_reference(step, *inputs)
+            batch = self._ops.upload(step)
+            result: Tensor = forward(batch, *(self._ops.rows(batch, values) for values in inputs)).settled()
+            return result.float()
+
+        return run
+
+    def check_stages(self, rehearse: Callable[[], object]) -> None:
+        if self.name == "triton":
+            from tokenloom.kernels.cuda.check import Comparison
+
+            with self._or_reference():
+                tuned, self._ops = self._ops, Comparison(self._ops, self._reference, [self._rows])
+                rehearse()
+                self._ops = tuned
+
     def sample(self, logits: Tensor, size: int, sampling: SamplingBatch) -> PendingSamples:
         sampled: PendingSamples = self._ops.sample(logits, size, sampling)
         self._latest_samples = sampled

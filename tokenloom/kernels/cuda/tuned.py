@@ -111,8 +111,11 @@ class Tuned:
         addend = None if positions is None else self._look_up(positions, batch.positions, adapters)
         return Rows(rows.combine(x, torch.float32, addend=addend, scale=scale), adapters)
 
-    def overlay(self, batch: Batch, x: Rows) -> Rows:
-        return x.like(reference.overlay(batch.step, x.settled()))
+    def overlay(self, batch: Batch, x: Rows, part: int = 0, parts: int = 1) -> Rows:
+        return x.like(reference.overlay(batch.step, x.settled(), part, parts))
+
+    def rows(self, batch: Batch, values: Tensor) -> Rows:
+        return Rows(values, Adapters(batch.adapters))
 
     def _look_up(self, table: Matrix, index: Tensor, adapters: Adapters) -> Tensor:
         (weight,) = table.weights
@@ -244,6 +247,10 @@ class Tuned:
         mixed = latent.attend(batch, absorbed, turning, latents.settled(), attention, cache, hopper, one_tile)
         return queries.like(by_head(mixed, value_up))
 
+    def store(self, batch: Batch, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
+        attention_kernels.rotate_and_store(batch, kv.settled(), attention, cache)
+        return kv
+
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:
         return x.like(recurrent.convolve(batch, x.settled(), convolution, cache, self.dtype))
 
@@ -265,6 +272,12 @@ class Tuned:
 
     def multiply(self, x: Rows, gate: Rows) -> Rows:
         return x.like(rows.combine(x.settled(), self.dtype, gate=gate.settled()))
+
+    def clamp(self, x: Rows, low: float, high: float, activation: Activation | None = None) -> Rows:
+        return x.like(self._activate(x.settled().clamp(low, high), activation, gated=False))
+
+    def join(self, left: Rows, right: Rows) -> Rows:
+        return left.like(torch.cat([left.settled(), right.settled()], 1))
 
     def columns(self, x: Rows, start: int, width: int) -> Rows:
         return x.like(x.settled()[:, start : start + width])
