@@ -114,6 +114,10 @@ class EngineConfig(Settings):
     model_defaults: bool | None = setting(
         None, "use the checkpoint's sampling settings on every route, or on none (default: on other protocols' routes)"
     )
+    mmproj: str | None = setting(None, "the file with a GGUF model's encoder of pictures, or none to take no pictures")
+    picture_tokens: int | None = setting(
+        None, "shrink pictures to about this many tokens (default: as the model's processor says)", within=(1, 2**20)
+    )
     truncate_inputs: bool = setting(False, "cut texts to embed or rerank to fit, unless a request says otherwise")
     media_host: tuple[str, ...] = setting(
         (), "a host, or HOST:PORT, from which pictures may be fetched; repeatable (default: none is fetched)"

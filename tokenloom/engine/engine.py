@@ -12,6 +12,7 @@ from tokenloom.engine.runner import GenerationRunner, Launched, PoolingRunner, R
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.errors import GenerationError, RequestError
+from tokenloom.kernels.step import Encoding
 from tokenloom.models.model import EngineModel
 from tokenloom.weak import weakly
 
@@ -88,16 +89,26 @@ class Engine:
         """
         previous, self._in_flight = self._in_flight, None
         batch = self._schedule() if previous is None or self._can_follow(previous) else []
-        self.step_rows = self.scheduler.step_rows if batch else 0
+        encoding, self.scheduler.encoding = self.scheduler.encoding, None
+        self.step_rows = self.scheduler.step_rows if batch or encoding else 0
         began = time.perf_counter()
         self._in_flight = self._launch(batch, previous)
         if self._in_flight and not self.scheduler.policy.overlap:
             self._emit(self._in_flight.collect())
             self._in_flight = None
+        if encoding:
+            self._encode(*encoding)
         if self._draft_model and self.step_rows <= self.scheduler.policy.draft_rows:
             self._draft_model.note_target_time(time.perf_counter() - began, launched=bool(batch))
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def _encode(self, sequence: Sequence, encoding: Encoding, tokens: int) -> None:
+        try:
+            encoding.advance(tokens)
+        except Exception as error:
+            if sequence.id in self.sequences:
+                self._fail(sequence, error)
 
     def _can_follow(self, previous: Launched) -> bool:
         """A draft model reads the latest tokens, and at a load where it drafts, that gains more than overlap does."""

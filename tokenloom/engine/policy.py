@@ -42,11 +42,11 @@ class Policy:
 
 
 def choose_policies(
-    config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None, promised: int = 0
+    config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None, promised: int = 0, unsplit: int = 0
 ) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs.
 
-    `promised` bytes look free, and are other models'.
+    `promised` bytes look free, and are other models'. A two-way span, which takes one chunk, has up to `unsplit` tokens.
     """
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
@@ -54,7 +54,7 @@ def choose_policies(
         memory = model.kernels.free_memory()
     else:
         # Scoring a prompt wants logits for every row, so that is the largest step.
-        rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else 0)
+        rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else unsplit)
         memory = model.cache_room(rows, step_tokens)
     if promised:
         free = model.kernels.free_memory()
@@ -63,7 +63,7 @@ def choose_policies(
     all_bytes = sum(each.token_bytes for each, _ in models)
     policies = []
     for each, places in models:
-        chunk = each.context if _reads_whole(each) else step_tokens
+        chunk = each.context if _reads_whole(each) else max(step_tokens, unsplit)
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
         generates = each.task == "generate"

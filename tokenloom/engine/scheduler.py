@@ -9,6 +9,7 @@ from tokenloom.engine.policy import Policy
 from tokenloom.engine.sequence import Sequence, Share
 from tokenloom.engine.waiting import WaitingQueue
 from tokenloom.kernels.sampling import placeholder
+from tokenloom.kernels.step import Encoding
 
 Batch = list[tuple[Sequence, ScheduledChunk]]
 
@@ -27,7 +28,9 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.preempted: list[Sequence] = []  # for the engine to take
-        self.step_rows = 0  # in the latest batch
+        self.step_rows = 0  # in the latest batch, and those whose time goes to `encoding`
+        # A sequence whose pictures are encoded in the latest step, for as long as so many rows would take.
+        self.encoding: tuple[Sequence, Encoding, int] | None = None
         self.cache_queries = 0  # in tokens
         self.cache_hits = 0
         self._may_admit = False  # something has changed since the queue was last looked at
@@ -63,7 +66,7 @@ class Scheduler:
     def next_batch(self) -> Batch:
         """Decodes come first, so that streams flow. The rest of the step's tokens go to prefills."""
         self._steps += 1
-        self._borrowers = []
+        self._borrowers, self.encoding = [], None
         if self._out_of_room and len(self.running) > 1:
             _, *younger = self.running
             self._preempt(
@@ -97,7 +100,9 @@ class Scheduler:
         for sequence in self.running:
             allocation, needed = sequence.allocation, sequence.tokens_to_compute
             rows = needed - allocation.position
-            if rows == 1:
+            if allocation.spans and allocation.awaited():
+                prefills[sequence] = max(rows, self.policy.step_tokens)
+            elif rows == 1:
                 decodes.append(sequence)
             elif rows:
                 prefills[sequence] = rows
@@ -132,7 +137,10 @@ class Scheduler:
                 self._count_hits(sequence, skipped)
                 self._borrowers.append(sequence)
                 wanted[sequence] -= skipped
-            if chunk := self._prefill(sequence, step_tokens - self.step_rows):
+            if encoding := sequence.allocation.awaited():
+                given[sequence] = step_tokens - self.step_rows
+                self.encoding, self.step_rows = (sequence, encoding, given[sequence]), step_tokens
+            elif chunk := self._prefill(sequence, step_tokens - self.step_rows):
                 batch.append((sequence, chunk))
                 given[sequence] = chunk.stop - chunk.start
                 self.step_rows += given[sequence]

@@ -30,6 +30,7 @@ class Architecture:
     embedding_scale: float = 1.0
     embedding_norm: AnyNorm | None = None
     layer_inputs: LayerInputs | None = None
+    deep_inputs: int = 0  # a span brings so many more embeddings, which are added after the first layers in turn
     layer_prefix: str = "layers"
     layers: Sequence[AnyLayer]
     final_norm: AnyNorm | None

@@ -66,10 +66,13 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         x = ops.embed(batch, self._tokens, self._positions, scale=self.architecture.embedding_scale)  # [rows, hidden]
         if self._embedding_norm:
             x = ops.normalize(x, self._embedding_norm)
-        x = ops.overlay(batch, x)
+        parts = 1 + self.architecture.deep_inputs
+        x = ops.overlay(batch, x, 0, parts)
         step = ForwardPass(batch, self._caches, self._layer_inputs(batch, x) if self._layer_inputs else ())
-        for layer in self._layers:
+        for part, layer in enumerate(self._layers, 1):
             x = layer(step, x)
+            if part < parts:
+                x = ops.overlay(batch, x, part, parts)
         return self._head(x)  # [output rows, width]
 
     def cache_room(self, rows: int, outputs: int) -> int:

@@ -29,6 +29,7 @@ from tokenloom.models.pooling.reading import read_pipeline
 from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
+from tokenloom.models.vision.loading import find_processor
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.trial import is_a_name, try_template
 
@@ -55,6 +56,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
             checkpoint.default_adapter,
             checkpoint.generation_config(),
             _identities(checkpoint, model, config),
+            processor=find_processor(checkpoint, tokenizer, model, config),
             has_own_code=tokenizer.is_python or (config.trust_remote_code and checkpoint.has_code()),
         )
     except StartupError:

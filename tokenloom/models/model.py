@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.ops import AnyKernels, DeviceArray
 from tokenloom.kernels.step import Chunk
+from tokenloom.models.vision.processors import Processor
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.vocabulary import PieceTable
 
@@ -48,5 +49,6 @@ class LoadedModel:
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # in the words of generation_config.json
     # By adapter's number, a name for all that decides the bits in a cache. Weights that have no files get a random one.
     identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})
+    processor: Processor | None = None  # of pictures, if the model sees
     piece_table: PieceTable | None = None  # the tokenizer's, if it has been worked out
     has_own_code: bool = False  # Python that came with the checkpoint may have had a say

@@ -88,6 +88,13 @@ def with_interleaved_axes(rotary: Rotary, sections: Sequence[int]) -> Rotary:
     return replace(rotary, axes=np.where(turn < np.take(sections[:AXES], axes), axes, np.int32(0)))
 
 
+def with_sectioned_axes(rotary: Rotary, sections: Sequence[int]) -> Rotary:
+    """Each axis takes a run of the frequencies."""
+    if sum(sections[:AXES]) != len(rotary.frequencies):
+        raise StartupError(f"mrope_section is {sections}, and a head has {len(rotary.frequencies)} frequencies.")
+    return replace(rotary, axes=np.repeat(np.arange(AXES, dtype=np.int32), sections[:AXES]))
+
+
 def scaled_context(config: Any) -> int:
     """The most positions that the model reads. Scaling is often added to a config whose stated length stays put."""
     stated: int = config.max_position_embeddings

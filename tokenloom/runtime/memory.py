@@ -27,11 +27,13 @@ class MemoryBudget:
             engines = [engine for worker in self._workers if (engine := worker.running_engine)]
         return sum(engine.untouched_bytes for engine in engines if engine.model.kernels.device_type == "cpu")
 
-    def policies(self, config: EngineConfig, model: EngineModel, draft: EngineModel | None) -> list[Policy]:
+    def policies(
+        self, config: EngineConfig, model: EngineModel, draft: EngineModel | None, unsplit: int
+    ) -> list[Policy]:
         """Size a new model's caches from what is neither used nor promised."""
         promised = self.promised if model.kernels.device_type == "cpu" else 0
         try:
-            return choose_policies(config, model, draft, promised)
+            return choose_policies(config, model, draft, promised, unsplit)
         except StartupError as error:
             if not promised:
                 raise

@@ -17,6 +17,7 @@ from tokenloom.errors import RequestError, StartupError
 from tokenloom.host import return_freed_memory
 from tokenloom.models.model import EngineModel, LoadedModel
 from tokenloom.models.prepared import open_model
+from tokenloom.models.vision.sight import sight_of
 from tokenloom.runtime.memory import BUDGET
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
@@ -41,8 +42,10 @@ class Runtime:
         model = loaded.model
         self.task = model.task
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens, loaded.piece_table)
+        self.vision = sight_of(loaded, config)
         draft = _load_draft(config, loaded) if config.draft_model else None
-        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None)
+        unsplit = loaded.processor.most_tile_tokens if loaded.processor and loaded.processor.two_way else 0
+        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, unsplit)
         self.context = min(model.context, self.policy.cache_tokens)
         if self.context < model.context:
             notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
@@ -115,6 +118,7 @@ class Runtime:
             "chat_format": self.chat.format_name,
             "pictures": self.chat.sees,
             "model_defaults": self.defaults.settings,
+            "pictures": self.vision is not None,
             "infill_format": self.infill and self.infill.name,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,
@@ -135,6 +139,8 @@ class Runtime:
         on_gpu = self.model.kernels.device_type == "cuda"
         self.close()
         self.worker.drop_engine()
+        if self.vision:
+            self.vision.unload()
         return_freed_memory()
         if on_gpu:
             import torch
@@ -148,6 +154,7 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     if not target.model.paged or target.model.task != "generate":
         raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
     own = {"revision": None, "lora": (), "draft_model": None, "context_length": None, "attention": "auto"}
+    own |= {"mmproj": "none"}
     draft = open_model(replace(config, model=name, **own))  # type: ignore[arg-type]
     ours, theirs = target.tokenizer.names(), draft.tokenizer.names()
     if ours != theirs or draft.model.width < min(target.model.width, max(ours) + 1):

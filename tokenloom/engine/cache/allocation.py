@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenloom.engine.cache.blocks import chain
-from tokenloom.kernels.step import BLOCK, Chunk, Span
+from tokenloom.kernels.step import BLOCK, Chunk, Encoding, Span
 
 
 @dataclass(slots=True)
@@ -72,6 +72,14 @@ class Allocation:
         """Where the next turn resumes, if its template opens this answer differently, and where this prompt does."""
         last = (self.prompt_length - 1) // BLOCK * BLOCK
         return max(0, last - BLOCK), last
+
+    def awaited(self) -> Encoding | None:
+        """The first encoding that its next chunks need, and that is not done."""
+        position = self.position
+        if position >= self.prompt_length:
+            return None
+        needed = (span.encoding for span in self.spans if span.stop > position and span.encoding)
+        return next((encoding for encoding in needed if not encoding.done), None)
 
     def cut(self, stop: int) -> int:
         """The nearest place where its next chunk may stop, which is never inside a two-way span."""

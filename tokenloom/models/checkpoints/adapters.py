@@ -33,16 +33,18 @@ _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "m
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_ROOTS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
+_ROOTS = re.compile(r"^((base_model|model|language_model|text_model|transformer|gpt_neox)\.)+")
 _TABLE = re.compile(r"(decoder\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
 _HEAD = "lm_head.weight"
 _WITH_HEAD = (None, "CAUSAL_LM")  # PEFT's task types. A tied head is in no file.
-_RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
+_RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head", "vision_embedder": "embed_vision"}
+_RENAMED |= {"mm_input_projection_weight": "mm_input_projection.weight"}
+_WRAPPERS = re.compile(r"(?<=\.router\.)layer\.|(?<=^vision_tower\.)vision_model\.|\bmultimodal_embedder\.")
 
 
 def common_name(name: str) -> str:
     """One spelling for a tensor's names in a file and in memory, which differ between versions of transformers."""
-    parts = _ROOTS.sub("", name).replace(".router.layer.", ".router.").split(".")
+    parts = _WRAPPERS.sub("", _ROOTS.sub("", name)).split(".")
     return ".".join(_RENAMED.get(part, part) for part in parts)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -158,6 +158,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    @property
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        return self._tensors
+
     def names(self) -> list[str]:
         return list(self._tensors)
 
@@ -223,10 +227,12 @@ class Checkpoint:
                 "Without them the model would answer wrongly."
             )
 
-    def refuse_unapplied_adapters(self) -> None:
+    def refuse_unapplied_adapters(self, within: str | None = None) -> None:
+        """Of the weights that are not ignored or, if it is given, of those whose common names match a regex."""
         for adapter in self._adapters:
             for module in sorted(adapter.unapplied):
-                if not self._ignored.search(f"{module}.weight"):
+                name = f"{module}.weight"
+                if re.search(within, peft.common_name(name)) if within else not self._ignored.search(name):
                     raise StartupError(
                         f"The adapter {adapter.name} changes {module}, which {self.name} has no place for."
                     )

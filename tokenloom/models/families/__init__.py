@@ -63,12 +63,15 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "phi": phi.phi,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
+    "qwen2_5_vl_text": qwen.qwen2_5_vl,
     "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
     "qwen3_5_moe_text": qwen3_next.qwen3_5_moe,
     "qwen3_5_text": qwen3_next.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_next.qwen3_next,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
+    "qwen3_vl_text": qwen.qwen3_vl,
     "smollm3": smollm3.smollm3,
 }
 
@@ -77,17 +80,22 @@ MULTIMODAL = (
     "gemma3",
     "gemma4",
     "gemma4_unified",
+    "idefics3",
     "internvl",
     "lfm2_vl",
     "llama4",
     "llava",
     "llava_next",
     "mistral3",
+    "qwen2_5_vl",
     "qwen3_5",
     "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "smolvlm",
 )
 _OTHER_MODALITIES = (
-    r"^(model\.)?(vision_tower|visual|multi_modal_projector|embed_vision|image_newline|audio_tower|embed_audio)\b"
+    r"(^|\.)(vision_tower|visual|multi_modal_projector|connector|embed_vision|image_newline|audio_tower|embed_audio)\b"
 )
 
 
@@ -109,9 +117,13 @@ def _language_model(config: Any) -> Architecture:
     text = describe(config.text_config)
     assert text.head
     tied = text.head.tied or getattr(config, "tie_word_embeddings", False)
+    deep = getattr(config.vision_config, "deepstack_visual_indexes", ()) if "qwen3_vl" in config.model_type else ()
+    if len(deep) >= len(text.layers):
+        raise UnsupportedError(f"deepstack_visual_indexes {deep}")
     return replace(
         text,
-        roots=("model.language_model.", "language_model.model.", "language_model.", *text.roots),
+        deep_inputs=len(deep),
+        roots=("model.language_model.", "language_model.model.", "language_model.", "model.text_model.", *text.roots),
         head=replace(text.head, names=("lm_head", "language_model.lm_head"), tied=tied),
         unread=(*text.unread, _OTHER_MODALITIES),
     )

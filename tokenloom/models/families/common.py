@@ -106,7 +106,7 @@ def architecture(config: Any, layers: Sequence[AnyLayer], **options: Any) -> Arc
         "longest_context": scaled_context(config),
         "tokens": Projection("embed_tokens", config.vocab_size),
         "layers": layers,
-        "head": Head(tied=config.tie_word_embeddings),
+        "head": Head(tied=getattr(config, "tie_word_embeddings", False)),
     }
     if "final_norm" not in options:
         options["final_norm"] = rms(config, "norm")

@@ -67,6 +67,7 @@ def _layer(config: Any, window: int, rotary: Rotary, shares_cache_of: int | None
         scale=1.0,
         rotary=rotary,
         window=window,
+        causal=not window and config.use_bidirectional_attention == "vision",
         query_norm=rms(config, "self_attn.q_norm"),
         key_norm=rms(config, "self_attn.k_norm"),
         value_norm=rms(config, None),

@@ -21,7 +21,7 @@ from tokenloom.models.layers import (
     Sum,
 )
 from tokenloom.models.reader import Projection, RmsNorm
-from tokenloom.models.rotary import rotary_of
+from tokenloom.models.rotary import rotary_of, with_interleaved_axes, with_sectioned_axes
 
 
 def qwen2(config: Any) -> Architecture:
@@ -52,6 +52,26 @@ def qwen3_moe(config: Any) -> Architecture:
     return architecture(config, [Layer(mixer, experts if is_sparse(config, n) else gated_mlp(config)) for n in layers])
 
 
+def qwen2_5_vl(config: Any) -> Architecture:
+    """Qwen2, with rotary positions on three axes."""
+    rotary = with_sectioned_axes(rotary_of(config), config.rope_parameters.get("mrope_section", (16, 24, 24)))
+    mixer = attention(config, rotary=rotary, bias=True, out_bias=False)
+    layers = [Layer(replace(mixer, window=size), gated_mlp(config)) for size in windows(config)]
+    return architecture(config, layers)
+
+
+def qwen3_vl(config: Any) -> Architecture:
+    return architecture(config, [Layer(_qwen3_vl_attention(config), gated_mlp(config))] * config.num_hidden_layers)
+
+
+def qwen3_vl_moe(config: Any) -> Architecture:
+    """Its makers stack the experts transposed, and transformers does not."""
+    sparse = routed_experts(config, rms(config, "post_attention_layernorm"), normalize=True)
+    sparse = replace(sparse, experts=replace(sparse.experts, transposed=None))
+    mixer, layers = _qwen3_vl_attention(config), range(config.num_hidden_layers)
+    return architecture(config, [Layer(mixer, sparse if is_sparse(config, n) else gated_mlp(config)) for n in layers])
+
+
 def is_sparse(config: Any, layer: int) -> bool:
     return (
         config.num_experts > 0 and layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
@@ -72,6 +92,11 @@ def routed_and_shared_experts(config: Any, norm: RmsNorm, normalize: bool) -> Su
     gate = Projection("mlp.shared_expert_gate", 1)
     shared = gated_mlp(config, "mlp.shared_expert", config.shared_expert_intermediate_size, norm=norm, output_gate=gate)
     return Sum(routed_experts(config, norm, normalize), shared)
+
+
+def _qwen3_vl_attention(config: Any) -> SelfAttention:
+    sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
+    return replace(_qwen3_attention(config), rotary=with_interleaved_axes(rotary_of(config), sections))
 
 
 def _qwen3_attention(config: Any) -> SelfAttention:

@@ -74,7 +74,8 @@ def _gated_attention(config: Any) -> SelfAttention:
     fused = Projection("self_attn.q_proj", 2 * config.num_attention_heads * config.head_dim, config.attention_bias)
     by_head = np.arange(fused.outputs).reshape(-1, 2, config.head_dim)
     query, gate = (fused[rows.flatten()] for rows in by_head.swapaxes(0, 1))
-    rotary, sections = rotary_of(config, partial=True), config.rope_parameters.get("mrope_section")
+    usual = None if config.model_type == "qwen3_next" else (11, 11, 10)
+    rotary, sections = rotary_of(config, partial=True), config.rope_parameters.get("mrope_section", usual)
     return attention(
         config,
         norm=_norm(config, "input_layernorm"),

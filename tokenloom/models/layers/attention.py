@@ -34,12 +34,13 @@ class SelfAttention:
     query_scales: Callable[[int], ArrayLike] | None = None  # gives those of so many positions
     soft_cap: float = 0.0
     sinks: str | None = None
+    causal: bool = False
     output_gate: Projection | None = None  # its sigmoid multiplies the heads' results
     output_scale: float = 1.0
     shares_cache_of: int | None = None  # an earlier layer, whose keys and values stand in for this one's
 
     def load(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Forward[Batch, Rows, Cache]:
-        ops, norm, attention = read.kernels, read.optional_norm(self.norm), self._describe(read)
+        ops, norm, attention = read.kernels, read.optional_norm(self.norm), self.describe(read)
         parts = [self._paired_by_halves(self.query)]
         if self.shares_cache_of is None:
             parts += [self._paired_by_halves(self.key), self.value]
@@ -58,7 +59,7 @@ class SelfAttention:
 
         return forward
 
-    def _describe(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Attention:
+    def describe(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Attention:
         size, shared = self.head_size, self.shares_cache_of is not None
         heads, kv_heads = self.query.width // size, self.key.width // size
         if not kv_heads or heads % kv_heads:
@@ -83,6 +84,7 @@ class SelfAttention:
             soft_cap=self.soft_cap,
             sinks=read.floats(self.sinks, heads) if self.sinks else None,
             shares_cache=shared,
+            causal=self.causal,
             rotary_axes=None if axes is None else read.kernels.to_device(axes),
             chunked=chunked,
         )

@@ -50,7 +50,7 @@ class ExpertWeights:
     size: int  # of an expert's inner layer
     names: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj")  # the gate may be missing
     stacked: tuple[str, str] | None = None  # `<prefix>.gate_up_proj` and `<prefix>.down_proj` if not given
-    transposed: bool = False  # stacked as [experts, inputs, outputs]
+    transposed: bool | None = False  # stacked as [experts, inputs, outputs]. If None, the shapes tell.
     interleaved: bool = False  # in a fused matrix, rows of the gate and of up take turns
     bias: bool = False
 
@@ -66,11 +66,14 @@ class ExpertWeights:
             return read.linears([Projection(f"{self.prefix}.{expert}.{name}", outputs, self.bias)], inputs)[0]
 
         def from_stack(expert: int, name: str, stack: str, outputs: int, inputs: int) -> Linear:
-            shape = (inputs, outputs) if self.transposed else (outputs, inputs)
+            transposed = self.transposed
+            if transposed is None:
+                transposed = read.source.tensor(read.prefix + stack).shape[1:] != (outputs, inputs)
+            shape = (inputs, outputs) if transposed else (outputs, inputs)
             weight = read.tensor(stack, count, *shape)[expert]
             bias = read.tensor(f"{stack}_bias", count, outputs)[expert] if self.bias else None
             adapters = read.adapters(Projection(f"{self.prefix}.{expert}.{name}", outputs), inputs)
-            return Linear(weight.T if self.transposed else weight, bias, adapters)
+            return Linear(weight.T if transposed else weight, bias, adapters)
 
         def alone(expert: int, name: str, stack: str, outputs: int, inputs: int) -> Linear:
             if has(expert, name):

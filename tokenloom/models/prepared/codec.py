@@ -17,6 +17,7 @@ from tokenloom.models.pooling.inputs import PlainInputs, TemplatedInputs
 from tokenloom.models.pooling.model import PooledModel
 from tokenloom.models.pooling.pipeline import Pipeline, SpelledPads
 from tokenloom.models.traced import TracedDecoder
+from tokenloom.models.vision.processors import PROCESSORS
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.vocabulary import PieceTable
 
@@ -27,6 +28,7 @@ KINDS = {
         *(LoadedModel, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
         *(PooledModel, Pipeline, SpelledPads, PlainInputs, TemplatedInputs),
         *(heads.Activation, heads.Dense, heads.LayerNorm, heads.Normalize, heads.Truncate),
+        *PROCESSORS,
     )
 }
 
