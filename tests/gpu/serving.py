@@ -7,14 +7,16 @@ from tests.families import TINY
 from tests.tiny import END, tiny_network
 from tokenloom.kernels.cuda.kernels import CudaKernels
 from tokenloom.models import loading
+from tokenloom.models.vision import loading as vision_loading
 
 PROMPT = [(7 * i * i + 3) % 256 for i in range(37)]
 
 
 def use_card(monkeypatch, card):
-    monkeypatch.setattr(
-        loading, "choose_kernels", lambda config, dtype, context: CudaKernels(card, dtype, config, context)
-    )
+    for module in (loading, vision_loading):
+        monkeypatch.setattr(
+            module, "choose_kernels", lambda config, dtype, context: CudaKernels(card, dtype, config, context)
+        )
 
 
 def small(case="llama", **options):

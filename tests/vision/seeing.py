@@ -151,8 +151,10 @@ FAMILIES = {
 class Seeing:
     """One of `FAMILIES`, saved in a folder."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, **changes):
         self.family = family = copy.deepcopy(FAMILIES[name])
+        for part, options in changes.items():
+            getattr(family, part).update(options)
         self.folder = str(folder)
         image_token = "image_token_index" if family.model_type in ("gemma3", "mistral3") else "image_token_id"
         parts = {"text_config": TEXT | family.text, "vision_config": family.vision, image_token: FIRST}

@@ -46,7 +46,7 @@ def choose_policies(
 ) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs.
 
-    `promised` bytes look free, and are other models'. A two-way span, which takes one chunk, has up to `unsplit` tokens.
+    `promised` bytes look free, and are other models'. A two-way span is never split, and has up to `unsplit` tokens.
     """
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens

@@ -69,6 +69,7 @@ class Runtime:
             self.context,
             config.chat_template,
             config.chat_format,
+            vision=self.vision,
             media_hosts=config.media_host,
         )
         drafter = None
@@ -118,7 +119,6 @@ class Runtime:
             "chat_format": self.chat.format_name,
             "pictures": self.chat.sees,
             "model_defaults": self.defaults.settings,
-            "pictures": self.vision is not None,
             "infill_format": self.infill and self.infill.name,
             "vocabulary_size": self.vocabulary.size,
             "cache_bytes_per_token": self.model.token_bytes,

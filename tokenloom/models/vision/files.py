@@ -56,6 +56,8 @@ class EncoderFiles:
 def encoder_files(checkpoint: Checkpoint, mmproj: str | None) -> EncoderFiles | None:
     """None if there are none."""
     if not isinstance(checkpoint.format, Pretrained):
+        if mmproj:
+            raise StartupError("mmproj files are not read.")
         return None
     if mmproj:
         raise StartupError(f"--mmproj is for a GGUF file, and {checkpoint.name} is not one.")
