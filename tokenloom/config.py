@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self, get_args
 
 from tokenloom.errors import StartupError
@@ -161,6 +161,11 @@ class EngineConfig(Settings):
         if self.draft_model and not self.speculation:
             raise StartupError("--draft-model has no effect with --no-speculation; leave one of the two out.")
 
+    def of_draft(self) -> Self:
+        """The settings of its draft model."""
+        own: dict[str, Any] = {"revision": None, "lora": (), "draft_model": None, "context_length": None}
+        return replace(self, model=self.draft_model or "", attention="auto", mmproj="none", **own)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(Settings):
@@ -169,6 +174,12 @@ class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on")
     port: int = setting(8000, "the port to listen on; 0 picks a free one", within=(0, 65535))
     served_model_name: str | None = setting(None, "the model's name in the API (default: MODEL)")
+    models_file: str | None = setting(None, "a TOML file with a table of settings for each model to offer")
+    models_dir: str | None = setting(None, "offer each checkpoint and GGUF file in this folder")
+    max_loaded_models: int | None = setting(
+        None, "most models loaded at once (default: all that fit)", within=(1, 1024)
+    )
+    idle_unload: float | None = setting(None, "seconds after which an idle model is unloaded", within=_SECONDS)
     api_key: tuple[str, ...] = setting((), "a key that clients must send as a bearer token; repeatable", secret=True)
     api_key_file: str | None = setting(None, "a file of such keys, one a line")
     key_max_requests: int | None = setting(None, "most requests that one key may have open", within=(1, 2**20))

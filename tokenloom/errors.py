@@ -88,6 +88,15 @@ class UnavailableError(TokenloomError):
     code = "unavailable"
 
 
+class LoadError(UnavailableError):
+    """The model that a request wants could not be loaded. Other models go on."""
+
+    code = "model_load_failed"
+
+    def __init__(self, model: str, fault: str) -> None:
+        super().__init__(f"The model {model!r} could not be loaded. {fault}")
+
+
 class GenerationError(TokenloomError):
     """An admitted request failed on its way to an answer."""
 

@@ -16,6 +16,7 @@ from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SampledBatch, SamplingBatch
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.models.model import LoadedModel
+from tokenloom.runtime.offer import Offer
 from tokenloom.runtime.runtime import Runtime
 from tokenloom.server.logs import configure_logging
 from tokenloom.server.run import run_server
@@ -70,7 +71,7 @@ def main(model: str, port: str) -> None:
         return Runtime(EngineConfig(model=model, max_running=256, step_tokens=4096), loaded)  # a GPU's defaults
 
     configure_logging("json")
-    run_server(ServerConfig(port=int(port)), model, load)
+    run_server(ServerConfig(port=int(port)), [Offer(model, EngineConfig(model=model), load)])
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@ from transformers import AutoModelForCausalLM
 from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, hub, logits_of, recorded
 from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
-from tests.server.serving import serving
+from tests.server.serving import serving, unstarted
 from tests.tiny import END, byte_tokenizer, generate, save, tiny_network
-from tokenloom.config import ServerConfig
+from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.engine.request import Request
 from tokenloom.errors import RequestError, StartupError
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.service import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -274,8 +275,7 @@ def test_an_adapter_that_is_damaged_or_for_another_model_is_named(activation, tm
 def test_an_adapter_may_not_hide_the_model_by_taking_its_name(three_adapters, load):
     _, base, adapters = three_adapters
     with pytest.raises(StartupError, match="adapter 'a', which would hide the model"):
-        service = Service(ServerConfig(served_model_name="a"))
-        service.registry.load(service.offer(base, lambda: load(base, lora=adapters)))
+        Service(ServerConfig(), [Offer("a", EngineConfig(), lambda: load(base, lora=adapters))]).registry.start()
 
 
 @pytest.mark.parametrize(
@@ -292,7 +292,7 @@ def test_a_cache_hash_follows_the_weights_and_the_key_and_not_their_places_in_a_
     _, base, adapters = three_adapters
 
     def root(runtime, adapter=None, keys="ada,bob"):
-        tenant = Service(ServerConfig(api_key=keys)).keys.check("/generate", {"x-api-key": "ada"}).tenant
+        tenant = unstarted(api_key=keys).keys.check("/generate", {"x-api-key": "ada"}).tenant
         return runtime.intake.prepare(Request(prompt="a", adapter=adapter, tenant=tenant)).allocation.root()
 
     listed, reordered = load(base, lora=adapters), load(base, lora=dict(reversed(adapters.items())))

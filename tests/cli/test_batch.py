@@ -18,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 from tests.commands import wait_for
 from tests.embeddings.tiny import TEXTS, save_embedder
 from tests.server.serving import serving
-from tests.tiny import tiny_network
+from tests.tiny import save, tiny_network
 from tokenloom.cli.batch import answering
 from tokenloom.cli.batch.files import OutputFile
 
@@ -28,7 +28,7 @@ SETTINGS = ["--device", "cpu", "--threads", "1", "--cache-tokens", "4096", "--se
 
 @pytest.fixture(autouse=True)
 def _leave_this_process_untuned(monkeypatch):
-    monkeypatch.setattr("tokenloom.cli.batch.answering.load_first", lambda service, name: service.registry.load(name))
+    monkeypatch.setattr("tokenloom.cli.batch.answering.start_models", lambda service: service.registry.start())
 
 
 def request(name, url="/v1/completions", **body):
@@ -300,3 +300,30 @@ def test_two_runs_cannot_write_one_output(files):
     with files.output.open("ab") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another run" in files.run([request("a")], model="no-model-is-loaded").err
+
+
+def test_several_models_load_once_each_and_resume_only_with_the_same_ones(tiny_llama, tmp_path, command, caplog):
+    other = save(tiny_network("qwen3"), tmp_path / "other")
+    weights, lines = Path(other, "model.safetensors"), tmp_path / "in.jsonl"
+    names = [tiny_llama, other, None, "unknown"] * 2
+    lines.write_text(jsonl(request(str(at), model=name) for at, name in enumerate(names)), "utf-8")
+
+    def run(output, *models):
+        ended = command("batch", *models, "-i", lines, "-o", tmp_path / output, "--max-loaded-models=1", *SETTINGS[:-2])
+        results = sorted(map(json.loads, (tmp_path / output).read_text().splitlines()), key=lambda r: r["custom_id"])
+        return ended, {int(each["custom_id"]): each["response"]["body"].get("choices") for each in results}
+
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:99])
+    ended, answers = run("out", tiny_llama, other)
+    assert ended.code == 1 and "leaves 2 lines" in ended.err and list(answers) == [0, 2, 3, 4, 6, 7]
+    weights.write_bytes(whole)
+    ended, _ = run("out", other, tiny_llama)  # the lines that name no model would now be another's
+    assert ended.code == 1 and "by another model" in ended.err
+    ended, answers = run("out", tiny_llama, other)
+    assert ended.code == 0 and "6 answered, 2 failed" in ended.err
+    alone = [run(name, model)[1] for name, model in (("first", tiny_llama), ("second", other))]
+    assert answers == {at: alone[name == other][at] for at, name in enumerate(names)}
+    with caplog.at_level("INFO", "tokenloom.runtime.registry"):
+        assert run("again", tiny_llama, other)[1] == answers
+    assert caplog.text.count("Loaded ") == 2

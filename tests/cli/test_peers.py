@@ -15,7 +15,7 @@ from tokenloom.cli.peers import OURS
         ("serve X --temp 0.7 --novel", ["in each request", "--novel: unknown"]),
         ("serve --context_length 9", ["use --context-length"]),
         ("serve --contxt-length=9 X", ["perhaps --context-length"]),
-        ("serve X Y", ["unrecognized arguments: Y"]),
+        ("generate X Y", ["unrecognized arguments: Y"]),
         ("generate -m X -n 5 --temp 0", ["-m: use --model", "use --max-length", "use --temperature"]),
         ("batch --model X --input-file a -o b", ["'tokenloom batch MODEL'", "use --input"]),
         ("bench --novel", ["--novel: unknown"]),

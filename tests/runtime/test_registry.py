@@ -1,113 +1,305 @@
-"""Several models in one process."""
+"""Which models are loaded, and who waits for them. The runtimes here are stand-ins that only take up room."""
 
 import asyncio
-import gc
+import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import time
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 
-from tests.embeddings.tiny import save_embedder
-from tests.server.serving import serving
-from tests.server.watching import braked, metrics, post, read, until
-from tests.tiny import generate, save, tiny_network
+from tests.server.watching import until
 from tokenloom.config import EngineConfig
-from tokenloom.errors import StartupError
-from tokenloom.runtime.registry import Registry, load_runtime
+from tokenloom.engine.turns import Turns
+from tokenloom.errors import LoadError, StartupError, UnavailableError
+from tokenloom.runtime.offer import Offer
+from tokenloom.runtime.registry import Registry
 
-SAMPLED = {"max_length": 40, "eos": [], "do_sample": True, "logprobs": True}
-
-
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    """About 100 MB."""
-    return save(tiny_network(intermediate_size=2**16, num_hidden_layers=2), tmp_path_factory.mktemp("wide"))
+GB = 10**9
 
 
-def loader(model, **settings):
-    return partial(load_runtime, EngineConfig(model=str(model), device="cpu", cache_tokens=4096, **settings))
+class Machine:
+    """Has 10 GB, of which models may take 9. `events` has +NAME for each load, and -NAME for each unload."""
+
+    def __init__(self, sizes, **options):
+        self.events, self.held, self.taken_by_others, self.broken = [], {}, 0, set()
+        self.may_load = threading.Event()
+        self.may_load.set()
+        self.registry = Registry([self._offer(name, size * GB) for name, size in sizes.items()], **options)
+
+    def free(self, *_):
+        return 10 * GB - sum(self.held.values()) - self.taken_by_others
+
+    def _offer(self, name, size):
+        def unload():
+            assert not runtimes[-1].users, "unloaded under a borrower"
+            runtimes[-1].closed = True
+            del self.held[name]
+            self.events.append(f"-{name}")
+
+        def make():
+            self.events.append(f"+{name}")
+            self.may_load.wait(30)
+            if name in self.broken:
+                raise StartupError("The disk is away.")
+            self.held[name] = size
+            runtime = mock.Mock(unload=unload, users=0, closed=False, info=dict)
+            runtime.worker.engine.untouched_bytes = 0
+            runtime.worker.engine.stats.return_value = mock.Mock(
+                preemptions=1, cache_queries=0, cache_hits=0, drafted=0, accepted=0
+            )
+            runtimes.append(runtime)
+            return runtime
+
+        runtimes = []
+        survey = SimpleNamespace(task="generate", device="cpu", context=16, weight_bytes=size, token_bytes=1)
+        return Offer(name, EngineConfig(model=name), make, survey)
+
+    async def use(self, name, seconds=0):
+        async with self.registry.acquire(name) as runtime:
+            runtime.users += 1
+            try:
+                await asyncio.sleep(seconds)
+                assert not runtime.closed
+            finally:
+                runtime.users -= 1
+            return runtime
+
+    async def hold(self, name):
+        stack = AsyncExitStack()
+        await stack.enter_async_context(self.registry.acquire(name))
+        return stack
+
+    async def until(self, condition):
+        await asyncio.to_thread(until, condition)
+
+    def run(self, names):
+        for name in names:
+            asyncio.run(self.use(name))
+        return " ".join(self.events)
 
 
-def test_borrowers_share_one_load_even_if_the_first_leaves_and_a_lent_model_is_not_unloaded():
-    registry, go, runtime = Registry(), threading.Event(), mock.Mock()
-    load = mock.Mock(side_effect=lambda: go.wait(30) and runtime)
-    registry.offer("a", load)
+@pytest.fixture
+def machine(monkeypatch):
+    made = []
+    monkeypatch.setattr("tokenloom.runtime.registry.gc", mock.Mock())  # this process has far more to walk
 
-    async def borrow():
-        async with registry.acquire("a") as lent:
-            assert not registry.unload("a")
-            return lent
+    def make(sizes, **options):
+        made.append(Machine(sizes, **options))
+        monkeypatch.setattr("tokenloom.runtime.plan.unpromised_memory", made[-1].free)
+        made[-1].registry.start()
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.registry.close()
+        assert each.registry.join(30)
+
+
+def test_the_least_recently_used_model_makes_room_whether_the_count_or_the_memory_is_the_bound(machine):
+    assert machine(dict.fromkeys("abc", 1), max_loaded=2).run("abacab") == "+a +b -b +c -c +b"
+    assert machine(dict.fromkeys("abc", 4)).run("abacab") == "+a +b -b +c -c +b"
+    assert machine(dict.fromkeys("abc", 2)).run("abacab") == "+a +b +c"
+
+
+def test_no_more_models_are_unloaded_than_it_takes(machine):
+    assert machine({"s": 1, "m": 5, "l": 6}).run("sml") == "+s +m -m +l"
+    assert machine({"s": 1, "m": 5, "l": 9.5}).run("sml") == "+s +m -s -m +l"
+
+
+def test_memory_that_other_programs_have_taken_since_the_start_counts(machine):
+    it = machine({"a": 3, "b": 3, "c": 8})
+    it.run("a")
+    it.taken_by_others = 5 * GB
+    assert it.run("b") == "+a -a +b"
+    with pytest.raises(LoadError, match=r"need 8\.0 GB, and the cpu has 5\.0 GB"):
+        it.run("c")
+    assert list(it.held) == ["b"]
+
+
+def test_a_model_that_can_never_fit_is_refused_with_both_sizes_and_unloads_nothing(machine, caplog):
+    it = machine({"a": 1, "huge": 12})
+    assert "Requests for huge will fail" in caplog.text
+    with pytest.raises(LoadError, match=r"need 12\.0 GB, and the cpu has 10\.0 GB"):
+        it.run(["a", "huge"])
+    assert it.events == ["+a"]
+    with pytest.raises(StartupError, match="None of the models"):
+        machine({"huge": 12, "vast": 20})
+
+
+def test_waiters_share_one_load_even_if_the_first_leaves(machine):
+    it = machine({"a": 1, "b": 1})
+    it.may_load.clear()
 
     async def main():
-        first, *others = [asyncio.create_task(borrow()) for _ in range(3)]
-        await asyncio.sleep(0)
+        first, *others = [asyncio.create_task(it.use("a")) for _ in range(3)]
+        await it.until(lambda: it.events)
         first.cancel()
         await asyncio.wait([first])
-        go.set()
+        it.may_load.set()
         return await asyncio.gather(*others)
 
-    assert asyncio.run(main()) == [runtime] * 2 and load.call_count == 1
-    assert registry.unload("a") and runtime.unload.call_count == 1 and not registry.loaded
-    assert asyncio.run(borrow()) is runtime and load.call_count == 2
+    second, third = asyncio.run(main())
+    assert second is third and it.events == ["+a"] and it.registry.offers["a"].borrowers == 0
 
 
-def test_a_load_that_fails_fails_its_own_borrowers_and_is_tried_again():
-    registry = Registry()
-    registry.offer("a", mock.Mock(side_effect=[StartupError("The disk is away."), "first"]))
-    registry.offer("b", lambda: "second")
-    with pytest.raises(StartupError, match="away"):
-        registry.load("a")
-    assert [registry.load(name) for name in "ba"] == ["second", "first"]
+def test_a_load_that_all_have_left_goes_on_and_serves_the_next_request(machine):
+    it = machine({"a": 1, "b": 1})
+    it.may_load.clear()
+
+    async def main():
+        task = asyncio.create_task(it.use("a"))
+        await it.until(lambda: it.events)
+        task.cancel()
+
+    asyncio.run(main())
+    it.may_load.set()
+    assert it.run("a") == "+a"
 
 
-def test_two_models_on_one_pool_of_threads_give_the_bits_that_each_gives_alone(tiny_llama, tmp_path, load):
-    other = save(tiny_network("qwen3", intermediate_size=256), tmp_path)
-    settings = [(tiny_llama, {}), (other, {"quantize": "int8"})]
-    requests = [SAMPLED | {"prompt": "Once upon a time " * seed, "seed": seed} for seed in range(1, 9)]
+def test_an_idle_model_goes_before_a_busy_one_that_is_older(machine):
+    it = machine(dict.fromkeys("abc", 1), max_loaded=2)
 
-    def bits(runtime):
-        return [(each.token_ids, [s.logprob for s in each.scores]) for each in generate(runtime, requests)]
+    async def main():
+        async with await it.hold("a"):
+            await it.use("b")
+            await it.use("c")
 
-    alone = [bits(load(model, threads=1, **more)) for model, more in settings]
-    runtimes = [load(model, threads=2, **more) for model, more in settings]
-    assert runtimes[0].model.kernels._pool is runtimes[1].model.kernels._pool
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(bits, runtimes)) == alone
+    asyncio.run(main())
+    assert it.events == ["+a", "+b", "-b", "+c"]
 
 
-def test_unloading_a_model_gives_its_memory_back_with_no_collection_and_the_other_goes_on(tiny_llama, wide):
-    registry, request = Registry(), [{"prompt": "a", "max_length": 3, "eos": []}]
-    registry.offer("small", loader(tiny_llama))
-    registry.offer("wide", loader(wide))
-    expected = generate(registry.load("small"), request)[0].token_ids
-    gc.disable()
-    try:
-        generate(registry.load("wide"), request)
-        before = psutil.Process().memory_info().rss
-        assert registry.unload("wide")
-        assert before - psutil.Process().memory_info().rss > 90e6
-    finally:
-        gc.enable()
-    assert generate(registry.load("small"), request)[0].token_ids == expected
-    registry.close()
+def test_a_model_that_is_never_idle_is_drained_and_its_own_newcomers_come_next(machine):
+    it = machine({"a": 1, "b": 1}, max_loaded=1)
+
+    async def main():
+        async with await it.hold("a"):
+            other = asyncio.create_task(it.use("b"))
+            await it.until(lambda: it.registry.offers["a"].leaving)
+            newcomer = asyncio.create_task(it.use("a"))
+            assert not (await asyncio.wait([other, newcomer], timeout=0.02))[0]
+        await asyncio.gather(other, newcomer)
+
+    asyncio.run(main())
+    assert it.events == ["+a", "-a", "+b", "-b", "+a"]
 
 
-def test_a_server_loads_a_second_model_at_its_first_request_and_holds_each_until_its_answer_ends(tiny_llama, tmp_path):
-    with serving(tiny_llama) as server:
-        registry = server.service.registry
-        server.service.offer("embedder", loader(save_embedder(tmp_path, "bert")))
-        with braked(server):
-            waiting = post(server, {"prompt": "a", "max_length": 3})
-            until(lambda: server.service.jobs)
-            many = {"model": "embedder", "input": ["a"] * 600}  # so many that a thread writes the answer
-            answer = server.client.post("/v1/embeddings", json=many).json()
-            assert (answer["model"], len(answer["data"])) == ("embedder", 600)
-            assert metrics(server)["num_requests_running"] == 1 and not registry.unload(tiny_llama)
-        assert read(waiting)[0] == 200
-        until(lambda: registry.unload("embedder"))
-        assert server.client.get("/health").status_code == 200
-        assert server.client.post("/v1/embeddings", json=many | {"model": "unknown"}).is_error
-        assert list(registry.loaded) == [tiny_llama]
+def test_a_drained_model_is_lent_again_if_nobody_waits_for_its_room_any_more(machine):
+    it = machine({"a": 1, "b": 1}, max_loaded=1)
+
+    async def main():
+        async with await it.hold("a"):
+            other = asyncio.create_task(it.use("b"))
+            await it.until(lambda: it.registry.offers["a"].leaving)
+            newcomer = asyncio.create_task(it.use("a"))
+            await asyncio.sleep(0)
+            other.cancel()
+            await asyncio.wait_for(newcomer, 30)
+
+    asyncio.run(main())
+    assert it.events == ["+a"]
+
+
+def test_an_endless_answer_holds_up_no_load_that_another_busy_model_can_make_room_for(machine, monkeypatch):
+    monkeypatch.setattr("tokenloom.runtime.registry.PATIENCE_SECONDS", 0.02)
+    it = machine(dict.fromkeys("abc", 1), max_loaded=2)
+
+    async def main():
+        async with await it.hold("a"):
+            async with await it.hold("b"):
+                third = asyncio.create_task(it.use("c"))
+                await it.until(lambda: it.registry.offers["b"].leaving)
+            await asyncio.wait_for(asyncio.gather(third, it.use("a")), 30)
+
+    asyncio.run(main())
+    assert it.events == ["+a", "+b", "-b", "+c"]
+
+
+def test_a_load_that_fails_fails_its_own_waiters_and_does_not_unload_others_again_and_again(machine, monkeypatch):
+    it = machine({"a": 1, "b": 1}, max_loaded=1)
+    it.broken.add("b")
+    for _ in range(3):
+        it.run("a")
+        with pytest.raises(LoadError, match=r"'b' could not be loaded\. The disk is away"):
+            it.run("b")
+    assert it.events == ["+a", "-a", "+b", "+a"]
+    it.broken.clear()
+    monkeypatch.setattr("tokenloom.runtime.registry.RETRY_SECONDS", 0)
+    assert it.run("b").endswith("+a -a +b")
+
+
+@pytest.mark.parametrize("sizes", [{"a": 1}, {"a": 1, "b": 1}])
+def test_an_idle_model_is_unloaded_after_its_time_and_its_counts_stay(machine, sizes):
+    it = machine(sizes, idle_seconds=0.02)
+    until(lambda: not it.held)
+    asyncio.run(it.use("a", 0.06))
+    until(lambda: not it.held)
+    loads = it.events.count("+a")
+    assert loads == 3 - len(sizes)
+    assert +it.registry.counts(it.registry.offers["a"]) == {"loads": loads, "unloads": loads, "preemptions": loads}
+
+
+def test_closing_refuses_those_who_wait(machine):
+    it = machine({"a": 1, "b": 1})
+    it.may_load.clear()
+
+    async def main():
+        tasks = [asyncio.create_task(it.use(name)) for name in "ab"]
+        await it.until(lambda: it.events)
+        it.registry.end()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(main()))) == [UnavailableError] * 2
+    assert not it.registry.join(0)
+    it.may_load.set()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_any_traffic_every_request_ends_no_borrower_is_cut_and_the_bounds_hold(machine, seed, caplog):
+    choose = random.Random(seed)
+    it = machine({name: choose.choice([1, 3, 5, 8]) for name in "abcde"}, max_loaded=3, idle_seconds=0.002)
+    it.broken.add("e")
+
+    async def client():
+        for _ in range(40):
+            name, patience = choose.choice("aaabbcde"), choose.choice([30, 30, 0.001])
+            try:
+                await asyncio.wait_for(it.use(name, choose.choice([0, 0.002])), patience)
+            except TimeoutError:
+                assert patience < 30
+            except LoadError:
+                assert name == "e"
+            held = list(it.held.values())
+            assert len(held) <= 3 and sum(held) <= 9 * GB
+
+    async def main():
+        await asyncio.gather(*(client() for _ in range(8)))
+
+    asyncio.run(main())
+    until(lambda: not it.held)
+    assert len(it.events) > 20 and "bug" not in caplog.text
+    assert not any(offer.borrowers or offer.waiters or offer.leaving for offer in it.registry.offers.values())
+
+
+def test_models_get_equal_time_however_long_their_steps_are_and_a_quiet_spell_earns_nothing(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("tokenloom.engine.turns.time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
+    turns, steps = Turns(), {"large": 50, "small": 1}
+
+    def run(seconds):
+        used, limit = dict.fromkeys(steps, 0), clock.now + seconds
+        while clock.now < limit:
+            (holder,) = filter(turns.held_by, steps)
+            clock.now += steps[holder]
+            used[holder] += steps[holder]
+            turns.pass_on()
+        return used
+
+    turns.wait("large")
+    assert run(1000) == {"large": 1000, "small": 0}
+    turns.wait("small", 0)
+    assert run(1000) == pytest.approx({"large": 500, "small": 500}, abs=50)
+    turns.leave("large")
+    assert run(100) == {"large": 0, "small": 100}

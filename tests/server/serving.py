@@ -7,19 +7,30 @@ from types import SimpleNamespace
 import httpx
 
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.runtime.runtime import Runtime
+from tokenloom.runtime.catalog import Catalog
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.run import Server, listen
 from tokenloom.server.service import Service
 
 
+def unstarted(**settings):
+    """A service whose model is never loaded."""
+    return Service(ServerConfig(**settings), [Offer("unloaded", EngineConfig())])
+
+
 @contextmanager
 def serving(model, server=None, **engine):
-    """Yields `url`, `port`, an httpx `client`, the `service` and its `runtime`. `server` holds ServerConfig fields."""
+    """Yields `url`, `port`, an httpx `client`, the `service` and its `runtime`. `server` holds ServerConfig fields.
+
+    `model` may be a list of several, of which none is loaded yet.
+    """
     config = ServerConfig(**{"port": 0, "shutdown_grace": 0} | (server or {}))
-    runtime = Runtime(EngineConfig(model=str(model), **{"device": "cpu", "cache_tokens": 4096} | engine))
-    service = Service(config)
-    service.registry.load(service.offer(str(model), lambda: runtime))
-    listener, web = listen(config), Server(service)
+    flags = EngineConfig(model=str(model), **{"device": "cpu", "cache_tokens": 4096} | engine)
+    catalog = Catalog(flags, config, list(map(str, model)) if isinstance(model, list) else ())
+    catalog.examine()
+    service = Service(config, catalog.offers)
+    service.registry.start()
+    listener, web, runtime = listen(config), Server(service), catalog.offers[0].runtime
     port = listener.getsockname()[1]
     thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
     thread.start()
@@ -32,4 +43,4 @@ def serving(model, server=None, **engine):
     finally:
         web.should_exit = True
         thread.join(30)
-        runtime.close()
+        service.registry.close()

@@ -5,12 +5,11 @@ import logging
 
 import pytest
 
-from tests.server.serving import serving
+from tests.server.serving import serving, unstarted
 from tests.server.watching import generate, metrics, refusal, stream, until
 from tokenloom.config import ServerConfig
 from tokenloom.errors import StartupError
 from tokenloom.server.run import warn_if_exposed
-from tokenloom.server.service import Service
 
 BODY = {"prompt": "a", "max_length": 1}
 PAGE = "https://app.example"
@@ -63,13 +62,13 @@ def test_a_key_that_would_guard_nothing_stops_the_start(tmp_path):
     (tmp_path / "empty").write_text("\n# none yet\n")
     for settings in ({"api_key": [""]}, {"api_key": "a b"}, *({"api_key_file": tmp_path / n} for n in ("empty", "no"))):
         with pytest.raises(StartupError, match="--api-key"):
-            Service(ServerConfig(**settings))
+            unstarted(**settings)
 
 
 def test_only_an_address_beyond_loopback_with_no_key_earns_a_warning(caplog):
     assert ServerConfig().host == "127.0.0.1"
     for address, keys in [("127.0.0.1", ()), ("::1", ()), ("::", "key"), ("0.0.0.0", ())]:
-        warn_if_exposed(address, Service(ServerConfig(api_key=keys)))
+        warn_if_exposed(address, unstarted(api_key=keys))
     (warning,) = caplog.messages
     assert "0.0.0.0" in warning and "--api-key" in warning
 
@@ -117,7 +116,7 @@ def test_each_request_has_one_log_line_with_its_id_and_no_prompt_or_key(guarded,
 
 def test_metrics_start_at_zero_and_agree_with_what_clients_saw(server):
     failures = {name: count for name, count in metrics(server).items() if name.startswith("request_failure_total")}
-    assert len(failures) == 10 and not any(failures.values())
+    assert len(failures) == 11 and not any(failures.values())
     parts = stream(server, prompt="abc", max_length=7, eos=[])
     answers = [parts[-1], generate(server, prompt="hello", logit_bias={0: 100}, eos=0)]
     server.client.post("/generate", json={"prompt": 1})

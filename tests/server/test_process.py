@@ -45,11 +45,12 @@ sys.exit(main())
 """
 NEVER_LOADS = """
 import sys, threading
-from tokenloom.config import ServerConfig
+from tokenloom.config import EngineConfig, ServerConfig
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.run import run_server
 
 assert not {"torch", "transformers"} & set(sys.modules)
-run_server(ServerConfig(port=int(sys.argv[-1])), "never", threading.Event().wait)
+run_server(ServerConfig(port=int(sys.argv[-1])), [Offer("never", EngineConfig(), threading.Event().wait)])
 """
 
 

@@ -2,12 +2,10 @@
 
 import pytest
 
-from tests.server.serving import serving
+from tests.server.serving import serving, unstarted
 from tests.server.watching import refusal
-from tokenloom.config import ServerConfig
 from tokenloom.errors import StartupError
 from tokenloom.server.errors import HttpError
-from tokenloom.server.service import Service
 
 BODY = {"prompt": "a", "max_length": 1}
 PAGE = "https://app.example"
@@ -26,7 +24,7 @@ def ask(server, **headers):
 
 def answers(listening, name, arrived_at="127.0.0.1", **settings):
     """Whether a server that listens on this address takes a connection to `arrived_at` that gives this Host."""
-    sites = Service(ServerConfig(**settings)).sites
+    sites = unstarted(**settings).sites
     sites.address = listening
     try:
         sites.check({"method": "GET", "server": (arrived_at, 8000)}, {"host": name})
@@ -91,4 +89,4 @@ def test_behind_another_servers_socket_the_address_that_was_called_decides():
 @pytest.mark.parametrize("name", ["", "two names", "http://"])
 def test_an_allowed_host_that_is_no_name_stops_the_start(name):
     with pytest.raises(StartupError, match="--allowed-host"):
-        Service(ServerConfig(allowed_host=[name]))
+        unstarted(allowed_host=[name])

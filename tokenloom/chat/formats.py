@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from tokenloom.errors import StartupError
+
 # In the pieces of a CallFormat, whitespace is how the template writes it, and a model may write any or none in its
 # place. A "~" is such a place where the template writes none. A "#" is a letter or digit of an id that we discard.
 PLACEHOLDERS = re.compile(r"([\s~]+|#)")
@@ -307,3 +309,11 @@ OTHER_THINKING = [
         "<|content_thinking|>", "<|end_message|><|message_model|>", ("<|content_text|>",), ("<|end_message|>",)
     ),
 ]
+
+
+def named_format(name: str | None) -> ChatFormat | None:
+    """The one that --chat-format names, if it is given."""
+    found = FORMATS.get((name or "").strip().lower().replace("_", "-"))
+    if name and not found:
+        raise StartupError(f"--chat-format must be one of {', '.join(FORMATS)}, not {name!r:.80}.")
+    return found

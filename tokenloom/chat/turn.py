@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected, detect
-from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, FORMATS, CallFormat
+from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, CallFormat, named_format
 from tokenloom.chat.output.calls import CallReader
 from tokenloom.chat.output.events import Event
 from tokenloom.chat.output.guide import TurnConstraint
@@ -22,7 +22,7 @@ from tokenloom.chat.template import Template
 from tokenloom.chat.tools import NO_TOOLS, Tool, ToolUse
 from tokenloom.engine.output import Output
 from tokenloom.engine.request import Request
-from tokenloom.errors import ContextLengthError, FieldName, RequestError, StartupError
+from tokenloom.errors import ContextLengthError, FieldName, RequestError
 from tokenloom.models.vision.picture import Vision
 from tokenloom.tokenizer.vocabulary import Vocabulary
 from tokenloom.weak import weakly
@@ -83,9 +83,7 @@ class Chat:
         self._vision, self._media_hosts = vision, media_hosts
         self._vocabulary, self._compiler, self._context = vocabulary, compiler, context
         self._template = Template(vocabulary.tokenizer, template_file)
-        self._override = FORMATS.get((format_name or "").strip().lower().replace("_", "-"))
-        if format_name and not self._override:
-            raise StartupError(f"--chat-format must be one of {', '.join(FORMATS)}, not {format_name!r:.80}.")
+        self._override = named_format(format_name)
         self._call_grammar = lru_cache(_CACHED_TOOL_SETS)(weakly(self._compile_calls))
         self._lock = threading.Lock()
 

@@ -5,13 +5,12 @@ import logging
 import os
 import re
 import sys
-from functools import partial
 from importlib.metadata import version
 from itertools import takewhile
 from typing import Any, NoReturn
 
 from tokenloom.cli import batch, bench, generate, peers
-from tokenloom.cli.settings import add_settings, read_settings
+from tokenloom.cli.settings import add_settings, read_catalog, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
 
@@ -38,6 +37,8 @@ class _CommandParser(_Parser):
         namespace, left = super().parse_known_args(args, namespace)
         if unknown := [flag for each in left if (flag := each.partition("=")[0]) in advice]:
             self._refuse(dict.fromkeys(unknown))
+        if hasattr(namespace, "models") and not any(each.startswith("-") for each in left):
+            namespace.models, left = [*namespace.models, *left], []  # argparse takes only those before the first flag
         if left:
             self.error(f"unrecognized arguments: {' '.join(left)}")
         return namespace, left
@@ -49,13 +50,13 @@ class _CommandParser(_Parser):
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    engine, server = read_settings(EngineConfig, arguments), read_settings(ServerConfig, arguments)
-    from tokenloom.runtime.registry import load_runtime
+    server = read_settings(ServerConfig, arguments)
+    catalog = read_catalog(arguments, server)
     from tokenloom.server.logs import configure_logging
     from tokenloom.server.run import run_server
 
     configure_logging(server.log_format)
-    run_server(server, engine.model, partial(load_runtime, engine))
+    run_server(server, catalog.offers, catalog.examine)
 
 
 def _parser() -> _Parser:
@@ -70,13 +71,13 @@ def _parser() -> _Parser:
             name, help=about, description=f"{about[0].upper()}{about[1:]}.", usage=usage, allow_abbrev=False
         )
 
-    serve = command("serve", "[MODEL]", "serve a model over HTTP")
+    serve = command("serve", "[MODEL ...]", "serve one model or several over HTTP")
     serve.epilog = "Each flag is also a variable: --max-running is TOKENLOOM_MAX_RUNNING."
     add_settings(serve.add_argument_group("the server"), ServerConfig)
     add_settings(serve.add_argument_group("the model"), EngineConfig, positional="model")
     serve.set_defaults(run=_serve)
     generate.configure(command("generate", "[PROMPT]", "stream one answer to the terminal, with no server"))
-    batch.configure(command("batch", "[MODEL]", "answer a file of requests in OpenAI's batch format, with no server"))
+    batch.configure(command("batch", "[MODEL ...]", "answer a file of OpenAI's batch requests, with no server"))
     bench.configure(command("bench", "", "load a running OpenAI-compatible server, and print throughput and latency"))
     return parser
 

@@ -22,6 +22,9 @@ OURS = {
     "--no-model-defaults": "--generation-config",
     "--chat-template": "--chat-template-file",
     "--served-model-name": "-a --alias",
+    "--idle-unload": "--keepalive --keep-alive --sleep-idle-seconds",
+    "--max-loaded-models": "--models-max",
+    "--models-file": "--models-preset",
     "--cors-origin": "--allowed-origins --cors-origins --origins",
     "--client-timeout": "-to --timeout",
     "--log-format": "--log-jsonl",
@@ -63,7 +66,6 @@ _REMARKS = {
     "the KV cache has the type of the weights, and --cache-tokens sizes it": (
         "--kv-cache-dtype -ctk --cache-type-k -ctv --cache-type-v"
     ),
-    "the model stays loaded": "--keepalive --keep-alive --sleep-idle-seconds",
     "put a proxy in front for TLS": "--ssl-keyfile --ssl-certfile --ssl-key-file --ssl-cert-file",
     "set HF_TOKEN": "--hf-token -hft",
     "set HF_HOME": "--download-dir",

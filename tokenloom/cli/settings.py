@@ -2,9 +2,12 @@
 
 import argparse
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokenloom.config import Settings, flag, value_type
+from tokenloom.config import EngineConfig, ServerConfig, Settings, flag, value_type
+
+if TYPE_CHECKING:
+    from tokenloom.runtime.catalog import Catalog
 
 S = TypeVar("S", bound=Settings)
 
@@ -28,9 +31,16 @@ def add_settings(
         about += "" if setting.default in (None, ()) else f" (default: {setting.default})"
         options = {"type": value_type(setting), "choices": setting.metadata["choices"] or None, "help": about}
         if name == positional:
-            parser.add_argument(name, nargs="?", metavar=name.upper(), **options)
+            parser.add_argument(f"{name}s", nargs="*", metavar=name.upper(), **options)
         else:
             parser.add_argument(flag(name), action="append" if setting.default == () else "store", **options)
+
+
+def read_catalog(arguments: argparse.Namespace, server: ServerConfig) -> "Catalog":
+    """The models that a command offers."""
+    from tokenloom.runtime.catalog import Catalog, models_in_environment
+
+    return Catalog(read_settings(EngineConfig, arguments), server, arguments.models or models_in_environment())
 
 
 def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:

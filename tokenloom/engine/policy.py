@@ -1,8 +1,8 @@
 """The engine's limits, and the size of the cache's pools, from the settings and the memory that is left."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom.config import EngineConfig
 from tokenloom.engine.cache.manager import STATE_INTERVAL, WINDOW_REUSE, CacheManager, blocks_for, window_span
@@ -41,8 +41,24 @@ class Policy:
         return CacheManager(self.cache, **options)  # type: ignore[arg-type]
 
 
+class CacheRoom(NamedTuple):
+    """Bytes for the cache of a model that is one of several."""
+
+    share: int
+    alone: int  # what it would take by itself. It goes past its share only to keep the context that this would hold.
+
+
+def usual_max_running(device: str) -> int:
+    return _DEFAULTS[device][0]
+
+
 def choose_policies(
-    config: EngineConfig, model: "EngineModel", draft: "EngineModel | None" = None, promised: int = 0, unsplit: int = 0
+    config: EngineConfig,
+    model: "EngineModel",
+    draft: "EngineModel | None" = None,
+    promised: int = 0,
+    unsplit: int = 0,
+    room: CacheRoom | None = None,
 ) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs.
 
@@ -56,7 +72,10 @@ def choose_policies(
         # Scoring a prompt wants logits for every row, so that is the largest step.
         rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else unsplit)
         memory = model.cache_room(rows, step_tokens)
-    if promised:
+    if room and not config.cache_tokens:
+        on_host = model.kernels.device_type == "cpu"
+        memory = min(room.alone, max(0, model.kernels.free_memory() - promised) if on_host else memory)
+    elif promised:
         free = model.kernels.free_memory()
         memory = memory * max(0, free - promised) // max(1, free)
     models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
@@ -66,6 +85,8 @@ def choose_policies(
         chunk = each.context if _reads_whole(each) else max(step_tokens, unsplit)
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
+        if room and not config.cache_tokens and room.share < memory:
+            size = replace(sizing, memory=room.share * each.token_bytes // all_bytes).within(size, each.context)
         generates = each.task == "generate"
         verifies = each.paged and generates
         policy = Policy(
@@ -108,10 +129,17 @@ class _Sizing:
 
     def at_most(self, context: int) -> CacheSize:
         """The largest that fits the memory, and that running sequences could fill."""
-        counts = range(1, blocks_for(self.max_running * (context + BLOCK)) + 1)
-        if not (blocks := bisect_right(counts, self.memory, key=lambda count: self.layout.bytes_of(self._size(count)))):
+        if not (blocks := self._most_blocks(context)):
             raise StartupError("The weights leave no memory for a cache. Try a narrower --dtype, or a smaller model.")
         return self._size(blocks)
+
+    def within(self, alone: CacheSize, context: int) -> CacheSize:
+        """As `at_most`, but a sequence may still be as long as in the larger cache `alone`."""
+        return self._size(max(self._most_blocks(context), min(alone.blocks, blocks_for(context))))
+
+    def _most_blocks(self, context: int) -> int:
+        counts = range(1, blocks_for(self.max_running * (context + BLOCK)) + 1)
+        return bisect_right(counts, self.memory, key=lambda count: self.layout.bytes_of(self._size(count)))
 
     def _size(self, blocks: int) -> CacheSize:
         """Windows and states get only a part of the memory, so that they leave a long context its blocks."""

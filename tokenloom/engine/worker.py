@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 from tokenloom.engine.output import Output
 from tokenloom.engine.sequence import Sequence, Share
+from tokenloom.engine.turns import Turns
 from tokenloom.errors import OverloadedError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 Sink = Callable[[list[Output]], None]  # called on the worker, once a step, with all outputs meant for it
 
 _CLOSED = "The model has been closed."
+_TURN_PATIENCE = 0.05  # seconds, after which a worker that waits for its turn looks for commands again
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Worker:
         self._tenants: dict[object, _Tenant] = {}  # those that hold places
         self.busy_since: float | None = None  # when the step or the command under way began
         self.on_step: Callable[[int], None] = lambda rows: None
+        self.turns: Turns | None = None  # with the other models on its device; set before any work comes
         self.failure: str | None = None  # why it ended, if nobody asked it to
         self._ended: str | None = None  # why no more work is taken
         self._lock = threading.RLock()  # the garbage collector may close an admission on any thread, at any time
@@ -68,7 +71,7 @@ class Worker:
     @property
     def waiting(self) -> int:
         """Sequences that are submitted and not in the batch, those that arrived during this step included."""
-        return max(0, len(self._sinks) - len(self.engine.scheduler.running))
+        return max(0, len(self._sinks) - len(engine.scheduler.running)) if (engine := self._engine) else 0
 
     def admit(self, count: int, tenant: str | None = None) -> "Admission":
         """Take places for one request's `count` sequences, before any work is spent on them.
@@ -114,7 +117,7 @@ class Worker:
 
     def _oversize(self) -> float:
         """A step over the usual size, as an unsplit prompt is, gets more time in proportion."""
-        return max(1, self.engine.step_rows / self.engine.scheduler.policy.step_tokens)
+        return max(1, engine.step_rows / engine.scheduler.policy.step_tokens) if (engine := self._engine) else 1
 
     def end(self, reason: str) -> None:
         """Take no more work, and end every open request with an error. Safe even while a step hangs."""
@@ -179,12 +182,19 @@ class Worker:
     def _main(self) -> None:
         try:
             while not self._ended:
+                if self.turns and self.engine.idle:
+                    self.turns.leave(self)
                 if self.engine.idle or not self._inbox.empty():
                     self._obey(self._inbox.get())
+                    continue
+                if self.turns and not self.turns.held_by(self):
+                    self.turns.wait(self, _TURN_PATIENCE)
                     continue
                 self.busy_since = time.monotonic()
                 outputs = self.engine.step()
                 self.busy_since = None
+                if self.turns:
+                    self.turns.pass_on()
                 if self.engine.step_rows:
                     self.on_step(self.engine.step_rows)
                 with self._lock:
@@ -192,6 +202,9 @@ class Worker:
         except BaseException:
             logger.exception("The worker died")
             self._fail("The worker died.")
+        finally:
+            if self.turns:
+                self.turns.leave(self)
 
     def _obey(self, command: Callable[[], None]) -> None:
         self.busy_since = time.monotonic()

@@ -54,6 +54,12 @@ def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.de
     return ReferenceKernels(device, dtype)
 
 
+def card_memory(config: EngineConfig) -> int:
+    """Bytes that the GPU still has, within --gpu-memory-fraction."""
+    card = _card(config, torch.device("cuda"))
+    return max(0, card.room(card.memory()))
+
+
 def _card(config: EngineConfig, device: torch.device) -> Card:
     if config.threads:
         torch.set_num_threads(config.threads)

@@ -12,10 +12,12 @@ from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import StartupError
 from tokenloom.library.wrapper import AutoregressiveWrapper, evaluating
 from tokenloom.models.loading import adopt_network
+from tokenloom.runtime.offer import Offer
 from tokenloom.runtime.runtime import Runtime
 from tokenloom.tokenizer.foreign import adopt
 
 _OF_LOADING = ("model", "revision", "trust_remote_code", "attention", "device", "dtype", "kernels")
+_OF_THE_REGISTRY = ("models_file", "models_dir", "max_loaded_models", "idle_unload")
 
 
 def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
@@ -30,7 +32,7 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
         raise StartupError(f"net must be a torch.nn.Module, not {type(net).__name__}.")
     if not isinstance(tokenizer, Tokenizer | PreTrainedTokenizerBase):
         raise StartupError(f"tokenizer must come from transformers or tokenizers, and is a {type(tokenizer).__name__}.")
-    if idle := [name for name in _OF_LOADING if name in settings]:
+    if idle := [name for name in (*_OF_LOADING, *_OF_THE_REGISTRY) if name in settings]:
         raise StartupError(f"{idle[0]} does not apply to a network that is already loaded, which is served as it is.")
     limit = None
     if isinstance(net, AutoregressiveWrapper):
@@ -43,4 +45,4 @@ def serve(net: nn.Module, tokenizer: Any, **settings: Any) -> None:
         configure_logging(server.log_format)
     with evaluating(net):
         adopted = adopt_network(net, adopt(tokenizer), engine, limit)
-        run_server(server, engine.model, lambda: Runtime(engine, adopted))
+        run_server(server, [Offer(server.served_model_name or engine.model, engine, lambda: Runtime(engine, adopted))])

@@ -4,9 +4,10 @@ import threading
 import weakref
 
 from tokenloom.config import EngineConfig
-from tokenloom.engine.policy import Policy, choose_policies
+from tokenloom.engine.policy import CacheRoom, Policy, choose_policies
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError
+from tokenloom.host import free_memory
 from tokenloom.models.model import EngineModel
 
 
@@ -28,12 +29,12 @@ class MemoryBudget:
         return sum(engine.untouched_bytes for engine in engines if engine.model.kernels.device_type == "cpu")
 
     def policies(
-        self, config: EngineConfig, model: EngineModel, draft: EngineModel | None, unsplit: int
+        self, config: EngineConfig, model: EngineModel, draft: EngineModel | None, unsplit: int, room: CacheRoom | None
     ) -> list[Policy]:
         """Size a new model's caches from what is neither used nor promised."""
         promised = self.promised if model.kernels.device_type == "cpu" else 0
         try:
-            return choose_policies(config, model, draft, promised, unsplit)
+            return choose_policies(config, model, draft, promised, unsplit, room)
         except StartupError as error:
             if not promised:
                 raise
@@ -47,3 +48,12 @@ class MemoryBudget:
 
 
 BUDGET = MemoryBudget()  # one for the process, since a program may load models from anywhere
+
+
+def unpromised_memory(config: EngineConfig, device: str) -> int:
+    """Bytes that a model with these settings could take on the device now."""
+    if device == "cpu":
+        return max(0, free_memory() - BUDGET.promised)
+    from tokenloom.kernels.choose import card_memory
+
+    return card_memory(config)

@@ -1,7 +1,6 @@
 """A loaded model with its intake and its worker: all that a front end needs."""
 
 import logging
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,14 +10,16 @@ from tokenloom.config import EngineConfig
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
+from tokenloom.engine.policy import CacheRoom
 from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
-from tokenloom.errors import RequestError, StartupError
+from tokenloom.errors import StartupError
 from tokenloom.host import return_freed_memory
 from tokenloom.models.model import EngineModel, LoadedModel
 from tokenloom.models.prepared import open_model
 from tokenloom.models.vision.sight import sight_of
 from tokenloom.runtime.memory import BUDGET
+from tokenloom.runtime.tasks import wrong_task
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,16 +28,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# What a model of each kind does, what another kind cannot do, and where to ask for it.
-_TASKS = {
-    "generate": ("generates text", "generate text", "/generate, /v1/completions or /v1/chat/completions"),
-    "embed": ("makes embeddings", "make embeddings", "/v1/embeddings (in Python, embed)"),
-    "rerank": ("reranks documents", "rerank documents", "/v1/rerank (in Python, rerank)"),
-}
-
 
 class Runtime:
-    def __init__(self, config: EngineConfig, loaded: LoadedModel | None = None) -> None:
+    def __init__(self, config: EngineConfig, loaded: LoadedModel | None = None, room: CacheRoom | None = None) -> None:
         loaded = loaded or open_model(config)
         self.config = config
         model = loaded.model
@@ -45,7 +39,7 @@ class Runtime:
         self.vision = sight_of(loaded, config)
         draft = _load_draft(config, loaded) if config.draft_model else None
         unsplit = loaded.processor.most_tile_tokens if loaded.processor and loaded.processor.two_way else 0
-        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, unsplit)
+        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, unsplit, room)
         self.context = min(model.context, self.policy.cache_tokens)
         if self.context < model.context:
             notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
@@ -96,8 +90,7 @@ class Runtime:
     def require(self, task: str) -> None:
         """Refuse what this kind of model cannot do, and say what it can."""
         if task != self.task:
-            (does, _, routes), wanted = _TASKS[self.task], _TASKS[task][1]
-            raise RequestError("model", f"{self.config.model} {does}, and cannot {wanted}. Use {routes}.")
+            raise wrong_task(self.config.model, self.task, task)
 
     def info(self) -> dict[str, Any]:
         kernels = self.model.kernels
@@ -153,9 +146,7 @@ def _load_draft(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     name = config.draft_model or ""
     if not target.model.paged or target.model.task != "generate":
         raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
-    own = {"revision": None, "lora": (), "draft_model": None, "context_length": None, "attention": "auto"}
-    own |= {"mmproj": "none"}
-    draft = open_model(replace(config, model=name, **own))  # type: ignore[arg-type]
+    draft = open_model(config.of_draft())
     ours, theirs = target.tokenizer.names(), draft.tokenizer.names()
     if ours != theirs or draft.model.width < min(target.model.width, max(ours) + 1):
         differing = min(ours.items() ^ theirs.items(), default=None)

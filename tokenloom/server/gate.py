@@ -128,7 +128,7 @@ class _Exchange:
             return
         job, method = self.ticket.job, self.scope["method"]
         if method == "POST":
-            self.service.metrics.ended(outcome, job.finishes if job else [])
+            self.service.metrics.of(self.ticket.offer).ended(outcome, job.finishes if job else [])
         fields: dict[str, Any] = {
             "request_id": self.id,
             "client": quote((self.scope.get("client") or ["-"])[0], safe=":"),
@@ -138,6 +138,8 @@ class _Exchange:
             "outcome": outcome,
             "duration_ms": round(1000 * (time.monotonic() - self.ticket.arrived), 1),
         }
+        if self.ticket.offer and self.service.registry.several:
+            fields["model"] = quote(self.ticket.offer.name, safe="/:@+")
         if self.ticket.key:
             fields["key"] = self.ticket.key.label
         if error := self.error:

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,9 +13,10 @@ from tokenloom.engine.output import Finish, Output, join
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Admission
 from tokenloom.errors import DeadlineError, RequestError, TokenloomError
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.access import Key
 from tokenloom.server.lanes import Lane
-from tokenloom.server.metrics import Metrics
+from tokenloom.server.metrics import ModelMetrics
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Job:
     Each prompt has `n` answers in a row. `on_output`, if set, is called when there are new outputs to `take`.
     """
 
-    def __init__(self, sequences: list[Sequence], n: int, metrics: Metrics, key: Key | None, lane: Lane) -> None:
+    def __init__(self, sequences: list[Sequence], n: int, metrics: ModelMetrics, key: Key | None, lane: Lane) -> None:
         self.prompts = [sequence.tokens[: sequence.prompt_length] for sequence in sequences]
         self.prompt_tokens = sum(map(len, self.prompts[::n]))
         self.generated = 0
@@ -38,7 +39,7 @@ class Job:
         self.error: BaseException | None = None
         self.over = False
         self.on_output: Callable[[], None] | None = None
-        self._metrics, self._key, self._lane = metrics, key, lane
+        self.metrics, self._key, self._lane = metrics, key, lane
         self._indices = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._arrived = sequences[0].stats.arrived
         self._latest = [0.0] * len(sequences)  # when each answer last grew
@@ -56,8 +57,8 @@ class Job:
         self._outputs.append((index, output))
         before, self._latest[index] = self._latest[index], now
         if not before:
-            self._metrics.first_token.observe(now - self._arrived)
-            self._metrics.prompt_tokens.inc(len(self.prompts[index]))
+            self.metrics.first_token.observe(now - self._arrived)
+            self.metrics.prompt_tokens.inc(len(self.prompts[index]))
         self.generated += count
         if self._key:
             self._key.charge(now, 0, count)
@@ -131,7 +132,8 @@ class Ticket:
     key: Key | None = None
     body_bytes: int = 0
     picture_bytes: int = 0  # that it holds of the server's memory for pictures
-    model_name: str = ""  # of the runtime that it has borrowed
+    offer: Offer | None = None  # the model that it is for
+    waited: bool = False  # for that to load
     time_limit: float = math.inf  # seconds from arrival
     job: Job | None = None
     admission: Admission | None = None
@@ -143,6 +145,14 @@ class Ticket:
 
     def late(self) -> DeadlineError:
         return DeadlineError(f"The request passed its deadline of {self.time_limit:g} s.")
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.time_left):
+                yield
+        except TimeoutError:
+            raise self.late() from None
 
     def abort(self) -> None:
         """Stop the work at once. The places stay taken for as long as the answers take up memory."""

@@ -17,8 +17,7 @@ router = Router()
 @router.post("/generate", responses={200: {"model": GenerateAnswer, "content": {"text/event-stream": {}}}})
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
-    service.runtime.require("generate")
-    request = body.to_request(service.tenant)
+    request = body.to_request(service.tenant, service.adapter_for(body.model))
     async with service.admitted(1, body.timeout):
         job = await service.submit([request])
     if body.stream:
@@ -43,12 +42,12 @@ async def ready(service: TheService) -> dict[str, str]:
 
 
 @router.get("/info")
-async def info(request: Request, service: TheService) -> dict[str, Any]:
-    """The model, how it runs, and the limits."""
-    about, config = service.runtime.info(), service.config
-    about["limits"] |= {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
-    about["limits"]["max_picture_bytes"] = config.max_picture_bytes
-    return about | {"model": service.model_name, "version": request.app.version}
+async def info(request: Request, service: TheService, model: str | None = None) -> dict[str, Any]:
+    """A model, how it runs, and the limits. Asking loads nothing."""
+    about, config = service.find(model).info(), service.config
+    limits = about["limits"] | {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
+    limits["max_picture_bytes"] = config.max_picture_bytes
+    return about | {"limits": limits, "models": list(service.registry.offers), "version": request.app.version}
 
 
 @router.get("/metrics", response_class=Response)

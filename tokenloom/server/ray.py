@@ -25,8 +25,8 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.errors import OverloadedError, TokenloomError, UnavailableError
-from tokenloom.runtime.registry import load_runtime
+from tokenloom.errors import OverloadedError, StartupError, TokenloomError, UnavailableError
+from tokenloom.runtime.catalog import Catalog, models_in_environment
 from tokenloom.server.access import Keys
 from tokenloom.server.app import create_app
 from tokenloom.server.body import read_body
@@ -35,15 +35,26 @@ from tokenloom.server.errors import ErrorFormat, HttpError
 from tokenloom.server.events import body_part
 from tokenloom.server.job import Ticket
 from tokenloom.server.logs import configure_logging
+from tokenloom.server.metrics import merged
 from tokenloom.server.picture_memory import PictureMemory
-from tokenloom.server.run import load_first
+from tokenloom.server.run import start_models
 from tokenloom.server.service import Service
 from tokenloom.server.sites import Sites
 
 __all__ = ["app"]
 
 
-_SCOPE = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+_SCOPE: tuple[str, ...] = (
+    "type",
+    "asgi",
+    "http_version",
+    "method",
+    "scheme",
+    "path",
+    "root_path",
+    "query_string",
+    "headers",
+)
 _SCOPE += ("client", "server")
 _PROMPT_FIELDS = ("prompt", "system", "instructions", "messages", "input", "content", "text")
 _ROUTED_CHARACTERS = 8192
@@ -52,12 +63,19 @@ _SCRAPE_SECONDS = 4
 
 class Replica:
     def __init__(self) -> None:
-        engine, self.service = EngineConfig.from_environment(), Service(ServerConfig.from_environment())
-        configure_logging(self.service.config.log_format)
+        engine, server = EngineConfig.from_environment(), ServerConfig.from_environment()
+        configure_logging(server.log_format)
         # Ray's share of a node is not enforced, so the cores that this process can see say nothing about it.
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
         engine = replace(engine, threads=engine.threads or max(1, cores))
-        load_first(self.service, self.service.offer(engine.model, partial(load_runtime, engine)))
+        catalog = Catalog(engine, server, models_in_environment())
+        if len(catalog.offers) > 1:
+            raise StartupError(
+                "Ray Serve runs one model in an application, since its router does not know what a replica has loaded, "
+                f"and TOKENLOOM_MODEL, _MODELS_FILE and _MODELS_DIR name {len(catalog.offers)}. Deploy one for each."
+            )
+        self.service = Service(server, catalog.offers)
+        start_models(self.service, catalog.examine)
         self.app = create_app(self.service)
 
     async def respond(self, *_routing: object, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
@@ -173,13 +191,7 @@ class _Fleet(Collector):
         self.replicas = replicas
 
     def collect(self) -> Iterator[Metric]:
-        merged: dict[str, Metric] = {}
-        for replica, metrics in self.replicas.items():
-            for metric in metrics:
-                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
-                for sample in metric.samples:
-                    family.add_sample(sample.name, sample.labels | {"replica": replica}, sample.value)
-        yield from merged.values()
+        yield from merged("replica", self.replicas)
 
 
 def _routing(body: bytes, tenant: str) -> list[SimpleNamespace]:

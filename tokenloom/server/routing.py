@@ -34,7 +34,8 @@ class _Route(APIRoute):
             ticket.body_bytes = len(data)
             model.model_rebuild()  # only the first time, and here, since some versions cannot on two threads at once
             body = await service.offload(partial(parse_body, data, model, service.config.ignore_field), _SMALL_BODY)
-            await service.borrow(getattr(body, "model", None))
+            if body.BORROWS:
+                await service.borrow(body.wanted_model(service.names), body.TASK, getattr(body, "timeout", None))
             answer = await self.endpoint(body, service)
             return answer if isinstance(answer, Response) else json_response(answer)
 

@@ -12,19 +12,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from importlib import import_module
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 
 from tokenloom.config import ServerConfig
 from tokenloom.errors import StartupError, UnavailableError
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.app import create_app
 from tokenloom.server.connection import Connection
 from tokenloom.server.service import Service
 from tokenloom.server.sites import is_loopback
-
-if TYPE_CHECKING:
-    from tokenloom.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -85,10 +82,9 @@ def listen(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def run_server(config: ServerConfig, model: str, load: Callable[[], "Runtime"]) -> None:
+def run_server(config: ServerConfig, offers: list[Offer], examine: Callable[[], None] = lambda: None) -> None:
     """Serve until told to stop. The port opens first, so that probes are answered while the model loads."""
-    service = Service(config)
-    name = service.offer(model, load)
+    service = Service(config, offers)
     listener, server = listen(config), Server(service)
     warn_if_exposed(listener.getsockname()[0], service)
     _allow_many_sockets()
@@ -96,8 +92,11 @@ def run_server(config: ServerConfig, model: str, load: Callable[[], "Runtime"]) 
 
     def start() -> None:
         try:
-            logger.info("Loading %s", model)
-            load_first(service, name)
+            several = service.registry.several
+            logger.info(
+                "%s", f"Reading {len(offers)} models' files" if several else f"Loading {offers[0].config.model}"
+            )
+            start_models(service, examine)
             _announce(service, listener)
             started.set_result(None)
         except BaseException as error:
@@ -111,28 +110,28 @@ def run_server(config: ServerConfig, model: str, load: Callable[[], "Runtime"]) 
         os._exit(0)
     started.result()
     failure = next((worker.failure for worker in service.workers if worker.failure), None)
-    if not (all(worker.join(1) for worker in service.workers) and service.lanes.idle):
+    if not (service.registry.join(1) and service.lanes.idle):
         os._exit(1 if failure else 0)
     if failure:
         raise UnavailableError(failure)
 
 
-def load_first(service: Service, name: str) -> "Runtime":
-    """Load the model that a server starts with, in a process that is tuned for serving."""
+def start_models(service: Service, examine: Callable[[], None] = lambda: None) -> None:
+    """Survey several models, or load the only one, in a process that is tuned for serving."""
     gc.disable()  # collections during the imports take most of a second, and find next to nothing
     try:
         import_module("tokenloom.runtime.runtime")
         from tokenloom.constraints import Compiler
 
+        examine()
         # A full collection would walk every library while the worker waits. No model is there yet to be frozen too.
         gc.freeze()
-        runtime = service.registry.load(name)
+        service.registry.start()
     finally:
         gc.enable()
     Compiler.give_way(service.registry.is_busy)
     gc.set_threshold(5000)  # at the default of 700, one step's outputs are enough to start a collection
     sys.setswitchinterval(0.0005)  # the worker needs the interpreter back as soon as a pass ends
-    return runtime
 
 
 def warn_if_exposed(address: str, service: Service) -> None:
@@ -154,15 +153,23 @@ def _announce(service: Service, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    logger.info(
-        "Serving %(model)s in %(dtype)s on %(device)s, by the %(backend)s, with %(kernels)s kernels.",
-        service.runtime.info(),
-    )
+    if service.registry.several:
+        for offer in service.registry.offers.values():
+            if offer.surveyed and not offer.fault:
+                sizes = offer.surveyed.weight_bytes / 1e9, offer.footprint / 1e9
+                logger.info(
+                    "Offering %s to %s: %.2f GB, and %.2f GB with a full cache.", offer.name, offer.task, *sizes
+                )
+    else:
+        about = service.offer.about
+        logger.info(
+            "Serving %(model)s in %(dtype)s on %(device)s, by the %(backend)s, with %(kernels)s kernels.", about
+        )
     logger.info("Ready at %s", address)
     key = ' -H "Authorization: Bearer $KEY"' if service.keys else ""
     route, body = {
         "generate": ("/generate", '{"prompt": "The capital of France is", "max_length": 8}'),
         "embed": ("/v1/embeddings", '{"input": "A cat sleeps."}'),
         "rerank": ("/v1/rerank", '{"query": "Where is Rome?", "documents": ["Cats purr.", "Rome is in Italy."]}'),
-    }[service.runtime.task]
+    }[service.find(None).task or "generate"]
     logger.info("Try: curl %s%s%s -d '%s'", address, route, key, body)

@@ -1,6 +1,6 @@
 """The bodies of the native routes. Types are checked here, and ranges by the engine's Request."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -18,6 +18,9 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
     TAKES_PICTURES: ClassVar[bool] = False  # so it may be larger, and its route must call `open_pictures`
+    # Of a route's whole body: whether the route needs its model loaded, and which kind of model, if not any.
+    BORROWS: ClassVar[bool] = True
+    TASK: ClassVar[str | None] = "generate"
 
     @model_validator(mode="before")
     @classmethod
@@ -50,6 +53,10 @@ class Body(BaseModel):
             elif isinstance(node, list | tuple):
                 pending += node
         return schema
+
+    def wanted_model(self, names: Collection[str]) -> str | None:
+        """The name of a model or an adapter, if the body gives one. `names` are all that are on offer."""
+        return getattr(self, "model", None)
 
     def either(self, *synonyms: str) -> tuple[Any, str]:
         """The value that was given under any of these names, and that name."""
@@ -121,9 +128,18 @@ class GenerateBody(body_of(Settings), SamplingBody):  # type: ignore[misc]
     SETTINGS = frozenset(each.name for each in fields(Settings))
 
     prompt: str | list[int] = Field(description="Text, or token ids.")
+    model: str | None = Field(None, description="A served model's name, or an adapter's. Left out: the first.")
 
-    def to_request(self, tenant: str) -> Request:
-        return Request(prompt=self.prompt, **self.request_fields(), tenant=tenant)
+    def wanted_model(self, names: Collection[str]) -> str | None:
+        adapter: str | None = self.adapter
+        return self.model or (adapter if adapter in names else None)
+
+    def to_request(self, tenant: str, adapter: str | None = None) -> Request:
+        """`adapter` is the one that `model` names."""
+        given = self.request_fields()
+        if adapter and given.setdefault("adapter", adapter) != adapter:
+            raise RequestError("adapter", "differs from the adapter in ", FieldName("model"), "; give one of the two.")
+        return Request(prompt=self.prompt, **given, tenant=tenant)
 
 
 class GenerateAnswer(BaseModel):

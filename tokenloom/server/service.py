@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -19,9 +19,10 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Sequence
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError, UnavailableError
+from tokenloom.runtime.offer import Offer
 from tokenloom.runtime.registry import Registry
 from tokenloom.server.access import Keys
-from tokenloom.server.errors import NotFoundError
+from tokenloom.server.borrowing import WaitingRoom, find_offer
 from tokenloom.server.job import Job, Ticket, current_ticket
 from tokenloom.server.lanes import Lanes
 from tokenloom.server.metrics import Metrics
@@ -44,68 +45,71 @@ _LOADING = "The model is still loading."
 
 
 class Service:
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, offers: Iterable[Offer]) -> None:
         self.config = config
         self.keys = Keys(config)
         self.sites = Sites(config, bool(self.keys))
-        self.registry = Registry()
+        self.registry = Registry(
+            offers, max_loaded=config.max_loaded_models, idle_seconds=config.idle_unload, prepare=self._prepare_runtime
+        )
         self.metrics = Metrics(self.keys, self.registry)
         self.lanes = Lanes()
         self.store = Store()
         self.picture_memory = PictureMemory(config)
         self.draining = False
         self.jobs: dict[int, Job] = {}  # by sequence
-        self._steps: deque[tuple[list[Output], float]] = deque()  # from the worker, with the time of each
+        self._waiting = WaitingRoom()
+        self._steps: deque[tuple[list[Output], float]] = deque()  # from the workers, with the time of each
         self._dispatch_due = False
         self._rested = 0.0  # when the next round of writes may begin
 
-    def offer(self, model: str, load: Callable[[], "Runtime"]) -> str:
-        """Add a model to the registry, and return the name that it is served under."""
-        name = self.config.served_model_name or model
+    @property
+    def names(self) -> list[str]:
+        """All that a request may ask for: each model, with its adapters after it."""
+        return [name for offer in self.registry.offers.values() for name in (offer.name, *offer.adapters)]
 
-        def load_to_serve() -> "Runtime":
-            runtime = load()
-            if name in runtime.intake.adapters:
-                runtime.close()
-                raise StartupError(
-                    f"--lora names an adapter {name!r}, which would hide the model of that name. Rename it."
-                )
-            if runtime.task == "generate":
-                runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
-            runtime.worker.on_step = self.metrics.iteration_tokens.observe
-            runtime.worker.watch(self.config.step_timeout)
-            return runtime
-
-        self.registry.offer(name, load_to_serve)
-        return name
-
-    async def borrow(self, model: str | None) -> None:
-        """Hold the runtime that `model` names, or else the first, until the current request has ended."""
+    def find(self, model: str | None, task: str | None = None) -> Offer:
+        """The model that has this name or this adapter or, with no name, the first that can do the task."""
         self._check_started()
-        ticket, names = current_ticket.get(), self.registry.names
-        owners = (name for name, runtime in self.registry.loaded.items() if model in runtime.intake.adapters)
-        ticket.model_name = model if model in names else next(owners, names[0])
-        await ticket.held.enter_async_context(self.registry.acquire(ticket.model_name))
+        return find_offer(self.registry.offers, model, task)
+
+    async def borrow(self, model: str | None, task: str | None = None, timeout: float | None = None) -> None:
+        """Hold the runtime that `find` names until the current request has ended. It may have to be loaded first."""
+        ticket = current_ticket.get()
+        ticket.offer = offer = self.find(model, task)
+        ticket.time_limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
+        with ExitStack() as waiting:
+            if offer.leaving or not offer.runtime:
+                self.check_ready()
+                if ticket.key:
+                    ticket.key.check_tokens()  # a request that would be refused must not unload a model
+                waiting.enter_context(self._waiting.place(offer, ticket))
+            async with ticket.deadline():
+                await ticket.held.enter_async_context(self.registry.acquire(offer.name))
+
+    @property
+    def offer(self) -> Offer:
+        """The model that the current request has borrowed, or else the first."""
+        ticket = current_ticket.get(None)
+        return (ticket and ticket.offer) or next(iter(self.registry.offers.values()))
 
     @property
     def model_name(self) -> str:
-        """Of the model that the current request has borrowed, or else of the first."""
-        ticket = current_ticket.get(None)
-        return (ticket and ticket.model_name) or self.registry.names[0]
+        return self.offer.name
 
     @property
     def runtime(self) -> "Runtime":
-        if (runtime := self.registry.loaded.get(self.model_name)) is None:
+        if (runtime := self.offer.runtime) is None:
             raise UnavailableError(_LOADING)
         return runtime
 
     @property
     def workers(self) -> list[Worker]:
-        return [runtime.worker for runtime in self.registry.loaded.values()]
+        return [runtime.worker for runtime in self.registry.loaded]
 
     @property
     def healthy(self) -> bool:
-        return all(worker.alive for worker in self.workers)
+        return self.registry.healthy
 
     def check_health(self) -> None:
         """A stall shows here long before the watchdog gives the worker up, and clears if the step ends."""
@@ -122,20 +126,16 @@ class Service:
         return key.tenant if key else ""
 
     def adapter_for(self, model: str | None) -> str | None:
-        """The adapter that a request's `model` names, or None for the model itself."""
-        if model in self.runtime.intake.adapters:
-            return model
-        if model in (self.model_name, None, "", "dummy"):  # huggingface_hub, given only a URL, asks for "dummy"
-            return None
-        adapters = ", ".join(map(repr, self.runtime.intake.adapters))
-        served = f"the model's name is {self.model_name!r}" + (f", and its adapters are {adapters}" if adapters else "")
-        raise NotFoundError("model", f"{model!r:.200} is not served here; {served}.", code="model_not_found")
+        """The adapter that the borrowed model has of this name, or None for the model itself."""
+        return model if model in self.offer.adapters else None
 
     def check_ready(self) -> None:
+        """A request that began to wait for its model before the shutdown still has the grace period."""
         self._check_started()
-        for worker in self.workers:
-            worker.admit(0)
-        if self.draining:
+        if not self.healthy:
+            for worker in self.workers:
+                worker.admit(0)  # which says why
+        if self.draining and not ((ticket := current_ticket.get(None)) and ticket.waited):
             raise UnavailableError("The server is shutting down.")
 
     async def offload(self, work: Callable[[], T], inline_bytes: int = -1) -> T:
@@ -155,18 +155,15 @@ class Service:
             key.check_tokens()
         ticket.admission = ticket.held.enter_context(self.runtime.worker.admit(places, key.label if key else None))
         ticket.time_limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
-        try:
-            async with asyncio.timeout(ticket.time_left):
-                yield
-        except TimeoutError:
-            raise ticket.late() from None
+        async with ticket.deadline():
+            yield
 
     async def submit(self, requests: Requests, n: int = 1) -> Job:
         """Hand admitted requests to the worker, `n` in a row for each prompt. The last refusals come from here."""
         ticket = current_ticket.get()
         assert ticket.admission
         key, sequences = ticket.key, await self._prepare(self.runtime.intake, requests, ticket)
-        job = Job(sequences, n, self.metrics, key, self.lanes.answers)
+        job = Job(sequences, n, self.metrics.of(ticket.offer), key, self.lanes.answers)
         if key:
             key.check_tokens()  # again, since the key's other requests may have been charged meanwhile
             key.charge(time.monotonic(), job.prompt_tokens, 0)
@@ -196,16 +193,26 @@ class Service:
             await asyncio.sleep(0.02)
         if unfinished := self._unfinished():
             logger.warning("The grace period is over, with %d answers unfinished.", unfinished)
-        for worker in self.workers:
-            worker.end("The server is shutting down.")
+        self.registry.end()
         self.lanes.close()
 
     def _unfinished(self) -> int:
-        return sum(worker.admitted for worker in self.workers if worker.alive)
+        admitted = sum(worker.admitted for worker in self.workers if worker.alive)
+        return admitted + (self._waiting.unadmitted if self.healthy else 0)
+
+    def _prepare_runtime(self, offer: Offer, runtime: "Runtime") -> None:
+        if offer.name in runtime.intake.adapters:
+            raise StartupError(
+                f"--lora names an adapter {offer.name!r}, which would hide the model of that name. Rename it."
+            )
+        if runtime.task == "generate":
+            runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
+        runtime.worker.on_step = self.metrics.of(offer).iteration_tokens.observe
+        runtime.worker.watch(self.config.step_timeout)
 
     def _check_started(self) -> None:
-        """Until its first model has loaded, a server refuses requests, where later ones would wait."""
-        if not self.registry.loads:
+        """Until its only model has loaded, or its several have been surveyed, a server refuses requests."""
+        if not self.registry.started:
             raise UnavailableError(_LOADING)
 
     async def _prepare(self, intake: Intake, requests: Requests, ticket: Ticket) -> list[Sequence]:
@@ -247,13 +254,14 @@ class Service:
         grown: dict[Job, None] = {}
         for _ in range(len(self._steps)):
             outputs, now = self._steps.popleft()
-            tokens, previous = 0, []
+            tokens, previous, metrics = 0, [], None  # a step is one model's
             for output in outputs:
                 if job := self.jobs.get(output.id):
                     previous.append(job.receive(output, now))
                     tokens += len(output.token_ids)
-                    grown[job] = None
-            self.metrics.stepped(now, tokens, previous)
+                    grown[job], metrics = None, job.metrics
+            if metrics:
+                metrics.stepped(now, tokens, previous)
         began = time.thread_time()
         for job in grown:
             if job.on_output and not job.over:

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,44 +13,91 @@ from tqdm import tqdm
 from uvicorn.loops.auto import auto_loop_factory
 
 from tokenloom.cli.batch.files import InputFile, Line, OutputFile
-from tokenloom.config import EngineConfig, ServerConfig
-from tokenloom.errors import OverloadedError, RequestError, UnavailableError
-from tokenloom.runtime.registry import load_runtime
+from tokenloom.cli.batch.origin import ADVICE, origin_of, refuse_mixing, refuse_other_names
+from tokenloom.config import ServerConfig
+from tokenloom.errors import LoadError, OverloadedError, RequestError, TokenloomError, UnavailableError
+from tokenloom.runtime.catalog import Catalog
+from tokenloom.runtime.offer import Offer
 from tokenloom.server.app import create_app
 from tokenloom.server.body import check_json
-from tokenloom.server.run import load_first
+from tokenloom.server.borrowing import find_offer
+from tokenloom.server.run import start_models
 from tokenloom.server.service import Service
 
-URLS = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v2/rerank",
-    "/rerank",
-)
+URLS = {  # each with the task of its model
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), "generate"),
+    "/v1/embeddings": "embed",
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), "rerank"),
+}
 
 _TEXT_UNDER_WAY = 16 * 2**20  # characters of input, past which no further line is begun
 
 
-def answer_all(engine: EngineConfig, server: ServerConfig, source: InputFile, output: OutputFile) -> None:
-    """Write a result for each line that the output lacks, in the order in which they finish."""
+def answer_all(catalog: Catalog, server: ServerConfig, source: InputFile, output: OutputFile) -> None:
+    """Write a result for each line that the output lacks, as they finish. Each model's lines run together."""
+    catalog.examine()
+    origins = {offer: origin_of(offer.config) for offer in catalog.offers if not offer.fault}
+    refuse_other_names(output, catalog.offers)
+    for offer, ids in _by_model(catalog.offers, source, set(output.origin_of)).items():
+        _check_earlier(output, ids, offer, origins)
+    output.mend()
+    if not output.pending:
+        return
 
-    async def answer(line: Line) -> None:
-        output.write(line, *await _answer(app, line))
+    async def answer(origin: dict[str, Any], line: Line) -> None:
+        response, error = await _answer(app, line)
+        output.write(line, response, error, origin)
         bar.update()
 
-    service = Service(server)
+    async def answer_for(offer: Offer | None, ids: set[str]) -> None:
+        async with service.registry.acquire(offer.name) if offer else nullcontext() as runtime:
+            places = 2 * runtime.policy.max_running if runtime else 1
+            origin = (origins.get(offer) or origin_of(offer.config)) if offer else {}
+            await _keep_full(partial(answer, origin), source.lines(ids), places)
+
+    service, faults, left = Service(server, catalog.offers), [], set[str]()
     with closing(service.registry):
-        runtime = load_first(service, service.offer(engine.model, partial(load_runtime, engine)))
+        start_models(service)
         app = create_app(service)
         bar = tqdm(total=output.results + len(output.pending), initial=output.results, unit="request", mininterval=0.5)
         with bar, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-            while output.pending:
+            while output.pending - left:
                 bar.total = output.results + len(output.pending)
-                runner.run(_keep_full(answer, source.lines(output.pending), 2 * runtime.policy.max_running))
+                for offer, ids in _by_model(catalog.offers, source, output.pending - left).items():
+                    try:
+                        runner.run(answer_for(offer, ids))
+                    except LoadError as error:  # no fault of the lines', so the next run must try them again
+                        faults.append(error)
+                        left |= ids
                 output.catch_up(source)
+    if faults:
+        raise TokenloomError(f"{faults[0]} That leaves {len(left):,} lines for the next run; all others are answered.")
+
+
+def _by_model(offers: list[Offer], source: InputFile, ids: set[str]) -> dict[Offer | None, set[str]]:
+    """The lines that each model answers. Those that are for none are refused with nothing loaded."""
+    if len(offers) == 1:
+        return {offers[0]: set(ids)}
+    named, groups = {offer.name: offer for offer in offers}, defaultdict[Offer | None, set[str]](set)
+    for line in source.lines(ids):
+        offer, body, task = None, line.request.get("body"), URLS.get(str(line.request.get("url")))
+        if task and isinstance(body, dict) and isinstance(model := body.get("model"), str | None):
+            with suppress(RequestError):
+                offer = find_offer(named, model, task)
+        groups[offer].add(line.id)
+    return groups
+
+
+def _check_earlier(
+    output: OutputFile, ids: set[str], offer: Offer | None, origins: dict[Offer, dict[str, Any]]
+) -> None:
+    """The model that would answer these lines now must be the one that did."""
+    earlier = {id(origin): origin for origin in map(output.origin_of.__getitem__, ids)}
+    for origin in earlier.values():
+        if offer in origins:
+            refuse_mixing(output, origin, origins[offer], offer.config)
+        elif not offer and not any(origin.get("model") == each["model"] for each in origins.values()):
+            raise TokenloomError(f"--output: {output.path} holds answers of a model that is not offered. {ADVICE}")
 
 
 async def _keep_full(answer: Callable[[Line], Coroutine[Any, Any, None]], lines: Iterator[Line], places: int) -> None:
@@ -99,7 +147,7 @@ def _request(line: Line) -> tuple[str, bytes]:
         raise RequestError("custom_id", "is required, and must be text.")
     if method not in ("POST", "post"):
         raise RequestError("method", "must be POST.")
-    if url not in URLS:
+    if not isinstance(url, str) or url not in URLS:
         raise RequestError("url", f"must be one of {', '.join(URLS)}.")
     if not isinstance(body, dict):
         raise RequestError("body", "must be an object.")

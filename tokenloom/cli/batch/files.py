@@ -100,8 +100,8 @@ class OutputFile:
         self.path = path
         self.pending = source.ids()
         self.errors = 0
-        self.origin: dict[str, Any] = {}  # of this run
         self.origins: list[dict[str, Any]] = []  # of earlier runs
+        self.origin_of: dict[str, dict[str, Any]] = {}  # one of those, by the id of each result that has one
         self.names: set[str] = set()  # of the models in earlier answers
         self.names_without_origin: set[str] = set()  # those in version 1 of the format
         self._answered: set[str] = set()
@@ -148,14 +148,14 @@ class OutputFile:
         if source.unfinished:
             self.pending.discard(source.unfinished.id)
 
-    def write(self, line: Line, response: bytes, error: dict[str, Any] | None) -> None:
+    def write(self, line: Line, response: bytes, error: dict[str, Any] | None, origin: dict[str, Any]) -> None:
         """`response` is JSON in ASCII, on one line."""
         values = (
             json.dumps(line.id).encode(),
             json.dumps(line.custom_id).encode(),
             response,
             json.dumps(error).encode(),
-            json.dumps(self.origin, separators=(",", ":")).encode(),
+            json.dumps(origin, separators=(",", ":")).encode(),
         )
         with _explained("--output", self.path):
             self._file.write(b'{"id":%b,"custom_id":%b,"response":%b,"error":%b,"origin":%b}\n' % values)
@@ -206,8 +206,10 @@ class OutputFile:
             whole += len(saved)
 
     def _note_origin(self, result: dict[str, Any]) -> None:
-        if (origin := result.get("origin")) and origin not in self.origins:
-            self.origins.append(origin)
+        if origin := result.get("origin"):
+            if origin not in self.origins:
+                self.origins.append(origin)
+            self.origin_of[result["id"]] = self.origins[self.origins.index(origin)]
         match result["response"]:
             case {"body": {"model": str(name)}}:
                 self.names.add(name)

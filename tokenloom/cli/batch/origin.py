@@ -1,16 +1,19 @@
 """What answered a line, so that a run never adds to the answers of another model."""
 
+from collections.abc import Sequence
 from os.path import realpath
 from pathlib import Path
 from typing import Any
 
 from tokenloom.cli.batch.files import OutputFile
-from tokenloom.config import EngineConfig, ServerConfig, flag
+from tokenloom.config import EngineConfig, flag
 from tokenloom.errors import TokenloomError
+from tokenloom.runtime.offer import Offer
 
 # Those that change an answer. A limit may be raised, and an adapter added, for the lines that failed without it.
 _SETTINGS = ("attention", "chat_format", "dtype", "model_defaults", "quantize")
 _ADAPTER = "lora "
+ADVICE = "Run it as before, or name another output file."
 
 
 def origin_of(engine: EngineConfig) -> dict[str, Any]:
@@ -28,26 +31,28 @@ def origin_of(engine: EngineConfig) -> dict[str, Any]:
     return origin | {name: value for name in _SETTINGS if (value := getattr(engine, name)) not in (None, "auto")}
 
 
-def other_names(names: set[str], engine: EngineConfig, server: ServerConfig) -> list[str]:
+def other_names(names: set[str], offers: Sequence[Offer]) -> list[str]:
     """Those that this run would not put in an answer. A folder's name may be spelt in several ways."""
-    own = server.served_model_name or engine.model
-    adapters = {each.partition("=")[0].strip() for each in engine.lora}
-    return sorted(name for name in names - adapters if realpath(name) != realpath(own))
+    own = {realpath(offer.name) for offer in offers}
+    adapters = {name for offer in offers for name in offer.adapters}
+    return sorted(name for name in names - adapters if realpath(name) not in own)
 
 
-def refuse_mixing(output: OutputFile, origin: dict[str, Any], engine: EngineConfig, server: ServerConfig) -> None:
-    advice = "Run it as before, or name another output file."
-    if others := other_names(output.names_without_origin, engine, server):
+def refuse_other_names(output: OutputFile, offers: Sequence[Offer]) -> None:
+    """Results in version 1 of the format have only a name to say what answered them."""
+    if others := other_names(output.names_without_origin, offers):
+        models = " and ".join(offer.config.model for offer in offers)
         raise TokenloomError(
-            f"--output: {output.path} holds answers of {others[0]!r:.200}, another model than {engine.model}. {advice} "
+            f"--output: {output.path} holds answers of {others[0]!r:.200}, another model than {models}. {ADVICE} "
             "If it is the same model, give that name as --served-model-name."
         )
-    for earlier in output.origins:
-        for name in sorted(earlier.keys() | origin.keys(), key=lambda name: (name != "model", name)):
-            before, now = earlier.get(name), origin.get(name)
-            if before != now and (not name.startswith(_ADAPTER) or (before and now)):
-                cause = _difference(name, before, engine)
-                raise TokenloomError(f"--output: {output.path} was written {cause}. {advice}")
+
+
+def refuse_mixing(output: OutputFile, earlier: dict[str, Any], origin: dict[str, Any], engine: EngineConfig) -> None:
+    for name in sorted(earlier.keys() | origin.keys(), key=lambda name: (name != "model", name)):
+        before, now = earlier.get(name), origin.get(name)
+        if before != now and (not name.startswith(_ADAPTER) or (before and now)):
+            raise TokenloomError(f"--output: {output.path} was written {_difference(name, before, engine)}. {ADVICE}")
 
 
 def _difference(name: str, before: Any, engine: EngineConfig) -> str:

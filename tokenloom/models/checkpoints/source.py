@@ -22,6 +22,7 @@ _EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
 _opened: ContextVar[list["Source"] | None] = ContextVar("opened", default=None)
+_earlier: ContextVar[dict[tuple[str, str | None], "Source"] | None] = ContextVar("earlier", default=None)
 
 
 class Stamp(NamedTuple):
@@ -50,6 +51,16 @@ def noting_sources() -> Iterator[list["Source"]]:
         _opened.reset(token)
 
 
+@contextmanager
+def remembering(repositories: dict[tuple[str, str | None], "Source"]) -> Iterator[None]:
+    """In such blocks the Hub is asked each thing once, so a later load reads the same commit and downloads nothing."""
+    token = _earlier.set(repositories)
+    try:
+        yield
+    finally:
+        _earlier.reset(token)
+
+
 class Source:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
@@ -58,6 +69,7 @@ class Source:
         if not self._folder and (Path(name).is_absolute() or name.startswith(".")):
             raise StartupError(f"Cannot load {name}: there is no such folder.")
         self._found: dict[str, Path | None] = {}
+        self._known_listing: list[str] | None = None
         self._outage: BaseException | None = None
         self._fetched = False  # a file has just been downloaded, so the cache may hold only part of the model
         self.stamps: dict[str, Stamp | None] = {}  # of each file that was asked for, from before it was read
@@ -65,6 +77,12 @@ class Source:
         self.is_pinned = not self._folder  # every answer was the Hub's, and so holds for as long as the commit does
         if (sources := _opened.get()) is not None:
             sources.append(self)
+        self._is_repeat = False
+        if not self._folder and (repositories := _earlier.get()) is not None:
+            if earlier := repositories.get((name, revision)):
+                self._found, self._outage, self.is_pinned = earlier._found, earlier._outage, earlier.is_pinned
+                self._known_listing, self._is_repeat = earlier._known_listing, bool(earlier._found)
+            repositories[name, revision] = self
 
     def file(self, name: str, *, expected: bool = False) -> Path | None:
         """The file, downloaded if need be, or None if there is none. In an outage, an `expected` one is an error."""
@@ -107,7 +125,7 @@ class Source:
 
     def peek(self, name: str, size: int) -> bytes:
         """The start of a file that has yet to be downloaded. Empty if it is at hand, or the Hub does not give it."""
-        if self._folder or self._outage or hub.is_offline_mode():
+        if self._folder or self._outage or name in self._found or hub.is_offline_mode():
             return b""
         try:
             if hub.try_to_load_from_cache(self.name, name, revision=self.revision):
@@ -121,7 +139,7 @@ class Source:
 
     def listing(self) -> list[str]:
         """The names of all files. When the Hub cannot be reached, those that are cached."""
-        self.listed = self._listing()
+        self.listed = self._known_listing = self._known_listing or self._listing()
         return self.listed
 
     def _listing(self) -> list[str]:
@@ -150,7 +168,13 @@ class Source:
     @property
     def options(self) -> dict[str, Any]:
         """For the Hub's clients. Each request to a Hub that is down is retried for long, so it is asked only once."""
+        if self._is_repeat and (commit := self._commit()):
+            return {"revision": commit, "local_files_only": True}
         return {"revision": self.revision, "local_files_only": self._outage is not None}
+
+    def _commit(self) -> str | None:
+        """The Hub's cache keeps each file under a folder of this name."""
+        return next((path.parents[name.count("/")].name for name, path in self._found.items() if path), None)
 
     def _download(self, name: str, expected: bool) -> Path | None:
         from huggingface_hub.errors import (
@@ -162,11 +186,12 @@ class Source:
 
         from tokenloom.models.checkpoints.progress import Progress
 
+        options: dict[str, Any] = {"revision": self.revision, "local_files_only": self._outage is not None}
         try:
             cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)  # a path, a known lack or None
             if cached is not None and self._found:  # an earlier request has brought the cache's revision up to date
                 return Path(cached) if isinstance(cached, str) else None
-            path = hub.hf_hub_download(self.name, name, tqdm_class=Progress, **self.options)
+            path = hub.hf_hub_download(self.name, name, tqdm_class=Progress, **options)
             self._fetched |= path != cached
             return Path(path)
         except LocalEntryNotFoundError as error:

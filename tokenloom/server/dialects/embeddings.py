@@ -38,6 +38,8 @@ class PoolingBody(Body):
 class EmbeddingsBody(PoolingBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["A cat sleeps.", "A kitten naps."]}]})
 
+    TASK = "embed"
+
     input: str | list[int] | list[str | list[int]] = Field(description="Text or token ids, or a list of either.")
     encoding_format: Literal["float", "base64"] | None = Field(None, description="base64 is little-endian float32.")
     dimensions: int | None = Field(None, description="Keep this many of a vector's first values.")
@@ -47,6 +49,8 @@ class RerankBody(PoolingBody):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"query": "Where is Rome?", "documents": ["Cats purr.", "Rome is in Italy."]}]}
     )
+
+    TASK = "rerank"
 
     query: str
     documents: list[str | dict[str, Any]] = Field(description="Texts, or objects with a `text` and any other fields.")
@@ -75,7 +79,7 @@ async def embeddings(body: EmbeddingsBody, service: TheService) -> Response:
     """A vector for each text."""
     several = isinstance(body.input, list) and not (body.input and isinstance(body.input[0], int))
     inputs: list[Any] = list(body.input) if several else [body.input]
-    pooler = _pooler(body, service, "embed", dimensions=body.dimensions)
+    pooler = _pooler(body, service, dimensions=body.dimensions)
     job = await _start(body, service, "input", len(inputs), lambda: pooler.embedding_requests(inputs))
 
     def spell(output: Output) -> Any:
@@ -99,7 +103,7 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     """Score each document against a query, best first."""
     if body.max_chunks_per_doc not in (None, 1):
         raise RequestError("max_chunks_per_doc", "must be 1, since documents are not split. Send the chunks as such.")
-    pooler = _pooler(body, service, "rerank", cuts=bool(body.max_tokens_per_doc or body.max_chunks_per_doc))
+    pooler = _pooler(body, service, cuts=bool(body.max_tokens_per_doc or body.max_chunks_per_doc))
 
     def build() -> list[PoolingRequest]:
         return pooler.rerank_requests(body.query, body.texts(), body.max_tokens_per_doc)
@@ -117,12 +121,9 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     return WholeResponse(job, render)
 
 
-def _pooler(
-    body: PoolingBody, service: Service, task: str, *, dimensions: int | None = None, cuts: bool = False
-) -> Pooler:
+def _pooler(body: PoolingBody, service: Service, *, dimensions: int | None = None, cuts: bool = False) -> Pooler:
     """`cuts` says that another field of the body asks for long texts to be cut."""
     runtime, cut = service.runtime, body.truncate_prompt_tokens
-    runtime.require(task)
     if cut is not None and body.truncate is not None:
         raise RequestError("truncate_prompt_tokens", "cannot be combined with truncate; give one of the two.")
     truncate: bool | int = (cuts or runtime.config.truncate_inputs) if body.truncate is None else body.truncate

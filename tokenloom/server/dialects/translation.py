@@ -30,7 +30,6 @@ class Translation:
     def __init__(self, body: DialectBody, service: Service, n: int = 1, names: Mapping[str, str] | None = None) -> None:
         adapter = service.adapter_for(body.model)
         self.runtime = service.runtime
-        self.runtime.require("generate")
         body.check_extras()
         self.body, self.service, self.n = body, service, n
         self.model = adapter or service.model_name

@@ -60,19 +60,20 @@ async def chat_completions(body: ChatBody, service: TheService) -> Response:
 
 @router.get("/models")
 async def models(service: TheService) -> dict[str, Any]:
-    """The model that is served, and its adapters."""
-    names = [service.model_name, *service.runtime.intake.adapters]
+    """The models on offer, each with its adapters after it."""
+    names = service.names
     listed = {"object": "list", "data": [await model(name, service) for name in names]}
     return listed | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
 
 
 @router.get("/models/{name:path}")
 async def model(name: str, service: TheService) -> dict[str, Any]:
-    """The model or an adapter, by its name. Anthropic's route has the same path, so its fields are here too."""
-    adapter, context = service.adapter_for(name), service.runtime.context
-    name = adapter or service.model_name
+    """A model or an adapter, by its name. Anthropic's route has the same path, so its fields are here too."""
+    offer = service.find(name)
+    name, context = name if name in offer.adapters else offer.name, offer.context
     about = {"id": name, "object": "model", "created": int(_STARTED.timestamp()), "owned_by": "tokenloom"}
-    about |= {"max_model_len": context, "parent": service.model_name if adapter else None}
+    about |= {"max_model_len": context, "parent": None if name == offer.name else offer.name}
+    about |= {"task": offer.task, "loaded": offer.runtime is not None}
     about |= {"type": "model", "display_name": name, "created_at": _STARTED.isoformat(timespec="seconds")}
     return about | {"lifecycle": "active", "max_input_tokens": context}
 

@@ -21,6 +21,8 @@ router = Router()
 
 
 class TokenizeBody(TurnFields, FormatFields):
+    TASK = None
+
     model: str | None = None
     prompt: str | None = Field(None, description="May be longer than the context.")
     messages: list[dict[str, Any]] | None = Field(None, description="In place of prompt.")
@@ -29,6 +31,8 @@ class TokenizeBody(TurnFields, FormatFields):
 
 
 class DetokenizeBody(Body):
+    TASK = None
+
     model: str | None = None
     tokens: list[int] = Field(max_length=LIMITS["tokens"])
 
@@ -36,7 +40,6 @@ class DetokenizeBody(Body):
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     """The token ids of a prompt, or of a conversation in its chat template."""
-    service.adapter_for(body.model)
     runtime, tenant = service.runtime, service.tenant
     vocabulary = runtime.vocabulary
     if (body.prompt is None) == (body.messages is None):
@@ -65,7 +68,6 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: TheService) -> dict[str, str]:
     """The text of token ids, special tokens included."""
-    service.adapter_for(body.model)
     vocabulary = service.runtime.vocabulary
 
     def work() -> str:
@@ -77,8 +79,9 @@ async def detokenize(body: DetokenizeBody, service: TheService) -> dict[str, str
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: TheService) -> dict[str, Any]:
+async def tokenizer_info(service: TheService, model: str | None = None) -> dict[str, Any]:
     """The tokenizer's named tokens, and the chat template in use."""
+    await service.borrow(model)
     runtime = service.runtime
     tokenizer = runtime.vocabulary.tokenizer
     named = {name: tokenizer.roles.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}

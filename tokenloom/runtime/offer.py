@@ -1,0 +1,89 @@
+"""A model that the operator offers, whether or not it is loaded."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.config import EngineConfig
+from tokenloom.models.checkpoints.source import Source, remembering
+
+if TYPE_CHECKING:  # the server opens its port before it imports the engine
+    from tokenloom.engine.policy import CacheRoom
+    from tokenloom.models.survey import Survey
+    from tokenloom.runtime.runtime import Runtime
+
+
+@dataclass(eq=False)
+class Offer:
+    """Anyone may read it. Once it is in a registry, only that writes to it."""
+
+    name: str
+    config: EngineConfig
+    make: "Callable[[], Runtime] | None" = None  # in place of a load from the config's files
+
+    surveyed: "Survey | None" = None
+    room: "CacheRoom | None" = None  # for its cache, if it shares the memory with other models
+    footprint: int = 0  # bytes of its weights and its full cache: an estimate, until it has been loaded once
+
+    runtime: "Runtime | None" = None
+    about: dict[str, Any] = field(default_factory=dict)  # the `info` of its latest runtime
+    borrowers: int = 0
+    waiters: "list[Future[Runtime]]" = field(default_factory=list)
+    leaving: bool = False  # it is lent to nobody new, so that it comes to be idle and can make room
+    last_used: float = 0.0  # like the next two, by time.monotonic
+    stays_until: float = 0.0
+    failed_at: float | None = None
+    fault: str = ""  # why its latest load failed
+    counts: Counter[str] = field(default_factory=Counter)  # of loads, and what its earlier engines had counted
+    load_seconds: float = 0.0
+    _repositories: dict[tuple[str, str | None], Source] = field(default_factory=dict, init=False)
+
+    @property
+    def task(self) -> str | None:
+        """None while its files have not been read, or if they cannot be."""
+        return self.about.get("task") or (self.surveyed.task if self.surveyed else None)
+
+    @property
+    def adapters(self) -> list[str]:
+        return [each.partition("=")[0].strip() for each in self.config.lora]
+
+    @property
+    def context(self) -> int | None:
+        if self.about:
+            return int(self.about["limits"]["context_length"])
+        if not (self.surveyed and self.room):
+            return None
+        return min(self.surveyed.context, self.config.cache_tokens or self.room.alone // self.surveyed.token_bytes)
+
+    def info(self) -> dict[str, Any]:
+        """As `Runtime.info`. Of a model that has never been loaded, the part that is known."""
+        known = self.about or {
+            "task": self.task,
+            "backend": self.surveyed and self.surveyed.backend,
+            "device": self.surveyed and self.surveyed.device,
+            "quantize": self.config.quantize,
+            "draft_model": self.config.draft_model,
+            "adapters": self.adapters,
+            "chat_template": self.surveyed and self.surveyed.chat_template,
+            "limits": {"context_length": self.context, "max_waiting": self.config.max_waiting},
+        }
+        return {"model": self.name} | known | {"model": self.name, "loaded": self.runtime is not None}
+
+    def survey(self) -> "Survey | None":
+        """The first call reads files, and is slow. None for a network that has no files."""
+        if not (self.surveyed or self.make):
+            from tokenloom.models.surveying import survey
+
+            with remembering(self._repositories):
+                self.surveyed = survey(self.config)
+        return self.surveyed
+
+    def load(self) -> "Runtime":
+        if self.make:
+            return self.make()
+        from tokenloom.runtime.runtime import Runtime
+
+        with remembering(self._repositories):
+            return Runtime(self.config, room=self.room)
