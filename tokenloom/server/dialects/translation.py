@@ -99,21 +99,20 @@ class Translation:
 
     async def chat(self, conversation: Conversation) -> tuple[Job, Turn]:
         self.fields.pop("add_special_tokens", None)  # the conversation has it
-
         chat, conversation = self.runtime.chat, await self.with_pictures(conversation)
 
         def plan() -> tuple[Turn, list[Request]]:
             turn = chat.plan(conversation, default_max_length=None, **self.fields)
             return turn, self._choices(turn.request)
 
-        def add_pictures() -> tuple[Turn, list[Request]]:
+        def add_pictures(turn: Turn) -> tuple[Turn, list[Request]]:
             whole = chat.add_pictures(turn)
             return whole, self._choices(whole.request)
 
         turn, requests = await self.service.offload(plan)
         if turn.pixels:
             lane = self.service.lanes.for_pictures(turn.pixels)
-            turn, requests = await lane.run(current_ticket.get().key, add_pictures)
+            turn, requests = await lane.run(current_ticket.get().key, partial(add_pictures, turn))
         return await self._submit(requests), turn
 
     async def with_pictures(self, conversation: Conversation) -> Conversation:
