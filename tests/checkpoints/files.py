@@ -18,6 +18,7 @@ from tests.tiny import byte_tokenizer, tiny_config
 from tokenloom.kernels.step import Chunk
 
 QUANTIZED = Path(__file__).parents[1] / "data/quantized"
+EXPORTED = QUANTIZED / "exported"
 # A tiny Llama whose sizes are whole groups of 32.
 GROUPED = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
 GROUPED |= {"tie_word_embeddings": True}
@@ -44,6 +45,18 @@ def recorded(case, folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     edit_config(folder, quantization_config=settings)
     return settings, logits
+
+
+def exported(case, folder):
+    """Write the files that a maker's package saved. Returns the last logits of its own reading."""
+    with safe_open(EXPORTED / f"{case}.safetensors", "pt") as file:
+        for name, text in file.metadata().items():
+            (folder / name).write_text(text)
+    tensors = load_file(EXPORTED / f"{case}.safetensors")
+    logits = tensors.pop("logits")
+    byte_tokenizer().save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return logits
 
 
 @torch.inference_mode()

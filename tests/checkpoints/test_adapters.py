@@ -9,7 +9,7 @@ import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, hub, logits_of, recorded
+from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, exported, hub, logits_of, recorded
 from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
 from tests.server.serving import serving, unstarted
@@ -151,6 +151,17 @@ def test_an_adapter_over_reordered_gptq_weights_gives_pefts_logits(kernels, tmp_
     folder = train(network, tmp_path / "adapter", **ALL)
     settings = {"lora": [f"a={folder}"], "kernels": kernels, "dtype": "float32"}
     assert_close(logits_of(tmp_path, TOKENS, adapter=1, **settings), by_peft(network, folder))
+
+
+def test_an_adapter_whose_named_base_is_a_bitsandbytes_copy_gives_pefts_logits(tmp_path):
+    (base := tmp_path / "base-bnb-4bit").mkdir()
+    makers = exported("bitsandbytes-nf4", base)
+    network, checkpoint = tiny_network(**GROUPED), Checkpoint(str(base))
+    network.load_state_dict({name: checkpoint.tensor(name) for name in checkpoint.names()}, strict=False)
+    assert_close(expected_logits(network, random_tokens(20))[-2:], makers)
+    folder = train(network, tmp_path / "adapter", **ALL)
+    edit_config(folder, "adapter_config.json", base_model_name_or_path=str(base))
+    assert_close(logits_of(folder, TOKENS, adapter=1, dtype="float32"), by_peft(network, folder))
 
 
 def test_an_adapter_over_a_gguf_file_gives_pefts_logits_although_its_queries_are_permuted(tmp_path):

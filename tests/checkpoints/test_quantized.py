@@ -1,16 +1,28 @@
-"""Quantized safetensors, against AutoAWQ, AutoGPTQ, compressed-tensors and transformers."""
+"""Quantized safetensors, against their makers' packages and transformers."""
 
 import json
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
-from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, logits_of, recorded
+from tests.checkpoints.files import (
+    EXPORTED,
+    GROUPED,
+    assert_close,
+    edit_config,
+    edit_weights,
+    exported,
+    logits_of,
+    recorded,
+)
 from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
 from tests.tiny import save, tiny_network
@@ -68,6 +80,47 @@ def test_gptqmodels_two_formats_agree_even_where_a_zero_point_is_zero(tmp_path):
     assert rewrite(lambda zeros: zeros - 0x11111111, meta={"quantizer": ["gptqmodel:2.2.0"]}).equal(second)
 
 
+@pytest.mark.parametrize("case", sorted(path.stem for path in EXPORTED.iterdir()))
+def test_what_modelopt_autoround_and_bitsandbytes_save_gives_the_logits_that_they_give(case, tmp_path):
+    expected = exported(case, tmp_path)
+    assert model_of(tmp_path).paged
+    if case in ("bitsandbytes-nf4", "bitsandbytes-fp4"):
+        assert_close(logits_of(tmp_path, TOKENS, dtype="float32")[-2:], expected)
+    else:
+        assert_served_as(tmp_path, expected, "model.layers.0.self_attn.k_proj")
+
+
+@pytest.mark.parametrize("case", ["modelopt-mixed", "bitsandbytes-nf4"])
+def test_they_are_read_on_the_fallback_too_and_modelopts_by_its_own_config_file(case, tmp_path, monkeypatch):
+    expected = exported(case, tmp_path)
+    if (tmp_path / "hf_quant_config.json").exists():
+        edit_config(tmp_path, quantization_config=None)
+    monkeypatch.setattr("tokenloom.models.families.FAMILIES", {})
+    assert_close(logits_of(tmp_path, TOKENS, dtype="float32")[-2:], expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "part", "message"),
+    [
+        ("modelopt-mixed", {"quantized_layers": {"a": {"quant_algo": "W4A16_AWQ"}}}, None, "quant_algo W4A16_AWQ"),
+        ("modelopt-nvfp4", {}, "weight_scale_2", "lacks its .*weight_scale_2"),
+        ("auto-round-nvfp4", {}, "weight_global_scale", "lacks its .*weight_global_scale"),
+        ("auto-round-mx", {"extra_config": {"a": {"data_type": "mx_int"}}}, None, "AutoRound with data_type mx_int"),
+        ("auto-round-mx", {"rotation_config": {"block_size": 32}}, None, "AutoRound with rotation_config"),
+        ("auto-round-mixed", {}, "qzeros", "lacks its .*qzeros"),
+        ("bitsandbytes-nf4", {}, "weight.nested_absmax", "lacks its .*nested_absmax"),
+    ],
+)
+def test_their_other_schemes_and_a_missing_part_are_refused_by_name(case, settings, part, message, tmp_path):
+    exported(case, tmp_path)
+    stated = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    edit_config(tmp_path, quantization_config=stated | settings)
+    if part:
+        edit_weights(tmp_path, lambda tensors: tensors.pop(f"{DOWN}.{part}"))
+    with pytest.raises(StartupError, match=message):
+        model_of(tmp_path)
+
+
 def compress(network, folder, schemes):
     """As LLM Compressor saves a model, with scales from each group's range. Returns the package's reading of it."""
     groups = {}
@@ -79,16 +132,21 @@ def compress(network, folder, schemes):
     for module in quantized:
         grid = torch.atleast_2d(module.weight_scale).shape
         blocks = module.weight.data.unflatten(1, (grid[1], -1)).unflatten(0, (grid[0], -1))
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), module.quantization_scheme.weights)
+        if (overall := getattr(module, "weight_global_scale", None)) is not None:
+            overall.data = generate_gparam(blocks.amin(), blocks.amax())
+        weights = module.quantization_scheme.weights
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), weights, overall)
         module.weight_scale.data = scale.view(module.weight_scale.shape)
         module.weight_zero_point.data = zero.view(module.weight_scale.shape)
-        if hasattr(module, "input_scale"):
-            module.input_scale.data.fill_(0.1)
+        for name in ("input_scale", "input_global_scale"):
+            if hasattr(module, name):
+                getattr(module, name).data.fill_(0.1)
     compressor = ModelCompressor.from_pretrained_model(network)
     compressor.compress_model(network)
     save(network, folder)
     compressor.update_config(folder)
-    compressor.decompress_model(network)
+    with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)):
+        compressor.decompress_model(network)  # which would round four-bit floats times their scales to bfloat16
     for module in quantized:
         module.quantization_enabled = False  # the activations stay as they are
     return network.float()
@@ -107,6 +165,7 @@ COMPRESSED = {
     "fp8 by block": {"Linear": ("FP8_BLOCK", {"block_structure": [16, 32]})},
     "mxfp4": {"Linear": ("MXFP4A16", {})},
     "mxfp8": {"Linear": ("MXFP8A16", {})},
+    "nvfp4": {"Linear": ("NVFP4", {})},
     "mixed": {"re:.*down_proj": ("W4A16_ASYM", IN_32), "re:.*k_proj": ("W8A16", BY_ROW), "Linear": ("FP8_DYNAMIC", {})},
 }
 
@@ -181,8 +240,8 @@ def test_fp8_beside_hf_quant_config_is_scaled_and_without_that_file_is_refused(a
     edit_weights(tmp_path, lambda tensors: tensors.update({f"{DOWN}.input_scale": torch.tensor(0.1)}))
     with pytest.raises(StartupError, match=r"_proj\.weight of .* is torch\.float8_e4m3fn"):
         model_of(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(StartupError, match="ModelOpt with quant_algo NVFP4"):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
+    with pytest.raises(StartupError, match="ModelOpt with quant_algo NVFP4_AWQ"):
         model_of(tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     stored = load_file(tmp_path / "model.safetensors")
@@ -219,7 +278,7 @@ def test_gpt_oss_in_mxfp4_gives_the_logits_of_transformers_reading(limit, tmp_pa
     ("case", "settings", "message"),
     [
         ("awq", {"version": "gemv"}, "AWQ with version gemv"),
-        ("gptq", {"bits": 3}, "GPTQ with bits 3"),
+        ("gptq", {"bits": 5}, "GPTQ with bits 5"),
         ("gptq", {"checkpoint_format": "marlin"}, "GPTQ with checkpoint_format marlin"),
         ("gptq", {"quant_method": "exl3"}, "quant_method exl3"),
         ("gptq", {"bits": 8}, r"_proj\.weight.*shape"),

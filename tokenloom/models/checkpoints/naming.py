@@ -8,9 +8,9 @@ from tokenloom.models.checkpoints.kinds import not_supported
 from tokenloom.models.checkpoints.source import Source
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-# A multimodal projector, an importance matrix, or a head for multi-token prediction. A whole model that includes such
-# a head may have MTP within its name.
-_NO_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)mtp-[^/]*$")
+# A multimodal projector, an importance matrix, or a head that drafts tokens. A whole model that includes such a
+# head may have MTP within its name.
+_NO_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
 _IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama takes a name, and a browser shows it
 # Writers put this key first, after a header of 24 bytes. Its type follows, then the length and text of its value.

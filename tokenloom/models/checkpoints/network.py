@@ -41,7 +41,7 @@ def _load(checkpoint: Checkpoint, loader: Any, options: dict[str, Any], device: 
         return _by_transformers_quantizer(checkpoint, files, loader, options)
     checkpoint.refuse_unscaled(name for name in checkpoint.names() if name.endswith(".weight"))
     # On a GPU, transformers can keep quantized weights small, if their makers' package is installed.
-    quantized = checkpoint.is_quantized()
+    quantized = files.quantized
     misread = checkpoint.has_adapters or files.quantized_aside or files.has_stale_copies
     if not (misread or (quantized and device.type == "cpu")):
         checkpoint.refuse_damaged_weights()

@@ -50,6 +50,7 @@ class Pretrained:
         self.unread_scheme: str | None = None  # a way of quantizing that is left to transformers
         stated = stated_quantization(self.config)
         settings = stated or quantization_aside(self.tensors, source)
+        self.quantized = bool(settings)
         self.quantized_aside = bool(settings and not stated)  # transformers would not notice
         try:
             self.tensors = read_quantized(self.tensors, settings, self.config, source.name)

@@ -33,7 +33,7 @@ def gptq(
 ) -> QuantizedWeight:
     """The codes are packed along the inputs, and the zero points along the outputs."""
     if zeros == "word less one":
-        qzeros = qzeros + (0x11111111 if bits == 4 else 0x01010101)
+        qzeros = qzeros + (2**32 - 1) // (2**bits - 1)  # a one in each field
     points = _fields(qzeros, bits)[:, : scales.shape[1]]
     if zeros == "each less one":
         points = (points + 1) & (2**bits - 1)
@@ -94,6 +94,16 @@ def mxfp4(packed: Tensor, exponents: Tensor) -> QuantizedWeight:
     return QuantizedWeight(_nibbles(packed.flatten(1)), 4, 32, mxfp4_scales(exponents), levels=MXFP4_LEVELS)
 
 
+def nvfp4(packed: Tensor, scales: Tensor, overall: Tensor, *, divides: bool) -> QuantizedWeight:
+    """Four-bit floats with an FP8 scale for each group, and one scale overall, of which a file may keep the inverse."""
+    codes = _nibbles(packed)
+    if scales.dtype != torch.float8_e4m3fn or scales.ndim != 2 or overall.numel() != 1:
+        raise ValueError("it needs a matrix of FP8 scales, and one scale overall")
+    group = 32 if scales.shape[1] * 32 == codes.shape[1] else 16
+    product = scales.float() / overall.float().view(()) if divides else scales.float() * overall.float().view(())
+    return QuantizedWeight(codes, 4, group, product / 2, levels=MXFP4_LEVELS)
+
+
 def mxfp4_scales(exponents: Tensor) -> Tensor:
     return _powers_of_two(exponents) / 2
 
@@ -108,7 +118,13 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     if words.dtype != torch.int32:
         raise ValueError(f"it is packed in {words.dtype}, not in torch.int32")
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-    return data if bits == 8 else _nibbles(data)
+    if bits in (4, 8):
+        return data if bits == 8 else _nibbles(data)
+    # Eight fields fill `bits` bytes.
+    runs = (data.unflatten(1, (-1, bits)).int() << torch.arange(0, 8 * bits, 8, dtype=torch.int32)).sum(
+        2, dtype=torch.int32
+    )
+    return torch.stack([((runs >> bits * n) & (2**bits - 1)).to(torch.uint8) for n in range(8)], 2).flatten(1)
 
 
 def _nibbles(data: Tensor) -> Tensor:
