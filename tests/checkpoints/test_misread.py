@@ -137,11 +137,11 @@ def test_rotary_scaling_allows_a_longer_context_on_the_fallback_too(scaling, tmp
 
 def test_one_float32_matrix_neither_widens_the_others_nor_is_rounded(tmp_path):
     save(tiny_network().bfloat16(), tmp_path)
+    # Both heads are float32, since some processors round a bfloat16 product's inputs too.
+    edit_weights(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].float()}))
     rounded = logits_of(tmp_path, TOKENS)
     nudge = 1 + 2**-10  # which bfloat16 would round away
-    edit_weights(
-        tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].float() * nudge})
-    )
+    edit_weights(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"] * nudge}))
     assert model_of(tmp_path).kernels.precision.name == "bfloat16"
     assert (logits_of(tmp_path, TOKENS) - rounded * nudge).norm() < (rounded - rounded * nudge).norm() / 4
 

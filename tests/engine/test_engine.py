@@ -90,7 +90,7 @@ def test_token_healing_leaves_an_end_token_in_the_prompt(load, tiny_llama):
 
 def test_an_end_token_that_the_model_cannot_write_is_refused(load, tmp_path):
     tokenizer = byte_tokenizer()
-    tokenizer.add_tokens([f"<{number}>" for number in range(99)])
+    tokenizer.add_tokens([f"<{number}>" for number in range(99)], special_tokens=True)  # others would stop the start
     save(tiny_network(), tmp_path)
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(RequestError, match="0 to 299"):

@@ -9,7 +9,7 @@ from tests.server.sdk import HI, serving_sdk
 from tests.server.serving import serving
 from tests.server.watching import generate, metrics, refusal
 from tests.tiny import GRANITE
-from tokenloom.constraints import lark_writer, schema
+from tokenloom.constraints import arguments, lark_writer
 
 CHAT = "/v1/chat/completions"
 
@@ -91,9 +91,10 @@ def test_128_tools_are_served_and_each_is_translated_once(tiny_llama, tmp_path):
     fields = {"path": {"type": "string", "maxLength": 200}, "mode": {"enum": ["read", "write"]}}
     tools = [tool(f"tool_{n}", **fields, limit={"type": "integer", "maximum": 1000 + n}) for n in range(129)]
     body = {"messages": HI, "tool_choice": "required", "max_tokens": 100, "finish_match": True}
+    body["schema_in_prompt"] = False  # nor may the server show them in the template's place
     with (
         serving(tiny_llama, chat_template=str(template)) as server,
-        mock.patch.object(schema, "translation", wraps=schema.translation) as translated,
+        mock.patch.object(arguments, "_translate", wraps=arguments._translate) as translated,
         mock.patch.object(lark_writer, "write", wraps=lark_writer.write) as compiled,
     ):
         for sent, counts in ((tools[:128], (128, 1)), (tools[:128], (128, 1)), (tools[1:], (129, 2))):

@@ -27,6 +27,7 @@ from tests.server.watching import (
     until_idle,
 )
 from tokenloom.engine.pooler import Pooler
+from tokenloom.tokenizer import long_text
 
 SHORT = {"prompt": "a", "max_length": 3, "eos": []}
 
@@ -110,10 +111,10 @@ def test_a_small_constraint_passes_four_slow_ones(server):
 
 
 def test_a_message_that_cannot_fit_is_refused_before_it_is_tokenized(server):
-    with long_texts_held(server) as begun:
+    with mock.patch.object(long_text, "_Window", wraps=long_text._Window) as read:
         body = {"messages": [{"role": "user", "content": "<|end|>" * 400_000}]}
         assert refusal(server.client.post("/v1/chat/completions", json=body))["code"] == "context_length_exceeded"
-        assert not begun
+    assert 0 < max(call.args[2] for call in read.call_args_list) < 2 * long_text.WINDOW
 
 
 def raw(body):
