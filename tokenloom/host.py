@@ -5,7 +5,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -13,6 +13,12 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 MAPPINGS: weakref.WeakSet[mmap.mmap] = (
     weakref.WeakSet()
 )  # files whose pages must stay, though the system calls them free
+
+
+class Activity:
+    """A server says here how to tell whether a model is in a step, so that long compiles can rest meanwhile."""
+
+    is_generating: Callable[[], bool] = staticmethod(lambda: False)
 
 
 def usable_cores() -> int:

@@ -140,7 +140,7 @@ def test_threads_that_share_a_translation_get_the_answers_of_one_thread():
 
 def test_only_a_long_compile_rests_and_mostly_while_a_model_is_generating(monkeypatch):
     def rests(generating, pattern):
-        monkeypatch.setattr(limits.CompileClock, "is_generating", lambda: generating)
+        monkeypatch.setattr(limits.Activity, "is_generating", lambda: generating)
         with mock.patch.object(limits.time, "sleep", wraps=time.sleep) as sleep, suppress(RequestError):
             driver().guide("regex", pattern)
         return sum(call.args[0] for call in sleep.call_args_list)

@@ -52,11 +52,11 @@ class _CommandParser(_Parser):
 def _serve(arguments: argparse.Namespace) -> None:
     server = read_settings(ServerConfig, arguments)
     catalog = read_catalog(arguments, server)
+    from tokenloom.server.launch import launch
     from tokenloom.server.logs import configure_logging
-    from tokenloom.server.run import run_server
 
     configure_logging(server.log_format)
-    run_server(server, catalog.offers, catalog.examine)
+    launch(server, catalog.offers, catalog.examine)
 
 
 def _parser() -> _Parser:

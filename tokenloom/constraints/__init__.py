@@ -5,7 +5,6 @@ masks from, and the `automaton` that finds endings. A caller's own Lark grammar 
 """
 
 import json
-from collections.abc import Callable
 from functools import lru_cache
 
 from tokenloom.constraints import lark_reader, lark_writer, limits, nodes, regex, schema, syntax
@@ -31,11 +30,6 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.spelling = Spelling(vocabulary)
         self._cached = lru_cache(_CACHED_GRAMMARS)(weakly(self._translate))
-
-    @staticmethod
-    def give_way(is_generating: Callable[[], bool]) -> None:
-        """Have the long compiles of this whole process rest while a model is generating."""
-        CompileClock.is_generating = is_generating
 
     def compile(
         self,

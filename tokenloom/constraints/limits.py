@@ -3,11 +3,12 @@
 import gc
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar, Self
+from typing import Self
 
 from tokenloom.errors import RequestError
+from tokenloom.host import Activity
 
 MAX_REGEX_LENGTH = 20_000
 MAX_GRAMMAR_LENGTH = 50_000
@@ -108,7 +109,6 @@ class CompileClock(Clock):
     _GRACE = 0.05  # in which most schemas are done
     _TURN, _LONGEST_TURN, _PAUSE, _REST = 0.0005, 0.01, 0.00005, 4
     _next_turn = 0.0  # shared by all threads; a lost update only lets two turns overlap
-    is_generating: ClassVar[Callable[[], bool]] = staticmethod(lambda: False)
 
     def __init__(self, seconds: float) -> None:
         super().__init__(seconds)
@@ -122,7 +122,7 @@ class CompileClock(Clock):
         if (overrun := self._pause_at - self.left) > 0:
             super().check()
             length, now = min(self._TURN + overrun, self._LONGEST_TURN), time.monotonic()
-            pause = self._REST * length if CompileClock.is_generating() else self._PAUSE
+            pause = self._REST * length if Activity.is_generating() else self._PAUSE
             turn = max(now, CompileClock._next_turn) + pause
             CompileClock._next_turn = turn + length
             time.sleep(turn - now)

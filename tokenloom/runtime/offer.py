@@ -11,6 +11,7 @@ from tokenloom.models.checkpoints.source import Source, remembering
 
 if TYPE_CHECKING:  # the server opens its port before it imports the engine
     from tokenloom.engine.policy import CacheRoom
+    from tokenloom.models.model import LoadedModel
     from tokenloom.models.survey import Survey
     from tokenloom.runtime.runtime import Runtime
 
@@ -39,6 +40,7 @@ class Offer:
     counts: Counter[str] = field(default_factory=Counter)  # of loads, and what its earlier engines had counted
     load_seconds: float = 0.0
     _repositories: dict[tuple[str, str | None], Source] = field(default_factory=dict, init=False)
+    _ahead: "Future[LoadedModel | None] | None" = field(default=None, init=False)
 
     @property
     def task(self) -> str | None:
@@ -80,10 +82,18 @@ class Offer:
                 self.surveyed = survey(self.config)
         return self.surveyed
 
+    def fetch_ahead(self) -> None:
+        """Begin to read its prepared weights, if it has any, for the next `load`."""
+        from tokenloom.models.prepared import fetch_ahead
+
+        with remembering(self._repositories):
+            self._ahead = fetch_ahead(self.config)
+
     def load(self) -> "Runtime":
         if self.make:
             return self.make()
         from tokenloom.runtime.runtime import Runtime
 
+        ahead, self._ahead = self._ahead, None
         with remembering(self._repositories):
-            return Runtime(self.config, room=self.room)
+            return Runtime(self.config, ahead.result() if ahead else None, self.room)

@@ -16,18 +16,20 @@ from types import FrameType
 import uvicorn
 
 from tokenloom.config import ServerConfig
-from tokenloom.errors import StartupError, UnavailableError
+from tokenloom.errors import UnavailableError
+from tokenloom.host import Activity
 from tokenloom.runtime.offer import Offer
 from tokenloom.server.app import create_app
 from tokenloom.server.connection import Connection
+from tokenloom.server.launch import listen as listen
 from tokenloom.server.service import Service
 from tokenloom.server.sites import is_loopback
 
 logger = logging.getLogger(__name__)
 
-_SEND_BUFFER = 2**17  # left alone, the kernel takes megabytes for each client that stops reading
 _IDLE_SECONDS = 75  # more than the 60 of common load balancers, which must be the side that closes
 _FLUSH_SECONDS = 3
+_QUICK_START_SECONDS = 0.25  # for so long, a client that has come early is kept waiting rather than refused
 
 
 class Server(uvicorn.Server):
@@ -71,21 +73,15 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def listen(config: ServerConfig) -> socket.socket:
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    try:
-        listener = socket.create_server((config.host, config.port), family=family, backlog=2048)
-    except OSError as error:
-        problem = str(error.strerror).partition(" (")[0]  # less the address, which follows in brackets
-        raise StartupError(f"Cannot listen on {config.host}:{config.port}: {problem}.") from None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-    return listener
-
-
-def run_server(config: ServerConfig, offers: list[Offer], examine: Callable[[], None] = lambda: None) -> None:
+def run_server(
+    config: ServerConfig,
+    offers: list[Offer],
+    examine: Callable[[], None] = lambda: None,
+    listener: socket.socket | None = None,
+) -> None:
     """Serve until told to stop. The port opens first, so that probes are answered while the model loads."""
     service = Service(config, offers)
-    listener, server = listen(config), Server(service)
+    listener, server = listener or listen(config), Server(service)
     warn_if_exposed(listener.getsockname()[0], service)
     _allow_many_sockets()
     started: Future[None] = Future()
@@ -103,7 +99,9 @@ def run_server(config: ServerConfig, offers: list[Offer], examine: Callable[[], 
             started.set_exception(error)
             server.should_exit = True
 
-    threading.Thread(target=start, name="tokenloom-load", daemon=True).start()
+    loading = threading.Thread(target=start, name="tokenloom-load", daemon=True)
+    loading.start()
+    loading.join(_QUICK_START_SECONDS)
     server.run([listener])
     # Python can neither stop a thread that is inside a download, a kernel or a tokenizer, nor exit cleanly around it.
     if not started.done():
@@ -121,15 +119,13 @@ def start_models(service: Service, examine: Callable[[], None] = lambda: None) -
     gc.disable()  # collections during the imports take most of a second, and find next to nothing
     try:
         import_module("tokenloom.runtime.runtime")
-        from tokenloom.constraints import Compiler
-
         examine()
         # A full collection would walk every library while the worker waits. No model is there yet to be frozen too.
         gc.freeze()
         service.registry.start()
     finally:
         gc.enable()
-    Compiler.give_way(service.registry.is_busy)
+    Activity.is_generating = service.registry.is_busy
     gc.set_threshold(5000)  # at the default of 700, one step's outputs are enough to start a collection
     sys.setswitchinterval(0.0005)  # the worker needs the interpreter back as soon as a pass ends
 

@@ -98,6 +98,11 @@ class Source:
             self._found[name] = self._download(name, expected or name in _EXPECTED)
         return self._found[name]
 
+    def recall(self, found: dict[str, Path | None], listing: list[str] | None) -> None:
+        """Take over what the Hub once said of the commit that it has just named again."""
+        self._found |= found
+        self._known_listing = self._known_listing or listing
+
     def text(self, name: str) -> str:
         if (path := self.file(name)) is None:
             raise self.lacks(name)

@@ -1,6 +1,9 @@
 """The weight cache: a model as the C kernels run it, kept on disk, so that a later start needs no torch."""
 
 import sys
+import threading
+from concurrent.futures import Future
+from contextvars import copy_context
 from functools import partial
 from glob import glob
 from importlib.metadata import version
@@ -15,11 +18,26 @@ _GPU_DEVICES = ("/dev/nvidia*", "/dev/nvgpu", "/dev/nvhost-gpu", "/dev/dxg", "/d
 
 def open_model(config: EngineConfig) -> LoadedModel:
     """From the cache if it can be. No fault of the cache does more than make this slower."""
-    if not (config.weight_cache and _runs_on_c_kernels(config)):
+    if not _is_cached(config):
         return _load(config)
     from tokenloom.models.prepared.cache import WeightCache
 
     return WeightCache(config).open(partial(_load, config))
+
+
+def fetch_ahead(config: EngineConfig) -> Future[LoadedModel | None] | None:
+    """Read a model's entry on a thread, which mostly waits for the Hub and the disk. With none, the result is None."""
+    if _may_find_a_gpu(config) or not _is_cached(config):
+        return None
+    from tokenloom.models.prepared.cache import WeightCache
+
+    cache, outcome = WeightCache(config), Future[LoadedModel | None]()
+
+    def fetch() -> None:
+        outcome.set_result(cache.find(quietly=True))
+
+    threading.Thread(target=copy_context().run, args=(fetch,), name="tokenloom-fetch", daemon=True).start()
+    return outcome
 
 
 def _load(config: EngineConfig) -> LoadedModel:
@@ -28,13 +46,21 @@ def _load(config: EngineConfig) -> LoadedModel:
     return load_model(config)
 
 
-def _runs_on_c_kernels(config: EngineConfig) -> bool:
-    """Whether a model on the decoder would. torch is asked only on a machine that has a GPU's device file."""
-    if config.device == "cuda" or not instruction_sets() or config.kernels not in ("auto", *instruction_sets()):
+def _is_cached(config: EngineConfig) -> bool:
+    """Whether the cache is on, and a model on the decoder would run on the C kernels."""
+    if not (config.weight_cache and config.device != "cuda" and (available := instruction_sets())):
         return False
-    may_find_a_gpu = "torch" in sys.modules or (any(map(glob, _GPU_DEVICES)) and not version("torch").endswith("+cpu"))
-    if config.device == "cpu" or not may_find_a_gpu:
+    if config.kernels not in ("auto", *available):
+        return False
+    if not _may_find_a_gpu(config):
         return True
     from tokenloom.kernels.choose import choose_device
 
     return choose_device(config).type == "cpu"
+
+
+def _may_find_a_gpu(config: EngineConfig) -> bool:
+    """If not, torch need not be imported to ask it."""
+    if config.device == "cpu":
+        return False
+    return "torch" in sys.modules or (any(map(glob, _GPU_DEVICES)) and not version("torch").endswith("+cpu"))

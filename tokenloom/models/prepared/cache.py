@@ -36,13 +36,8 @@ class WeightCache:
         self._threads = config.threads or usable_cores()
 
     def open(self, load: Callable[[], LoadedModel]) -> LoadedModel:
-        if found := self._read():
-            loaded, notices = found
-            logger.info("Took the prepared weights from %s", self._path)
-            for name, level, message in notices:
-                logging.getLogger(name).log(level, "%s", message)
-            return loaded
-
+        if found := self.find():
+            return found
         began = time.time_ns()
         with noting_sources() as sources, _noting_messages() as notices:
             loaded = load()
@@ -58,26 +53,36 @@ class WeightCache:
         # Serve from the entry, as later starts will. The page cache holds it now, so the first copy is one too many.
         del loaded
         return_freed_memory()
-        found = self._read(files)
-        return found[0] if found else load()
+        found, _ = self._read(logger.log, files)
+        return found or load()
 
-    def _read(self, current_files: Any = None) -> tuple[LoadedModel, list[Any]] | None:
+    def find(self, *, quietly: bool = False) -> LoadedModel | None:
+        """It never raises. `quietly` leaves it to a later `open` to say why there is none."""
+        found, notices = self._read((lambda *_: None) if quietly else logger.log)
+        if found:
+            logger.info("Took the prepared weights from %s", self._path)
+        for name, level, message in notices:
+            logging.getLogger(name).log(level, "%s", message)
+        return found
+
+    def _read(self, log: Callable[..., None], current_files: Any = None) -> tuple[Any, list[Any]]:
+        again = "Preparing the weights again, as %s."
         try:
             with self._folder.reading(self._path) as file:
                 entry = Entry(file)
                 content = entry.content
                 if content["software"] != _SOFTWARE:
-                    logger.info("Preparing the weights again, as tokenloom or one of its libraries has changed.")
+                    log(logging.INFO, again, "tokenloom or one of its libraries has changed")
                 elif content["files"] != current_files and not validity.is_current(content["files"]):
-                    logger.info("Preparing the weights again, as the model's files have changed.")
+                    log(logging.INFO, again, "the model's files have changed")
                 elif entry.size <= free_memory():  # otherwise a load says what is lacking
                     decoding = Decoding(entry.arrays(self._threads), self._threads)
                     return decoding.value(content["model"]), content["notices"]
         except (FileNotFoundError, NotADirectoryError, StartupError):
             pass  # there is no entry, or the model's own files are at fault, which a load will say
         except Exception as error:
-            logger.warning("Preparing the weights again, as %s cannot be used: %s.", self._path, _cause(error))
-        return None
+            log(logging.WARNING, again, f"{self._path} cannot be used: {_cause(error)}")
+        return None, []
 
     def _write(self, loaded: LoadedModel, content: dict[str, Any]) -> bool:
         from tokenloom.models.checkpoints.progress import Progress

@@ -21,7 +21,7 @@ from tokenloom.models.checkpoints.source import Source, Stamp
 _WITHOUT_EFFECT = (
     *("device", "threads", "deterministic", "gpu_memory_fraction", "cache_tokens", "max_running", "max_waiting"),
     *("step_tokens", "prefix_cache", "speculation", "draft_model", "chat_format", "model_defaults", "truncate_inputs"),
-    *("weight_cache", "weight_cache_dir", "weight_cache_gb"),
+    *("weight_cache", "weight_cache_dir", "weight_cache_gb", "media_host"),
 )
 _LIBRARIES = ("gguf", "numpy", "safetensors", "tokenizers", "tokenloom", "torch", "transformers")
 _COARSEST_CLOCK = 2 * 10**9  # nanoseconds, on FAT
@@ -68,21 +68,20 @@ def record(sources: Sequence[Source], began: int) -> list[Any] | None:
 
 def is_current(recorded: list[Any]) -> bool:
     """Whether a load would find the same files now. As a load does, it asks the Hub for the latest commit."""
-    for name, revision, was_pinned, stamps, listed in recorded:
-        source, has_commit = Source(name, revision), False
-        for file, fields in stamps.items():
-            stamp = fields and Stamp(*fields)
-            if was_pinned and (has_commit or not stamp):
-                if stamp and not _is_unchanged(stamp):
-                    return False
-                continue
-            source.file(file)
-            if source.stamps[file] != stamp:
+    for name, revision, was_pinned, saved, listed in recorded:
+        source, stamps = Source(name, revision), {file: each and Stamp(*each) for file, each in saved.items()}
+        if was_pinned and (first := next((file for file, stamp in stamps.items() if stamp), None)):
+            if not (_finds(source, first, stamps[first]) and all(map(_is_unchanged, filter(None, stamps.values())))):
                 return False
-            has_commit = True
-        if listed is not None and not (was_pinned and has_commit) and source.listing() != listed:
+            source.recall({file: stamp and Path(stamp.path) for file, stamp in stamps.items()}, listed)
+        if not all(_finds(source, *each) for each in stamps.items()) or (listed and source.listing() != listed):
             return False
     return True
+
+
+def _finds(source: Source, file: str, stamp: Stamp | None) -> bool:
+    source.file(file)
+    return source.stamps[file] == stamp
 
 
 def _is_unchanged(stamp: Stamp) -> bool:
