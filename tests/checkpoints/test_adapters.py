@@ -9,6 +9,7 @@ import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
+import tokenloom
 from tests.checkpoints.files import GROUPED, assert_close, edit_config, edit_weights, exported, hub, logits_of, recorded
 from tests.families import TINY
 from tests.models.steps import KERNELS, expected_logits, model_of, random_tokens
@@ -312,3 +313,46 @@ def test_a_cache_hash_follows_the_weights_and_the_key_and_not_their_places_in_a_
     assert roots == [root(reordered, name, "bob,ada") for name in names]
     others = [load(base, quantize="int8"), load(base, dtype="bfloat16"), load(save(tiny_network("qwen3"), f"{base}-2"))]
     assert len({*roots, *map(root, others)}) == 7
+
+
+def test_an_adapter_beside_its_base_has_its_own_template_end_tokens_and_sampling_settings(tmp_path):
+    network, tokenizer = tiny_network(), byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|done|>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    network.name_or_path = base = save(network, tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    own, plain = (train(network, tmp_path / name, **ALL) for name in ("own", "plain"))
+    theirs = copy.deepcopy(tokenizer)
+    theirs.eos_token, theirs.chat_template = "<|done|>", "Q " + tokenizer.chat_template + " A"
+    theirs.save_pretrained(own)
+    (own / "generation_config.json").write_text('{"do_sample": true, "top_k": 3, "eos_token_id": [7]}')
+    messages, settings = [{"role": "user", "content": "Hi"}], {"device": "cpu", "threads": 1, "cache_tokens": 4096}
+    chat = {"messages": messages, "max_tokens": 8, "seed": 1, "logprobs": True}
+
+    def answers(server, **model):
+        post = server.client.post
+        ends = [post("/generate", json={"prompt": "a", "logit_bias": {end: 100}} | model) for end in (7, 257)]
+        choices = post("/v1/chat/completions", json=chat | {"model": model.get("adapter") or model.get("model")})
+        return [each.json()["token_ids"] for each in ends], choices.json()["choices"]
+
+    with serving(own, **settings) as server:
+        alone = answers(server)
+    assert alone[0] == [[7], [257]]
+    with serving(base, lora={"own": own, "plain": plain}, **settings) as server:
+        for name, judge in ((None, tokenizer), ("plain", tokenizer), ("own", theirs)):
+            tokens = server.client.post("/tokenize", json={"model": name, "messages": messages}).json()["tokens"]
+            assert tokens == judge.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            defaults = server.client.get("/info", params={"model": name or base}).json()["model_defaults"]
+            assert defaults.get("top_k") == (3 if name == "own" else None)
+        assert answers(server, model="own") == answers(server, adapter="own") == alone
+        assert answers(server, model=base, adapter="own") == alone
+        assert [len(each) for each in answers(server, adapter="plain")[0]] == [100, 100]
+    with tokenloom.load(base, lora={"own": own}, **settings) as model:
+        assert model.generate("a", adapter="own", logit_bias={7: 100})["token_ids"] == [7]
+        used = model.chat(messages, adapter="own", max_length=1)["usage"]["prompt_tokens"]
+        assert used == len(tokens)
+
+    theirs.add_special_tokens({"eos_token": "<|new|>"})
+    theirs.save_pretrained(own)
+    with pytest.raises(StartupError, match=r"needs the token '<\|new\|>'"):
+        tokenloom.load(base, lora={"own": own}, **settings)

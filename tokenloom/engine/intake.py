@@ -47,7 +47,10 @@ class Intake:
         default_adapter: int = 0,
         identities: Mapping[int, str] | None = None,
         defaults: ModelDefaults | None = None,
+        base: "Intake | None" = None,
     ) -> None:
+        """An adapter's intake uses the compiler of its `base`, which has the same table of tokens."""
+        self._base = base
         self.vocabulary = vocabulary
         self.context = context
         self.bidirectional = bidirectional
@@ -60,6 +63,8 @@ class Intake:
         self._lock = threading.Lock()
 
     def compiler(self) -> "Compiler":
+        if self._base:
+            return self._base.compiler()
         with self._lock:
             if self._compiler is None:
                 from tokenloom.constraints import Compiler

@@ -51,7 +51,11 @@ class Model:
 
     def generate(self, prompt: Any, *, progress: bool = True, **fields: Any) -> Any:
         """The answer to one prompt, as a dict. For a list of prompts, run as a batch, a list of answers in order."""
-        runtime, fields, prompt = self._runtime("generate"), given_fields(fields, GENERATE_FIELDS), plain(prompt)
+        runtime, fields, prompt = (
+            self._runtime("generate", fields),
+            given_fields(fields, GENERATE_FIELDS),
+            plain(prompt),
+        )
         if not is_several(prompt):
             return whole_answers(runtime, [_request(runtime, prompt, fields)], progress=False)[0].as_json()
         requests = []
@@ -63,11 +67,11 @@ class Model:
 
     def stream(self, prompt: Any, **fields: Any) -> Generator[Json, None, None]:
         """The answer to one prompt, as events with `text` and `token_ids`. Leaving early stops the work."""
-        runtime = self._runtime("generate")
+        runtime = self._runtime("generate", fields)
         request = request_of(runtime, _request(runtime, plain(prompt), given_fields(fields, GENERATE_FIELDS)))
 
         def events() -> Generator[Json, None, None]:
-            with closing(outputs_of(self._runtime("generate"), [request])) as outputs:
+            with closing(outputs_of(self._runtime("generate", fields), [request])) as outputs:
                 for _, output in outputs:
                     yield output.as_json()
 
@@ -78,7 +82,11 @@ class Model:
 
         Messages, `tools` and `tool_choice` are in OpenAI's shapes. A list of conversations gives a list of answers.
         """
-        runtime, fields, messages = self._runtime("generate"), given_fields(fields, CHAT_FIELDS), plain(messages)
+        runtime, fields, messages = (
+            self._runtime("generate", fields),
+            given_fields(fields, CHAT_FIELDS),
+            plain(messages),
+        )
         if not is_several(messages):
             turn = _turn(runtime, messages, fields)
             return _chat_answer(turn, whole_answers(runtime, [turn], progress=False)[0])
@@ -91,12 +99,12 @@ class Model:
 
     def stream_chat(self, messages: Any, **fields: Any) -> Generator[Json, None, None]:
         """One turn, as events whose `type` is reasoning, text or tool_call. The last, `end`, has chat's answer."""
-        runtime = self._runtime("generate")
+        runtime = self._runtime("generate", fields)
         turn = runtime.chat.add_pictures(_turn(runtime, plain(messages), given_fields(fields, CHAT_FIELDS)))
 
         def events() -> Generator[Json, None, None]:
             reader, parts, seen = turn.reader(), [], []
-            with closing(outputs_of(self._runtime("generate"), [turn.request])) as outputs:
+            with closing(outputs_of(self._runtime("generate", fields), [turn.request])) as outputs:
                 for _, output in outputs:
                     parts.append(output)
                     for event in reader.read(output):
@@ -161,11 +169,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _runtime(self, task: str) -> Runtime:
+    def _runtime(self, task: str, fields: Json | None = None) -> Runtime:
         if self._loaded is None:
             raise UnavailableError("The model has been closed.")
         self._loaded.require(task)
-        return self._loaded
+        return self._loaded.adapted((fields or {}).get("adapter"))
 
 
 def _pooler(

@@ -15,6 +15,7 @@ from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.bert import BertTensors
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.fingerprint import fingerprints
+from tokenloom.models.checkpoints.manners import adapters_manners
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import one_line, reading
@@ -47,6 +48,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         end_tokens = checkpoint.end_tokens(tokenizer)  # the faults of both show before a long load
         pipeline = read_pipeline(checkpoint, tokenizer)
         _check_tokenizer(checkpoint, tokenizer, chats=not (pipeline or config.chat_template))
+        manners = {} if pipeline else adapters_manners(checkpoint, tokenizer, chats=not config.chat_template)
         model = _pooled(checkpoint, pipeline, config) if pipeline else _build(checkpoint, config)
         return LoadedModel(
             model,
@@ -57,6 +59,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
             checkpoint.generation_config(),
             _identities(checkpoint, model, config),
             processor=find_processor(checkpoint, tokenizer, model, config),
+            manners=manners,
             has_own_code=tokenizer.is_python or (config.trust_remote_code and checkpoint.has_code()),
         )
     except StartupError:

@@ -40,6 +40,16 @@ class EngineModel(Protocol):
 
 
 @dataclass(frozen=True)
+class Manners:
+    """How a model was trained to be spoken to, and to stop. An adapter may have its own, over the same vocabulary."""
+
+    templates: dict[str, str]  # like `roles`, as a Tokenizer has them
+    roles: dict[str, str]
+    end_tokens: list[int]
+    sampling_defaults: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     model: EngineModel
     tokenizer: Tokenizer
@@ -51,4 +61,5 @@ class LoadedModel:
     identities: dict[int, str] = field(default_factory=lambda: {0: secrets.token_hex(8)})
     processor: Processor | None = None  # of pictures, if the model sees
     piece_table: PieceTable | None = None  # the tokenizer's, if it has been worked out
+    manners: dict[str, Manners] = field(default_factory=dict)  # of the adapters that have their own, by name
     has_own_code: bool = False  # Python that came with the checkpoint may have had a say

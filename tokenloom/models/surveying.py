@@ -10,6 +10,7 @@ from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.faults import reading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
+from tokenloom.models.checkpoints.manners import adapters_manners
 from tokenloom.models.families import describe
 from tokenloom.models.families.bert import ENCODERS, bert
 from tokenloom.models.loading import _QUANTIZED_BYTES, _context, _dtype, _require_standard, _stated_context
@@ -17,6 +18,7 @@ from tokenloom.models.pooling.pipeline import Pipeline
 from tokenloom.models.pooling.reading import read_pipeline
 from tokenloom.models.survey import Survey
 from tokenloom.models.unsupported import UnsupportedError
+from tokenloom.models.vision.loading import encoder_bytes
 from tokenloom.tokenizer import Tokenizer
 
 
@@ -43,6 +45,8 @@ def _survey(config: EngineConfig) -> tuple[Survey, Tokenizer]:
         tokenizer = checkpoint.tokenizer()
         checkpoint.end_tokens(tokenizer)
         pipeline = read_pipeline(checkpoint, tokenizer)
+        if not pipeline:
+            adapters_manners(checkpoint, tokenizer, chats=not config.chat_template)
         if config.trust_remote_code and hasattr(checkpoint.config, "auto_map"):
             for name in checkpoint.source.listing():
                 if name.endswith(".py"):
@@ -64,7 +68,7 @@ def _survey(config: EngineConfig) -> tuple[Survey, Tokenizer]:
             backend="decoder" if architecture else "fallback",
             device=device,
             context=context,
-            weight_bytes=checkpoint.weight_bytes(value_bytes),
+            weight_bytes=checkpoint.weight_bytes(value_bytes) + (0 if pipeline else encoder_bytes(checkpoint, config)),
             token_bytes=_cached_values(text) * dtype.itemsize,
             family=checkpoint.config.model_type,
             parameters=parameters,

@@ -58,6 +58,8 @@ class Catalog:
             return
         if server.served_model_name:
             raise StartupError("--served-model-name is for one model. To name several, use --models-file.")
+        if flags.mmproj not in (None, "none"):
+            raise StartupError("--mmproj is for one model. Give it as mmproj in that model's table of --models-file.")
         for entry in self._entries:
             if "lora" not in entry.table:
                 entry.offer.config = replace(entry.offer.config, lora=())  # until it is known whose they are

@@ -19,7 +19,7 @@ _KEYS = {
     for key, negated in ({each.name: False} | public_names(each)).items()
 }
 _KINDS = {str: "text in quotes", int: "an integer", float: "a number", bool: "true or false"}
-_PATHS = ("model", "draft_model", "chat_template")
+_PATHS = ("model", "draft_model", "chat_template", "mmproj", "weight_cache_dir")
 _EXAMPLE = 'Each model is a table, such as [chat] with model = "OWNER/REPO" below it.'
 
 
@@ -98,12 +98,13 @@ def _unknown(name: str, key: str, plain: str, value: Any) -> str:
 
 
 def _checked(where: str, setting: Field[Any], value: Any) -> Any:
-    if setting.name == "lora":
-        if isinstance(value, dict):
-            value = [f"{name}={path}" if isinstance(path, str) else None for name, path in value.items()]
+    if setting.name == "lora" and isinstance(value, dict):
+        value = [f"{name}={path}" if isinstance(path, str) else None for name, path in value.items()]
+    if setting.default == ():
         value = value.split(",") if isinstance(value, str) else value
         if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
-            raise StartupError(f'{where}: must be like {{ NAME = "PATH" }} or ["NAME=PATH"].')
+            form = '{ NAME = "PATH" } or ["NAME=PATH"]' if setting.name == "lora" else '["one", "another"]'
+            raise StartupError(f"{where}: must be like {form}.")
         return value
     kind = value_type(setting)
     if type(value) is not kind and (kind, type(value)) != (float, int):

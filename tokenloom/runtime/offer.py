@@ -30,6 +30,7 @@ class Offer:
 
     runtime: "Runtime | None" = None
     about: dict[str, Any] = field(default_factory=dict)  # the `info` of its latest runtime
+    about_adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # and as each adapter sees that
     borrowers: int = 0
     waiters: "list[Future[Runtime]]" = field(default_factory=list)
     leaving: bool = False  # it is lent to nobody new, so that it comes to be idle and can make room
@@ -59,9 +60,10 @@ class Offer:
             return None
         return min(self.surveyed.context, self.config.cache_tokens or self.room.alone // self.surveyed.token_bytes)
 
-    def info(self) -> dict[str, Any]:
+    def info(self, adapter: str | None = None) -> dict[str, Any]:
         """As `Runtime.info`. Of a model that has never been loaded, the part that is known."""
-        known = self.about or {
+        name = adapter if adapter in self.adapters else self.name
+        known = self.about_adapters.get(adapter or "", self.about) or {
             "task": self.task,
             "backend": self.surveyed and self.surveyed.backend,
             "device": self.surveyed and self.surveyed.device,
@@ -71,7 +73,7 @@ class Offer:
             "chat_template": self.surveyed and self.surveyed.chat_template,
             "limits": {"context_length": self.context, "max_waiting": self.config.max_waiting},
         }
-        return {"model": self.name} | known | {"model": self.name, "loaded": self.runtime is not None}
+        return {"model": name} | known | {"model": name, "loaded": self.runtime is not None}
 
     def survey(self) -> "Survey | None":
         """The first call reads files, and is slow. None for a network that has no files."""

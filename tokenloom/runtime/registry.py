@@ -285,6 +285,7 @@ class Registry:
             runtime.worker.turns = turns
             self._prepare(offer, runtime)
             offer.about = runtime.info()
+            offer.about_adapters = {name: runtime.adapted(name).info() for name in offer.adapters}
         except BaseException:
             runtime.unload()
             raise

@@ -1,5 +1,6 @@
 """A loaded model with its intake and its worker: all that a front end needs."""
 
+import copy
 import logging
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -15,7 +16,7 @@ from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError
 from tokenloom.host import return_freed_memory
-from tokenloom.models.model import EngineModel, LoadedModel
+from tokenloom.models.model import EngineModel, LoadedModel, Manners
 from tokenloom.models.prepared import open_model
 from tokenloom.models.vision.sight import sight_of
 from tokenloom.runtime.memory import BUDGET
@@ -46,16 +47,32 @@ class Runtime:
             if config.context_length:
                 raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
             logger.warning("%s, so that is the limit for a request.", notice)
-        stated = loaded.sampling_defaults if self.task == "generate" and config.model_defaults is not False else {}
+        self._speak(loaded, loaded.sampling_defaults)
+        views = {name: self._view(loaded, manners) for name, manners in loaded.manners.items()}
+        drafter = None
+        if draft:
+            weights = draft.identities[draft.default_adapter]
+            drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
+        self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
+        BUDGET.count(self.worker)
+        for view in views.values():
+            view.worker, view._views = self.worker, {}
+        self._views: dict[str, Runtime] = views
+
+    def _speak(self, loaded: LoadedModel, sampling: dict[str, Any], base: Intake | None = None) -> None:
+        """Make the parts that depend on the vocabulary's templates and end tokens, and on the sampling settings."""
+        config = self.config
+        stated = sampling if self.task == "generate" and config.model_defaults is not False else {}
         self.defaults = ModelDefaults(stated, everywhere=bool(config.model_defaults))
         self.intake = Intake(
             self.vocabulary,
             self.context,
-            model.bidirectional,
+            loaded.model.bidirectional,
             adapters=loaded.adapters,
             default_adapter=loaded.default_adapter,
             identities=loaded.identities,
             defaults=self.defaults,
+            base=base,
         )
         self.chat = Chat(
             self.vocabulary,
@@ -66,12 +83,16 @@ class Runtime:
             vision=self.vision,
             media_hosts=config.media_host,
         )
-        drafter = None
-        if draft:
-            weights = draft.identities[draft.default_adapter]
-            drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
-        self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
-        BUDGET.count(self.worker)
+
+    def _view(self, loaded: LoadedModel, manners: Manners) -> "Runtime":
+        view = copy.copy(self)
+        view.vocabulary = self.vocabulary.adapted(manners.templates, manners.roles, manners.end_tokens)
+        view._speak(loaded, manners.sampling_defaults, self.intake)
+        return view
+
+    def adapted(self, adapter: object) -> "Runtime":
+        """As requests for this adapter see it: the same worker, with the adapter's own template and settings."""
+        return self._views.get(adapter, self) if isinstance(adapter, str) else self
 
     @cached_property
     def infill(self) -> Infill | None:

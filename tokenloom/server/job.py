@@ -133,7 +133,8 @@ class Ticket:
     body_bytes: int = 0
     picture_bytes: int = 0  # that it holds of the server's memory for pictures
     offer: Offer | None = None  # the model that it is for
-    waited: bool = False  # for that to load
+    adapter: str | None = None  # of that model
+    waited: bool = False  # for the model to load
     time_limit: float = math.inf  # seconds from arrival
     job: Job | None = None
     admission: Admission | None = None

@@ -6,6 +6,7 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tokenloom.server.events import DONE, event
+from tokenloom.server.job import current_ticket
 from tokenloom.server.responses import EventResponse, WholeResponse
 from tokenloom.server.routing import Router
 from tokenloom.server.schemas import GenerateAnswer, GenerateBody
@@ -18,6 +19,7 @@ router = Router()
 async def generate(body: GenerateBody, service: TheService) -> Response:
     """Continue a prompt."""
     request = body.to_request(service.tenant, service.adapter_for(body.model))
+    current_ticket.get().adapter = request.adapter
     async with service.admitted(1, body.timeout):
         job = await service.submit([request])
     if body.stream:
@@ -44,7 +46,7 @@ async def ready(service: TheService) -> dict[str, str]:
 @router.get("/info")
 async def info(request: Request, service: TheService, model: str | None = None) -> dict[str, Any]:
     """A model, how it runs, and the limits. Asking loads nothing."""
-    about, config = service.find(model).info(), service.config
+    about, config = service.find(model).info(model), service.config
     limits = about["limits"] | {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
     limits["max_picture_bytes"] = config.max_picture_bytes
     return about | {"limits": limits, "models": list(service.registry.offers), "version": request.app.version}

@@ -77,6 +77,7 @@ class Service:
         """Hold the runtime that `find` names until the current request has ended. It may have to be loaded first."""
         ticket = current_ticket.get()
         ticket.offer = offer = self.find(model, task)
+        ticket.adapter = self.adapter_for(model)
         ticket.time_limit = min(timeout or self.config.request_timeout, self.config.request_timeout)
         with ExitStack() as waiting:
             if offer.leaving or not offer.runtime:
@@ -99,9 +100,10 @@ class Service:
 
     @property
     def runtime(self) -> "Runtime":
+        """Of that model, as the request's adapter sees it."""
         if (runtime := self.offer.runtime) is None:
             raise UnavailableError(_LOADING)
-        return runtime
+        return runtime.adapted((ticket := current_ticket.get(None)) and ticket.adapter)
 
     @property
     def workers(self) -> list[Worker]:

@@ -4,8 +4,8 @@ import copy
 import json
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -64,8 +64,7 @@ class Vocabulary:
         self.pieces = table.pieces(width)
         self.size = len(self.pieces)
         self.special = tokenizer.special
-        ends = {*end_tokens, tokenizer.role("eos_token")}
-        self.end_tokens: frozenset[int] = frozenset(token for token in ends if token is not None and token < self.size)
+        self.end_tokens = self._ends(end_tokens)
         self.special_text = {
             token: (tokenizer.name(token) or "").encode() for token in self.special if token < self.size
         }
@@ -75,6 +74,17 @@ class Vocabulary:
         self.longest = table.longest
         plain, marked = self.encode("a", start=False), tokenizer.encode("a")
         self.start_tokens: list[int] = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+
+    def adapted(self, templates: Mapping[str, str], roles: Mapping[str, str], end_tokens: Iterable[int]) -> Self:
+        """The same table, for an adapter that was trained with other templates or end tokens."""
+        view = copy.copy(self)
+        view.tokenizer = replace(self.tokenizer, templates=templates, roles=roles)
+        view.end_tokens = view._ends(end_tokens)
+        return view
+
+    def _ends(self, stated: Iterable[int]) -> frozenset[int]:
+        ends = {*stated, self.tokenizer.role("eos_token")}
+        return frozenset(token for token in ends if token is not None and token < self.size)
 
     def encode(
         self, text: str, *, start: bool = True, limit: float = math.inf, encoder: Encoder | None = None

@@ -1,5 +1,6 @@
 """A model's files, whatever their format: named tensors that are read one at a time, and must all be accounted for."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from tokenloom.models.checkpoints.ends import turn_ends
 from tokenloom.models.checkpoints.naming import find_gguf
 from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights
 from tokenloom.models.checkpoints.progress import Progress
+from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.checkpoints.stored import (
     FLOATS,
     ChatTemplates,
@@ -102,6 +104,12 @@ class Checkpoint:
         return any(
             "auto_map" in each.json(name) for each in sources for name in ("config.json", "tokenizer_config.json")
         )
+
+    def as_adapter(self, name: str) -> tuple["Checkpoint", Source]:
+        """A view whose templates and generation config are those of an adapter of `lora`, and that one's files."""
+        view = copy.copy(self)
+        view._own_adapter = adapter = self._adapters[self.adapter_numbers[name] - 1]
+        return view, adapter.source
 
     def adapter_files(self) -> list[list[Path]]:
         """In the order of the adapters' numbers."""

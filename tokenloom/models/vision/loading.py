@@ -44,6 +44,17 @@ def find_processor(
         return None
 
 
+def encoder_bytes(checkpoint: Checkpoint, config: EngineConfig) -> int:
+    """The size of the encoder's weights, whose files are downloaded now. A load says why there is none."""
+    try:
+        found = _describe(checkpoint, config)
+    except (UnsupportedError, StartupError) as error:
+        if config.mmproj:
+            raise StartupError(f"--mmproj {config.mmproj}: {error}") from error
+        return 0
+    return sum(each.size for name, each in found[0].tensors.items() if re.search(found[2].owns, name)) if found else 0
+
+
 def load_encoder(config: EngineConfig, processor: Processor, identity: str, context: int) -> Encoder:
     """The files are opened anew, and must be those that the language model came from."""
     with reading(f"the encoder of pictures in {config.mmproj or config.model}"):

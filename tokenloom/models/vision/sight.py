@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -128,7 +129,9 @@ def sight_of(loaded: LoadedModel, config: EngineConfig) -> Sight | None:
     """Call it before the cache is sized."""
     if (processor := loaded.processor) is None:
         return None
-    load = partial(_load, config, processor, loaded.identities[loaded.default_adapter], loaded.model.context)
+    # In this load's context, which may remember the Hub's answers, so that no picture causes a download.
+    identity = loaded.identities[loaded.default_adapter]
+    load = partial(copy_context().run, _load, config, processor, identity, loaded.model.context)
     adapters: dict[str | None, int] = {None: loaded.default_adapter}
     adapters.update(loaded.adapters.items())
     sight = Sight(processor, loaded.tokenizer, load, adapters, caching=config.prefix_cache)
