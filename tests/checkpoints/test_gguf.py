@@ -96,7 +96,7 @@ def test_a_converted_model_gives_the_logits_that_it_gave_in_transformers(name):
 
 def test_every_architecture_has_a_converted_model():
     assert all(
-        any(name.encode() + b".block_count" in path.read_bytes() for path in DATA.glob("*.gguf"))
+        any(name.encode() + b".block_count" in path.read_bytes() for path in DATA.parent.glob("*/*.gguf"))
         for name in ARCHITECTURES
     )
 

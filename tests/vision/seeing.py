@@ -13,8 +13,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.families import DELTA_NET
 from tests.tiny import END, WIDTH, byte_tokenizer, random_network
+from tokenloom.config import EngineConfig
 from tokenloom.engine.prompt import Prompt
+from tokenloom.kernels.cache import CacheSize
+from tokenloom.models.loading import load_model
 from tokenloom.models.vision.picture import Picture
+from tokenloom.models.vision.sight import sight_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FIRST = END + 1  # the id of a family's first marker, which stands for embeddings
@@ -211,6 +215,13 @@ class Seeing:
                 network.config, embeddings, None, None, positions, types
             )
         return network(input_ids=ids, use_cache=False, **inputs).logits[0]
+
+
+def opened(folder, **settings):
+    config = EngineConfig(model=str(folder), device="cpu", **settings)
+    loaded = load_model(config)
+    loaded.model.allocate(CacheSize(64, 64, 4))
+    return loaded, sight_of(loaded, config)
 
 
 def noise(width, height, seed=0):

@@ -6,20 +6,9 @@ import pytest
 import torch
 
 from tests.models.steps import KERNELS, logits_in_steps
-from tests.vision.seeing import FAMILIES, encode, noise, picture_of, prompt_of
-from tokenloom.config import EngineConfig
-from tokenloom.kernels.cache import CacheSize
-from tokenloom.models.loading import load_model
-from tokenloom.models.vision.sight import sight_of
+from tests.vision.seeing import FAMILIES, encode, noise, opened, picture_of, prompt_of
 
 IMAGES = [noise(90, 37), noise(11, 29, 1), noise(45, 45, 2)]
-
-
-def opened(folder, **settings):
-    config = EngineConfig(model=str(folder), device="cpu", **settings)
-    loaded = load_model(config)
-    loaded.model.allocate(CacheSize(64, 64, 4))
-    return loaded, sight_of(loaded, config)
 
 
 def logits_of(loaded, sight, images=IMAGES, **options):

@@ -12,6 +12,7 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 # head may have MTP within its name.
 _NO_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$")
 _IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
+_NOT_THE_MODEL = re.compile(r"mmproj|model|gguf|ud|i1|(b?f|fp|mxfp|[it]?q)\d\w*")  # words in a file's name
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama takes a name, and a browser shows it
 # Writers put this key first, after a header of 24 bytes. Its type follows, then the length and text of its value.
 _ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)\0{7}(.+)", re.DOTALL)
@@ -81,3 +82,34 @@ def _choose(source: Source, tag: str | None) -> str:
             + ", ".join(sorted(found or models))
         )
     return models[found[0]]
+
+
+def find_mmproj(source: Source, model: Path, given: str | None) -> Path | None:
+    """The file with a GGUF model's encoder of pictures: the one given, or one beside the model that is surely its."""
+    if given:
+        path = Path(given).expanduser()
+        if path.is_file():
+            found = Source(str(path.parent)).file(path.name)
+        elif (parts := _IN_REPOSITORY.fullmatch(_HUB_ADDRESS.sub("", given))) and not given.startswith("."):
+            found = Source(parts[1]).file(parts[2], expected=True)
+        else:
+            found = source.file(given, expected=True)
+        if found is None:
+            raise StartupError("there is no such file.")
+        return found
+    files = [name for name in source.gguf_files() if "imatrix" not in name]
+    encoders = [name for name in files if "mmproj" in name.lower()]
+    own = [name for name in encoders if _stem(name) == _stem(model.name)]
+    # A name that says nothing, or any name in a repository, will do if there is no other model that it might be for.
+    if not own and len({_stem(name) for name in files if name not in encoders}) == 1:
+        own = [name for name in encoders if not _stem(name) or not Path(source.name).is_dir()]
+    if len({*map(_stem, own)}) != 1:
+        return None
+    precise = (name for kind in ("bf16", "f16", "f32", "") for name in own if kind in name.lower())
+    return source.file(next(precise), expected=True)
+
+
+def _stem(name: str) -> str:
+    """What a GGUF file's name says of its model, without the type of its weights."""
+    words = re.split(r"[-.]", _PART.sub("", Path(name).name).lower())
+    return "-".join(word for word in words if not _NOT_THE_MODEL.fullmatch(word))

@@ -74,6 +74,7 @@ class Source:
         self._fetched = False  # a file has just been downloaded, so the cache may hold only part of the model
         self.stamps: dict[str, Stamp | None] = {}  # of each file that was asked for, from before it was read
         self.listed: list[str] | None = None  # if the listing was asked for
+        self.listed_gguf: list[str] | None = None  # if a folder's GGUF files were
         self.is_pinned = not self._folder  # every answer was the Hub's, and so holds for as long as the commit does
         if (sources := _opened.get()) is not None:
             sources.append(self)
@@ -146,6 +147,13 @@ class Source:
         """The names of all files. When the Hub cannot be reached, those that are cached."""
         self.listed = self._known_listing = self._known_listing or self._listing()
         return self.listed
+
+    def gguf_files(self) -> list[str]:
+        """Those of a repository, or those that lie right in a folder, which may be as large as a user's home."""
+        if self._folder is None:
+            return [name for name in self.listed or self.listing() if name.endswith(".gguf")]
+        self.listed_gguf = sorted(path.name for path in self._folder.glob("*.gguf"))
+        return self.listed_gguf
 
     def _listing(self) -> list[str]:
         folder = self._folder

@@ -1,5 +1,6 @@
 """Qwen2 has biases on queries, keys and values. Qwen3 has norms on queries and keys in their place."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from tokenloom.models.layers import (
     SelfAttention,
     Sum,
 )
+from tokenloom.models.layers.part import Part
 from tokenloom.models.reader import Projection, RmsNorm
 from tokenloom.models.rotary import rotary_of, with_interleaved_axes, with_sectioned_axes
 
@@ -61,15 +63,15 @@ def qwen2_5_vl(config: Any) -> Architecture:
 
 
 def qwen3_vl(config: Any) -> Architecture:
-    return architecture(config, [Layer(_qwen3_vl_attention(config), gated_mlp(config))] * config.num_hidden_layers)
+    return _qwen3_vl(config, [gated_mlp(config)] * config.num_hidden_layers)
 
 
 def qwen3_vl_moe(config: Any) -> Architecture:
     """Its makers stack the experts transposed, and transformers does not."""
     sparse = routed_experts(config, rms(config, "post_attention_layernorm"), normalize=True)
     sparse = replace(sparse, experts=replace(sparse.experts, transposed=None))
-    mixer, layers = _qwen3_vl_attention(config), range(config.num_hidden_layers)
-    return architecture(config, [Layer(mixer, sparse if is_sparse(config, n) else gated_mlp(config)) for n in layers])
+    layers = range(config.num_hidden_layers)
+    return _qwen3_vl(config, [sparse if is_sparse(config, n) else gated_mlp(config) for n in layers])
 
 
 def is_sparse(config: Any, layer: int) -> bool:
@@ -94,9 +96,12 @@ def routed_and_shared_experts(config: Any, norm: RmsNorm, normalize: bool) -> Su
     return Sum(routed_experts(config, norm, normalize), shared)
 
 
-def _qwen3_vl_attention(config: Any) -> SelfAttention:
+def _qwen3_vl(config: Any, feed_forwards: Sequence[Part]) -> Architecture:
     sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
-    return replace(_qwen3_attention(config), rotary=with_interleaved_axes(rotary_of(config), sections))
+    mixer = replace(_qwen3_attention(config), rotary=with_interleaved_axes(rotary_of(config), sections))
+    # A GGUF file says itself how many of the encoder's middle layers it takes. Otherwise the encoder's config does.
+    deep = getattr(config, "deepstack_layers", 0)
+    return architecture(config, [Layer(mixer, each) for each in feed_forwards], deep_inputs=deep)
 
 
 def _qwen3_attention(config: Any) -> SelfAttention:

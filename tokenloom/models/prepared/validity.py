@@ -61,20 +61,29 @@ def record(sources: Sequence[Source], began: int) -> list[Any] | None:
         if may_hide_a_change or not _is_unchanged(stamp):
             return None
     return [
-        [each.name, each.revision, each.is_pinned, {k: v and list(v) for k, v in each.stamps.items()}, each.listed]
+        [
+            each.name,
+            each.revision,
+            each.is_pinned,
+            {k: v and list(v) for k, v in each.stamps.items()},
+            each.listed,
+            each.listed_gguf,
+        ]
         for each in sources
     ]
 
 
 def is_current(recorded: list[Any]) -> bool:
     """Whether a load would find the same files now. As a load does, it asks the Hub for the latest commit."""
-    for name, revision, was_pinned, saved, listed in recorded:
+    for name, revision, was_pinned, saved, listed, listed_gguf in recorded:
         source, stamps = Source(name, revision), {file: each and Stamp(*each) for file, each in saved.items()}
         if was_pinned and (first := next((file for file, stamp in stamps.items() if stamp), None)):
             if not (_finds(source, first, stamps[first]) and all(map(_is_unchanged, filter(None, stamps.values())))):
                 return False
             source.recall({file: stamp and Path(stamp.path) for file, stamp in stamps.items()}, listed)
         if not all(_finds(source, *each) for each in stamps.items()) or (listed and source.listing() != listed):
+            return False
+        if listed_gguf is not None and source.gguf_files() != listed_gguf:
             return False
     return True
 

@@ -11,6 +11,8 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank, Weight
 from tokenloom.models.checkpoints.adapters import common_name
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
+from tokenloom.models.checkpoints.fingerprint import digest
+from tokenloom.models.checkpoints.naming import find_mmproj
 from tokenloom.models.checkpoints.pretrained import Pretrained
 from tokenloom.models.checkpoints.stored import FLOATS, StoredTensor, check_finite, dense, reading
 
@@ -56,11 +58,14 @@ class EncoderFiles:
 def encoder_files(checkpoint: Checkpoint, mmproj: str | None) -> EncoderFiles | None:
     """None if there are none."""
     if not isinstance(checkpoint.format, Pretrained):
-        if mmproj:
-            raise StartupError("mmproj files are not read.")
-        return None
+        from tokenloom.models.checkpoints.gguf.mmproj import may_see, read_mmproj
+
+        wanted = mmproj or may_see(checkpoint.config)
+        if not wanted or not (path := find_mmproj(checkpoint.source, checkpoint.format.paths[0], mmproj)):
+            return None
+        return EncoderFiles(str(path), *read_mmproj(path, checkpoint.config), identity=digest([path]))
     if mmproj:
-        raise StartupError(f"--mmproj is for a GGUF file, and {checkpoint.name} is not one.")
+        raise StartupError(f"it is for a GGUF file, and {checkpoint.name} is not one.")
     if getattr(checkpoint.config, "vision_config", None) is None:
         return None
     stated = checkpoint.json("processor_config.json").get("image_processor")

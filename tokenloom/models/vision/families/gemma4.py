@@ -75,7 +75,7 @@ def _processor(config: Any, settings: Settings, patch: int, merge: int) -> Gemma
         merge=merge,
         most_tokens=settings.get("max_soft_tokens", 280),
         two_way=config.text_config.use_bidirectional_attention == "vision",
-        filler=config.text_config.pad_token_id,
+        filler=config.text_config.pad_token_id or 0,
         **pixels(settings, BICUBIC, None),
     )
 

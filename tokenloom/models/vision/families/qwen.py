@@ -84,6 +84,8 @@ def _stem(vision: Any, bias: bool) -> Stem:
 def _attention(vision: Any, norm: AnyNorm) -> SelfAttention:
     hidden, size = vision.hidden_size, vision.hidden_size // vision.num_heads
     query, key, value = Projection("attn.qkv", 3 * hidden, True).split(hidden, hidden, hidden)
+    if not getattr(vision, "fused_qkv", True):  # as in a GGUF file
+        query, key, value = (Projection(f"attn.{name}_proj", hidden, True) for name in "qkv")
     out, frequencies = Projection("attn.proj", hidden, True), plain_frequencies(rope_theta(vision), size // 2)
     rotary = planar(frequencies, frequencies)
     return SelfAttention(norm=norm, query=query, key=key, value=value, out=out, head_size=size, rotary=rotary)

@@ -51,10 +51,13 @@ ARCHITECTURES: dict[str, Conversion] = {
     "phimoe": phi.PHIMOE,
     "qwen2": qwen.QWEN2,
     "qwen2moe": qwen.QWEN2_MOE,
+    "qwen2vl": qwen.QWEN2_VL,
     "qwen3": qwen.QWEN3,
     "qwen35": qwen3_next.QWEN3_5,
     "qwen35moe": qwen3_next.QWEN3_5_MOE,
     "qwen3moe": qwen.QWEN3_MOE,
     "qwen3next": qwen3_next.QWEN3_NEXT,
+    "qwen3vl": qwen.QWEN3_VL,
+    "qwen3vlmoe": qwen.QWEN3_VL_MOE,
     "smollm3": llama.SMOLLM3,
 }

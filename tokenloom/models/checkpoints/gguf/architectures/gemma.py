@@ -79,6 +79,8 @@ def _gemma4(file: Metadata) -> Options:
         "use_double_wide_mlp": inner[-1] != inner[0],
         "num_kv_shared_layers": file.get("attention.shared_kv_layers", 0),
         "hidden_size_per_layer_input": file.get("embedding_length_per_layer_input", 0),
+        # The file does not say so, but only the small models, which have such inputs, read pictures causally.
+        "use_bidirectional_attention": None if file.get("embedding_length_per_layer_input", 0) else "vision",
         "vocab_size_per_layer_input": file.tensors.get(
             "per_layer_token_embd.weight", file.tensors["token_embd.weight"]
         ).shape[0],

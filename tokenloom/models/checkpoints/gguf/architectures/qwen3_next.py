@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.weights import QuantizedWeight, Weight
-from tokenloom.models.checkpoints.gguf.architectures.qwen import flat_shared_gates, qwen_experts
+from tokenloom.models.checkpoints.gguf.architectures.qwen import flat_shared_gates, qwen_experts, with_axes
 from tokenloom.models.checkpoints.gguf.conversion import (
     Conversion,
     Tensors,
@@ -38,7 +38,7 @@ _NAMES = {
 def _qwen_hybrid(file: Metadata, model_type: str) -> Options:
     period = file.get("full_attention_interval", 4)
     recurrent = file.for_each_layer("attention.recurrent_layers", [(i + 1) % period for i in range(file.layers)])
-    options = common(file, model_type)
+    options = with_axes(file, common(file, model_type))
     options["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return options | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[: file.layers]],
