@@ -37,7 +37,9 @@ def test_an_adapter_changes_the_encoder_as_it_does_in_peft(seeing, tmp_path, nam
     loaded, sight = opened(base.folder, lora=(f"tuned={folder}",))
     for model, adapter in [(base, None), (tuned, "tuned")]:
         prompt = encode(prompt_of(sight, loaded.tokenizer, PICTURE, "Well?", adapter=adapter))
-        chunk = Chunk(0, prompt.tokens, 0, len(prompt), range(64), prompt.spans, adapter=loaded.adapters.get(adapter, 0))
+        chunk = Chunk(
+            0, prompt.tokens, 0, len(prompt), range(64), prompt.spans, adapter=loaded.adapters.get(adapter, 0)
+        )
         expected = model.expected_logits(prompt.tokens, [IMAGE])[-1:]
         torch.testing.assert_close(logits_after(loaded.model, chunk), expected, atol=5e-4, rtol=0)
 
