@@ -114,7 +114,7 @@ class EngineConfig(Settings):
     model_defaults: bool | None = setting(
         None, "use the checkpoint's sampling settings on every route, or on none (default: on other protocols' routes)"
     )
-    mmproj: str | None = setting(None, "a GGUF model's encoder of pictures (default: the one beside it), or none for none")
+    mmproj: str | None = setting(None, "a GGUF model's encoder of pictures (default: the file beside it), or none")
     picture_tokens: int | None = setting(
         None, "shrink pictures to about this many tokens (default: as the model's processor says)", within=(1, 2**20)
     )
