@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness.workloads import PROSE
-from tests.families import rope
+from tests.families import TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of, random_tokens
 from tests.tiny import GPT2, PYTHIA, SMOLLM2, generate, save, tiny_network
 from tokenloom.errors import RequestError, StartupError
@@ -78,6 +79,22 @@ def test_auto_dtype_follows_the_stored_weights_and_not_the_config(tmp_path):
     assert model_of(tmp_path).kernels.precision.name == "float16"
     edit_weights(tmp_path, lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].bfloat16()}))
     assert model_of(tmp_path).kernels.precision.name == "float32"
+
+
+@pytest.mark.parametrize("stale_copy", [False, True], ids=["read by transformers", "read tensor by tensor"])
+def test_float32_routers_neither_widen_a_model_on_the_fallback_nor_are_rounded(stale_copy, tmp_path):
+    network = tiny_network("glm4_moe", **TINY["glm4_moe"][1] | {"hidden_act": "relu2", "moe_intermediate_size": 24})
+    routers = {name: each.clone() for name, each in network.state_dict().items() if ".mlp.gate." in name}
+    save(network.bfloat16(), tmp_path)
+    edit_weights(tmp_path, lambda weights: weights.update(routers))
+    if stale_copy:
+        index = {"weight_map": dict.fromkeys(load_file(tmp_path / "model.safetensors"), "a.safetensors")}
+        index["weight_map"]["lm_head.weight"] = "b.safetensors"
+        shutil.copy((tmp_path / "model.safetensors").rename(tmp_path / "a.safetensors"), tmp_path / "b.safetensors")
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    loaded = model_of(tmp_path).network.state_dict()
+    assert {each.dtype for name, each in loaded.items() if name not in routers} == {torch.bfloat16}
+    assert routers and all(loaded[name].equal(each) for name, each in routers.items())
 
 
 def test_a_missing_or_misshapen_weight_is_refused_by_name(tmp_path):

@@ -190,9 +190,7 @@ def _fallback(checkpoint: Checkpoint, config: EngineConfig) -> Fallback:
     if config.attention == "prefix" or (suspect and checkpoint.is_bidirectional()):
         raise StartupError("The fallback cannot read a prompt in both directions. To go on, give --attention causal.")
     context = _context(_stated_context(checkpoint.config.get_text_config(), config), config)
-    # A network computes in one type, and only float32 holds each value of a mixed checkpoint.
-    mixed = config.dtype == "auto" and len(checkpoint.stored_dtypes()) > 1 and not checkpoint.is_quantized()
-    kernels = reference_kernels(config, torch.float32 if mixed else _dtype(checkpoint, config))
+    kernels = reference_kernels(config, _dtype(checkpoint, config))
     _check_room(checkpoint, kernels, config)
     network = read_network(checkpoint, AutoModelForCausalLM, kernels.dtype, kernels.device)
     return Fallback(network, kernels, context, read_adapters(checkpoint, network))

@@ -11,7 +11,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import LowRank
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.pretrained import Pretrained
-from tokenloom.models.checkpoints.stored import one_line
+from tokenloom.models.checkpoints.stored import dense, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +73,9 @@ def _from_tensors(checkpoint: Checkpoint, loader: Any, options: dict[str, Any], 
     if checkpoint.is_quantized():
         logger.warning("The fallback widens quantized weights to %s in memory.", str(options["dtype"]).split(".")[1])
     with checkpoint.showing_progress():
-        read = ((name, checkpoint.tensor(name)) for name in checkpoint.names())
-        tensors = {name: tensor.to(options["dtype"]) if tensor.ndim > 1 else tensor for name, tensor in read}
+        # Dense weights stay as they are stored, since the network knows which of them it must keep in float32.
+        read = ((name, checkpoint.weight(name)) for name in checkpoint.names())
+        tensors = {name: each if isinstance(each, Tensor) else dense(each).to(options["dtype"]) for name, each in read}
     _stack_experts(tensors, transposed=checkpoint.config.model_type == "gpt_oss")
     with torch.device("meta"):
         skeleton = loader.from_config(checkpoint.config, **trust)
