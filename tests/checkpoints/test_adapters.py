@@ -65,6 +65,8 @@ SHARING = {
     "fused by head": (TINY["gpt_neox"], ALL),
     "fused": (TINY["phi3"], ALL),
     "recurrent": (TINY["qwen3_5"], ALL),
+    "Mamba-2": (TINY["granite-4-h"], {"target_modules": ["in_proj", "o_proj"]}),
+    "latent attention": (TINY["deepseek_v3"], {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]}),
     "experts": (TINY["qwen3_moe"], STACKS),
     "experts and their router": (TINY["mixtral"], {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}),
     "transposed experts": (TINY["gpt_oss"], STACKS),
@@ -81,11 +83,7 @@ def test_an_adapter_gives_pefts_logits_and_leaves_its_base_as_it_was(case, tmp_p
     lora = [f"a={folder}"]
     assert_close(logits_of(base, TOKENS, adapter=1, lora=lora), expected)
     assert_close(logits_of(base, TOKENS, lora=lora), expected_logits(network, TOKENS))
-    if "experts" in case:  # only the C kernels adapt them
-        with pytest.raises(StartupError, match="adapter changes the weights of experts"):
-            model_of(base, lora=lora, kernels="reference")
-    else:
-        assert_close(logits_of(base, TOKENS, adapter=1, lora=lora, kernels="reference"), expected)
+    assert_close(logits_of(base, TOKENS, adapter=1, lora=lora, kernels="reference"), expected)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def _dot(a, b, total, *_):
 
     The interpreter's own reads bfloat16 as integers, and its BLAS sums a row in an order that depends on its place.
     """
-    left, right, result = _widened(a).astype(np.float64), _widened(b).astype(np.float64), total.data
     with np.errstate(invalid="ignore", over="ignore"):
+        left, right, result = _widened(a).astype(np.float64), _widened(b).astype(np.float64), total.data
         for k in range(0, len(right), 16):
             result = (result + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
     return TensorHandle(result, tl.float32)

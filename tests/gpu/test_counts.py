@@ -100,9 +100,12 @@ def test_each_family_keeps_all_that_its_kernels_read_on_the_card(case, monkeypat
 
 
 class Shapes(dict):
-    """A checkpoint without data."""
+    """A checkpoint whose matrices have no data."""
 
-    tensor = weight = dict.__getitem__
+    weight = dict.__getitem__
+
+    def tensor(self, name):
+        return torch.ones(self[name].shape)
 
     def adapters(self, name):
         return {}

@@ -223,12 +223,18 @@ def test_a_row_with_nan_logits_or_padding_harms_no_other():
     assert got[1::2].equal(clean[1::2])
 
 
-@pytest.mark.parametrize(
-    ("other", "reason"), [({"kind": "Q8_0"}, "different formats"), ({"kind": "Q4_0", "ranks": {1: 2}}, "adapter")]
-)
-def test_experts_that_cannot_be_stacked_are_refused_by_name(other, reason):
-    with pytest.raises(StartupError, match=reason):
-        packed.pack_experts([[linear("Q4_0", 4, 32)], [linear(outputs=4, inputs=32, **other)]], DEVICE, F32)
+def test_experts_that_cannot_be_stacked_are_refused_by_name():
+    with pytest.raises(StartupError, match="different formats"):
+        packed.pack_experts([[linear("Q4_0", 4, 32)], [linear("Q8_0", 4, 32)]], DEVICE, F32)
+
+
+@pytest.mark.parametrize("weighs_inputs", [False, True])
+def test_each_row_gets_its_own_adapter_in_each_of_its_experts(weighs_inputs):
+    ranks = [{1: 3}, {}, {1: 2, 2: 20}]
+    up = packed.pack_experts(([linear("plain", 16, 32, ranks=each)] for each in ranks), DEVICE, F32)
+    down = packed.pack_experts(([linear("Q4_0", 32, 16, ranks=each)] for each in ranks[::-1]), DEVICE, F32)
+    x, routing = ours(noise(6, 32), [2, 0, 1, 3, 1, 2]), Routing(3, 2, weighs_inputs=weighs_inputs)
+    compare("experts", F32, x, ours(noise(6, 3)), routing, up, down, activation="relu2")
 
 
 def test_the_row_operations_match_also_on_a_range_of_columns():

@@ -84,8 +84,8 @@ class Matrix:
     bias: Tensor | None
     gated: bool
     # Adapter n adds x @ lora_a[n - 1].T @ lora_b[n - 1].T. Each part has ranks of its own, and zeros in the others'.
-    lora_a: Tensor | None = None  # [adapters, rank, inputs]
-    lora_b: Tensor | None = None  # [adapters, outputs, rank]
+    lora_a: Tensor | None = None  # [adapters, rank, inputs], or [adapters, experts, rank, inputs]
+    lora_b: Tensor | None = None  # [adapters, outputs, rank], likewise
 
     @property
     def outputs(self) -> int:
@@ -106,12 +106,24 @@ def pack_experts(
     experts: Iterable[Sequence[Linear]], device: torch.device, dtype: torch.dtype, *, gated: bool = False
 ) -> Matrix:
     matrices = [pack(parts, device, dtype, gated=gated) for parts in experts]
-    if any(matrix.lora_a is not None for matrix in matrices):
-        raise StartupError("An adapter changes the weights of experts, which only the C kernels of a CPU support.")
     if len({tuple((weight.shape, _kind(weight)[:2]) for weight in matrix.weights) for matrix in matrices}) > 1:
         raise StartupError("The experts of one layer are stored in different formats, which is not supported.")
     weights = [_join(each, torch.stack) for each in zip(*(matrix.weights for matrix in matrices), strict=True)]
-    return Matrix(weights, _join_optional([matrix.bias for matrix in matrices], torch.stack), gated)
+    bias = _join_optional([matrix.bias for matrix in matrices], torch.stack)
+    lora_a, lora_b = [matrix.lora_a for matrix in matrices], [matrix.lora_b for matrix in matrices]
+    return Matrix(weights, bias, gated, _stack_adapters(lora_a), _stack_adapters(lora_b))
+
+
+def _stack_adapters(experts: Sequence[Tensor | None]) -> Tensor | None:
+    """Experts may differ in their adapters and ranks, and zeros make up for that."""
+    given = {index: each for index, each in enumerate(experts) if each is not None}
+    if not given:
+        return None
+    adapters, rows, columns = (max(each.shape[axis] for each in given.values()) for axis in range(3))
+    stack = next(iter(given.values())).new_zeros(adapters, len(experts), rows, columns)
+    for index, each in given.items():
+        stack[: len(each), index, : each.shape[1], : each.shape[2]] = each
+    return stack
 
 
 def _store(weight: Weight, device: torch.device, dtype: torch.dtype) -> Stored:

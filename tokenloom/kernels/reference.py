@@ -176,7 +176,8 @@ def _adapters(matrix: Matrix) -> Iterator[tuple[int, Tensor, Tensor]]:
 
 def _expert(matrix: Matrix, index: int) -> Matrix:
     bias = None if matrix.bias is None else matrix.bias[index]
-    return Matrix([weight[index] for weight in matrix.weights], bias, matrix.gated)
+    adapters = [None if each is None else each[:, index] for each in (matrix.lora_a, matrix.lora_b)]
+    return Matrix([weight[index] for weight in matrix.weights], bias, matrix.gated, *adapters)
 
 
 def _state(chunk: Chunk, cache: Tensor) -> Tensor:
@@ -343,7 +344,9 @@ class ReferenceKernels:
         cache: Tensor,
     ) -> Rows:
         def by_head(x: Tensor, matrix: Matrix) -> Tensor:
-            return torch.einsum("rhi,hoi->rho", x.to(self.dtype), matrix.weights[0].to(self.dtype)).float()
+            return torch.stack(
+                [self.project(queries.like(x[:, h]), _expert(matrix, h)).values for h in range(heads)], 1
+            )
 
         heads, size, angles = attention.heads, attention.size, _angles(batch, attention.rotary)
         parts = queries.values.tensor_split([-heads * attention.rotated], 1)

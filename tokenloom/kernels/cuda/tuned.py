@@ -167,11 +167,22 @@ class Tuned:
         if routing.weighs_inputs:
             copies = inputs[:, None].expand(-1, routing.top_k, -1).flatten(0, 1)
             inputs, weights = rows.combine(copies, self.dtype, gate=weights.view(-1, 1)), torch.ones_like(weights)
-        inner = self._activate(self._linear(inputs, up, choices.numel(), groups), activation, up.gated)
-        y = experts.mix(self._linear(inner, down, len(inner), groups), weights)
+        inner = self._activate(self._by_expert(inputs, up, groups, x.adapters), activation, up.gated)
+        y = experts.mix(self._by_expert(inner, down, groups, x.adapters), weights)
         if residual is not None:
             return Rows(residual.settled(), x.adapters, y, scale)
         return x.like(self._activate(y, None, False, scale))
+
+    def _by_expert(self, x: Tensor, matrix: Matrix, groups: Groups, adapters: Adapters) -> Tensor:
+        """A row for each choice. Each pair of an adapter and an expert is a group of its own."""
+        y = self._linear(x, matrix, groups.choices.numel(), groups)
+        if matrix.lora_a is not None and matrix.lora_b is not None:
+            a, b = matrix.lora_a.flatten(0, 1), matrix.lora_b.flatten(0, 1)
+            pairs = (adapters.numbers[:, None] - 1) * len(groups.counts) + groups.choices  # below 0 with no adapter
+            groups, low = products.group_rows(pairs, len(a)), y.new_empty(len(y), a.shape[1])
+            self._multiply(x, a, None, low, groups)
+            self._multiply(low, b, None, y, groups, add=True)
+        return y
 
     def _operand(self, x: Rows, norm: Norm | None) -> Tensor:
         """The input of a product: contiguous, and in `dtype`."""
@@ -238,8 +249,8 @@ class Tuned:
         cache: Tensor,
     ) -> Rows:
         def by_head(x: Tensor, matrix: Matrix) -> Tensor:
-            pairs, groups = len(x) * attention.heads, queries.adapters.heads(attention.heads)
-            return self._linear(x.view(pairs, -1), matrix, pairs, groups).view(len(x), -1)
+            pairs, groups = x.view(len(x) * attention.heads, -1), queries.adapters.heads(attention.heads)
+            return self._by_expert(pairs, matrix, groups, queries.adapters).view(len(x), -1)
 
         plain, turning = queries.settled().tensor_split([-attention.heads * attention.rotated], 1)
         absorbed = by_head(rows.combine(plain, self.dtype), key_up)
