@@ -1,5 +1,6 @@
 """Real chat templates on small tokenizers, and stand-ins for a model: one that wants a given text, and a random one."""
 
+import os
 import random
 import re
 from functools import cache
@@ -29,6 +30,13 @@ MARKERS = re.findall(
     [TOOL_CALLS] [ARGS] [THINK] [/THINK] <function_calls> </function_calls> <|tool_call_start|> <|tool_call_end|>
     <|tool_call|>""",
 )
+# These are tokens too, but a random model is fond of them only where a test says so.
+RARER_MARKERS = re.findall(
+    r"\S+",
+    """<|/tool_call|> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜>
+    <｜tool▁calls▁end｜> <|tool_calls_section_begin|> <|tool_call_begin|> <|tool_call_argument_begin|> <|open|> <|sep|>
+    <|tool_calls_section_end|> <|close|> <minimax:tool_call> </minimax:tool_call> ]<]minimax[>[ ｜DSML｜""",
+)
 NO_GUIDE = SimpleNamespace(finished=False, steered=False, begin=list, mask=lambda: None, advance=lambda token: [token])
 
 
@@ -40,6 +48,10 @@ def trl_templates():
 
 
 def template_path(name):
+    if name.startswith("llama.cpp/"):
+        if not (checkout := os.environ.get("LLAMA_CPP")):
+            pytest.skip("LLAMA_CPP does not name a checkout of llama.cpp, which has this template")
+        return Path(checkout, "models/templates", f"{name.removeprefix('llama.cpp/')}.jinja")
     own = Path(__file__).parent / "templates" / f"{name}.jinja"
     return own if own.exists() else trl_templates() / f"{name}.jinja"
 
@@ -62,7 +74,8 @@ def tokenizer_of(kind):
         backend.pre_tokenizer, backend.decoder = bytes_only.pre_tokenizer, bytes_only.decoder
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|stop|>", bos_token="<|stop|>")
         if kind != "bytes":
-            tokenizer.add_tokens([AddedToken(name, special=kind == "special", normalized=False) for name in MARKERS])
+            names = [*MARKERS, *RARER_MARKERS]
+            tokenizer.add_tokens([AddedToken(name, special=kind == "special", normalized=False) for name in names])
     return tokenizer
 
 

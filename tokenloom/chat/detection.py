@@ -7,9 +7,11 @@ gets that call back.
 import re
 from dataclasses import dataclass, replace
 
-from tokenloom.chat.formats import FORMATS, OTHER_THINKING, THINK, CallFormat, ChatFormat, pattern
+from tokenloom.chat.formats import FORMATS, HERMES, OTHER_THINKING, THINK
+from tokenloom.chat.markup import CallFormat, ChatFormat, Elements, Tags, pattern
 from tokenloom.chat.messages import check_messages
 from tokenloom.chat.output.calls import CallReader
+from tokenloom.chat.prompt.history import arguments_as_text, with_own_ids
 from tokenloom.chat.template import PROBE_MESSAGE, Template
 
 _FUNCTION = {"name": "probe_call", "arguments": {"probe_key": "probe_value"}}
@@ -20,28 +22,40 @@ _REASONED = {"role": "assistant", "content": "probe_answer", "reasoning_content"
 @dataclass(frozen=True)
 class Detected:
     format: ChatFormat
-    shows_tools: bool
+    template_shows_tools: bool
     space_before_reasoning_end: str  # as the template writes it, so that reasoning that we close is cached as history
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether the model gets to see them, from its template or from us."""
+        return self.template_shows_tools or (self.format.calls is not None and self.format.calls.explained)
 
 
 def detect(template: Template, override: ChatFormat | None) -> Detected:
     prompt = template.probe([PROBE_MESSAGE], add_generation_prompt=True)
-    called = template.probe(check_messages([PROBE_MESSAGE, _CALLED]))
     reasoned = template.probe(check_messages([PROBE_MESSAGE, _REASONED]))
     space = re.search(r"probe_reasoning(\s*)", reasoned)
     # Some templates put their markers together from pieces, so that only what they write has them whole.
-    found = override or _with_own_reasoning(_by_calls(prompt, called), f"{template.source}{prompt}{reasoned}")
-    return Detected(found, "probe_tool" in prompt + called, space[1] if space else "")
+    found = override or _with_own_reasoning(_by_calls(template, prompt), f"{template.source}{prompt}{reasoned}")
+    return Detected(found, "probe_tool" in prompt + _called(template, HERMES), space[1] if space else "")
 
 
-def _by_calls(prompt: str, called: str) -> ChatFormat:
+def _called(template: Template, calls: CallFormat) -> str:
+    messages = with_own_ids(check_messages([PROBE_MESSAGE, _CALLED]), calls)
+    return template.probe(messages) or template.probe(arguments_as_text(messages))
+
+
+def _by_calls(template: Template, prompt: str) -> ChatFormat:
+    usual = _called(template, HERMES)
     for each in FORMATS.values():
         if calls := each.calls:
-            hinted = calls.hint is not None and calls.hint in prompt and "probe_tool" in prompt
+            called = _called(template, calls) if calls.ids else usual
+            shown = (template.source or "") if calls.explained else prompt if "probe_tool" in prompt else ""
+            hinted = calls.hint is not None and calls.hint in shown
             if _reads_back(calls, prompt, called) if "probe_call" in called else hinted:
                 return each
     # JSON in these tags is Hermes, even if a template writes its keys in another order.
-    return FORMATS["hermes" if re.search(r"<tool_call>\s*\{[^<]*probe_call", called) else "plain"]
+    return FORMATS["hermes" if re.search(r"<tool_call>\s*\{[^<]*probe_call", usual) else "plain"]
 
 
 def _reads_back(calls: CallFormat, prompt: str, called: str) -> bool:
@@ -50,7 +64,9 @@ def _reads_back(calls: CallFormat, prompt: str, called: str) -> bool:
     # A call without a marker must be all that the turn holds.
     answer = called[found.start() :] if found else called.removeprefix(prompt)
     read = CallReader(calls, ()).push(answer)
-    ending = r"probe_value(\W|</\w+>)*?" + pattern(*calls.after_arguments) + pattern(calls.close)
+    value_end = rf"\s*{re.escape(calls.arguments.end)}" if isinstance(calls.arguments, Tags) else r"\W*?"
+    value_end = r"\S*?</probe_key>" if isinstance(calls.arguments, Elements) else value_end
+    ending = r"probe_value" + value_end + pattern(*calls.after_arguments) + pattern(*calls.close)
     expected = [("probe_call", '{"probe_key":"probe_value"}')]
     return [(call.name, "".join(call.arguments.split())) for call in read] == expected and bool(
         re.search(ending, answer)

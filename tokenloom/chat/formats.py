@@ -4,105 +4,11 @@ These descriptions are the only place that knows a family. The constraint on a c
 answer (`scanner`, `calls`) and the detection of a template's format all come from them.
 """
 
-import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
+from tokenloom.chat.markup import KINDS, CallFormat, ChatFormat, Elements, ReasoningFormat, Tags
 from tokenloom.errors import StartupError
 
-# In the pieces of a CallFormat, whitespace is how the template writes it, and a model may write any or none in its
-# place. A "~" is such a place where the template writes none. A "#" is a letter or digit of an id that we discard.
-PLACEHOLDERS = re.compile(r"([\s~]+|#)")
-
-Notation = Literal["json", "python", "gemma"]
-
-
-@dataclass(frozen=True)
-class Tags:
-    """Arguments as a key and a value between tags. A string is written bare, so `end` cannot be part of it."""
-
-    before_key: str
-    after_key: str
-    end: str
-    padding: str = ""  # on both sides of a value, and no part of it
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallFormat:
-    """A turn's calls are: start, open, CALL, separator, CALL, ..., close.
-
-    A CALL is: before_name, the name, after_name, the arguments, after_arguments. A tuple lists the spellings that a
-    model may choose from, with the template's first.
-    """
-
-    starts: tuple[str, ...]  # "" is a call without a marker, which is known by a tool's name
-    open: str = ""
-    before_name: tuple[str, ...] = ("",)
-    after_name: tuple[str, ...] = ("",)
-    arguments: Notation | Tags = "json"
-    after_arguments: tuple[str, ...] = ("",)
-    separator: str | None = None  # None: a turn has one call
-    close: str = ""
-    named: bool = True  # false if only one tool can be meant, and its name is not written
-    hint: str | None = None  # gives the format away in a prompt, for templates that show tools and never write a call
-
-    @property
-    def pieces(self) -> list[str]:
-        """Everything that the format itself writes."""
-        notation = self.arguments
-        inner = [notation.before_key, notation.after_key, notation.end] if isinstance(notation, Tags) else []
-        inner += [GEMMA_QUOTE] if notation == "gemma" else []
-        around = [*self.starts, self.open, self.separator or "", self.close]
-        return [*around, *self.before_name, *self.after_name, *self.after_arguments, *inner]
-
-
-@dataclass(frozen=True)
-class ReasoningFormat:
-    start: str
-    end: str
-    interrupts: bool = False  # it may also begin in the middle of text, since text would never just mention it
-    hint: str | None = None  # gives it away in a template that leaves the opening marker to the model
-
-    def is_named_in(self, template: str) -> bool:
-        return self.end in template and (self.start in template or (self.hint is not None and self.hint in template))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatFormat:
-    name: str
-    calls: CallFormat | None = None
-    reasoning: ReasoningFormat | None = None
-    unnamed_reasoning: ReasoningFormat | None = None  # the template never names it, and the model may still write it
-    strays: tuple[str, ...] = ()  # markup that models write where it means nothing
-    text_starts: tuple[str, ...] = ()  # markers before plain text; the first is the usual one
-    text_ends: tuple[str, ...] = ()
-    headers: bool = False  # every part of a turn begins with a marker, and a marker counts nowhere else
-    end_tokens: tuple[str, ...] = ()  # they end a turn, though a checkpoint may not list them
-
-    @property
-    def pieces(self) -> list[str]:
-        """Everything that the format itself writes, or reads as markup."""
-        reasoning = self.reasoning or self.unnamed_reasoning
-        around = [*((reasoning.start, reasoning.end) if reasoning else ()), *self.text_starts, *self.text_ends]
-        return [*(self.calls.pieces if self.calls else ()), *around, *self.strays]
-
-
-def written(piece: str) -> str:
-    """A piece as its template writes it."""
-    return piece.replace("~", "").replace("#", "0")
-
-
-def pattern(*pieces: str) -> str:
-    """A regex for any of these pieces, in any spelling."""
-
-    def one(piece: str) -> str:
-        parts = enumerate(PLACEHOLDERS.split(piece))
-        return "".join(re.escape(part) if i % 2 == 0 else r"\w" if part == "#" else r"\s*" for i, part in parts)
-
-    return f"(?:{'|'.join(map(one, pieces))})"
-
-
-GEMMA_QUOTE = '<|"|>'
 THINK = ReasoningFormat("<think>", "</think>")
 _NAME, _ARGUMENTS = '{~"name"~: "', '"~, "arguments"~: '
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
@@ -125,8 +31,43 @@ BARE_LIST = CallFormat(
     after_name=(_ARGUMENTS,),
     after_arguments=("~}",),
     separator="~, ",
-    close="~]",
+    close=("~]",),
 )
+
+
+def _listed(*starts: str, close: tuple[str, ...], hint: str | None = None) -> CallFormat:
+    """Calls as a JSON list."""
+    return replace(BARE_LIST, starts=starts, open="~[~", close=close, hint=hint)
+
+
+def _dsml(name: str, block: str, space: str = "") -> ChatFormat:
+    """DeepSeek's markup from V3.2 on, whose versions differ in the names of its tags."""
+    opening, closing = f"<｜DSML｜{space}", f"</｜DSML｜{space}"
+    labels = tuple('true">' if kind == "string" else 'false">' for kind in KINDS)
+    calls = CallFormat(
+        starts=(f"{opening}{block}>",),
+        before_name=(f'\n{opening}invoke name="',),
+        after_name=('">',),
+        arguments=Tags(f'\n{opening}parameter name="', '" string="', f"{closing}parameter>", labels=labels),
+        after_arguments=(f"\n{closing}invoke>",),
+        separator="",
+        close=(f"\n{closing}{block}>",),
+    )
+    return ChatFormat(name=name, calls=calls, reasoning=THINK)
+
+
+_DEEPSEEK_V3_1 = CallFormat(
+    starts=("<｜tool▁calls▁begin｜>",),
+    open="~",
+    before_name=("<｜tool▁call▁begin｜>",),
+    after_name=("<｜tool▁sep｜>~",),
+    after_arguments=("~<｜tool▁call▁end｜>",),
+    separator="~",
+    close=("~<｜tool▁calls▁end｜>",),
+    explained=True,
+)
+_M3 = "]<]minimax[>["
+_K3_NO_TEXT = "<|open|>response<|sep|><|close|>response<|sep|>"
 
 # Detection tries them in this order, so a hint that is part of another format's prompt comes after that format.
 _FORMATS = [
@@ -158,16 +99,7 @@ _FORMATS = [
     ),
     ChatFormat(
         name="granite3",
-        calls=CallFormat(
-            starts=("<|tool_call|>", "<tool_call>"),
-            open="~[~",
-            before_name=(_NAME,),
-            after_name=(_ARGUMENTS,),
-            after_arguments=("~}",),
-            separator="~, ",
-            close="~]",
-            hint="<|tool_call|>",
-        ),
+        calls=_listed("<|tool_call|>", "<tool_call>", close=("~]",), hint="<|tool_call|>"),
         reasoning=THINK,
         text_starts=("<response>",),
         text_ends=("</response>",),
@@ -240,7 +172,7 @@ _FORMATS = [
             after_name=(_ARGUMENTS,),
             after_arguments=("~}", '~, "id": "#########"~}'),
             separator="~, ",
-            close="~]",
+            close=("~]",),
         ),
     ),
     ChatFormat(
@@ -250,7 +182,7 @@ _FORMATS = [
             open="~",
             arguments="python",
             separator="\n",
-            close="~</function_calls>",
+            close=("~</function_calls>",),
         ),
         reasoning=THINK,
     ),
@@ -261,9 +193,100 @@ _FORMATS = [
             open="~[~",
             arguments="python",
             separator="~, ",
-            close="~]~<|tool_call_end|>",
+            close=("~]~<|tool_call_end|>",),
             hint="List of tools: ",
         ),
+        reasoning=THINK,
+    ),
+    ChatFormat(
+        name="deepseek-v3",
+        calls=replace(
+            _DEEPSEEK_V3_1,
+            before_name=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>",),
+            after_name=("\n```json\n",),
+            after_arguments=("\n```<｜tool▁call▁end｜>",),
+            separator="\n",
+            hint="<｜tool▁outputs▁begin｜>",
+        ),
+        reasoning=THINK,
+    ),
+    ChatFormat(name="deepseek-v3.1", calls=_DEEPSEEK_V3_1, reasoning=THINK),
+    _dsml("deepseek-v3.2", "function_calls"),
+    _dsml("deepseek-v4", "tool_calls"),
+    _dsml("deepseek-v4.1", "calls", space=" "),
+    ChatFormat(
+        name="kimi-k2",
+        calls=CallFormat(
+            starts=("<|tool_calls_section_begin|>",),
+            open="~",
+            before_name=("<|tool_call_begin|>~functions.",),
+            after_name=(":%~<|tool_call_argument_begin|>~",),
+            after_arguments=("~<|tool_call_end|>",),
+            separator="~",
+            close=("~<|tool_calls_section_end|>",),
+            hint="<|im_system|>tool_declare",
+            ids="functions.{name}:{number}",
+        ),
+        reasoning=THINK,
+        end_tokens=("<|im_end|>",),
+    ),
+    ChatFormat(
+        name="kimi-k3",
+        calls=CallFormat(
+            starts=("<|open|>tools<|sep|>", f"{_K3_NO_TEXT}<|open|>tools<|sep|>"),
+            before_name=('<|open|>call tool="',),
+            after_name=('" index="%"<|sep|>',),
+            arguments=Tags(
+                '<|open|>argument key="',
+                '" type="',
+                "<|close|>argument<|sep|>",
+                labels=tuple(f'{kind}"<|sep|>' for kind in KINDS),
+            ),
+            after_arguments=("<|close|>call<|sep|>",),
+            separator="",
+            close=("<|close|>tools<|sep|><|close|>message<|sep|>",),
+        ),
+        reasoning=ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        strays=("<|close|>message<|sep|>",),
+        text_starts=("<|open|>response<|sep|>",),
+        text_ends=("<|close|>response<|sep|>",),
+        end_tokens=("<|end_of_msg|>",),
+    ),
+    ChatFormat(
+        name="minimax-m1",
+        calls=replace(BARE_LIST, starts=("<tool_calls>",), open="\n", separator="\n", close=("\n</tool_calls>",)),
+        reasoning=THINK,
+    ),
+    ChatFormat(
+        name="minimax-m2",
+        calls=CallFormat(
+            starts=("<minimax:tool_call>",),
+            before_name=('\n<invoke name="',),
+            after_name=('">',),
+            arguments=Tags('\n<parameter name="', '">', "</parameter>"),
+            after_arguments=("\n</invoke>",),
+            separator="",
+            close=("\n</minimax:tool_call>",),
+        ),
+        reasoning=THINK,
+    ),
+    ChatFormat(
+        name="minimax-m3",
+        calls=CallFormat(
+            starts=(f"{_M3}<tool_call>",),
+            before_name=(f'\n{_M3}<invoke name="',),
+            after_name=('">',),
+            arguments=Elements(_M3),
+            after_arguments=(f"{_M3}</invoke>",),
+            separator="",
+            close=(f"\n{_M3}</tool_call>",),
+        ),
+        reasoning=ReasoningFormat("<mm:think>", "</mm:think>"),
+    ),
+    ChatFormat(name="nemotron", calls=_listed("<TOOLCALL>", close=("~]~</TOOLCALL>",)), reasoning=THINK),
+    ChatFormat(
+        name="phi4-mini",
+        calls=_listed("<|tool_call|>", "", close=("~]~<|/tool_call|>", "~]"), hint="<|/tool|>"),
         reasoning=THINK,
     ),
     ChatFormat(name="think", reasoning=THINK),
@@ -280,7 +303,6 @@ def _thinking(start: str, end: str, text_starts: tuple[str, ...] = (), text_ends
 OTHER_THINKING = [
     _thinking("[THINK]", "[/THINK]"),  # Magistral
     _thinking("<seed:think>", "</seed:think>"),  # Seed-OSS
-    _thinking("<mm:think>", "</mm:think>"),  # MiniMax M3
     _thinking("<think:opensource>", "</think:opensource>"),  # Hy3
     _thinking("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     _thinking(  # Cohere
@@ -295,13 +317,8 @@ OTHER_THINKING = [
             "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", hint="[END FINAL RESPONSE]"
         ),
         text_starts=("[BEGIN FINAL RESPONSE]",),
-        text_ends=("[END FINAL RESPONSE]",),
-    ),
-    _thinking(  # Kimi K3
-        "<|open|>think<|sep|>",
-        "<|close|>think<|sep|>",
-        ("<|open|>response<|sep|>",),
-        ("<|close|>response<|sep|><|close|>message<|sep|>",),
+        text_ends=("[END FINAL RESPONSE]", "<|end|>"),
+        strays=("<|end|>",),
     ),
     _thinking("<|think|>", "<|end|><|begin|>assistant", ("<|content|>",), ("<|end|>",)),  # Solar Open
     _thinking("to=self<|message|>", "<|eom|><|start|>assistant", ("to=user<|message|>",)),  # Muse

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,11 @@ class Template:
         return min(known, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 
     def _apply(self, messages: list[Any], tools: Any = None, /, **options: Any) -> str:
+        if tools and self._wants_tools_in_message:
+            messages = _with_tools(messages, tools)
+        return self._run(messages, tools, options)
+
+    def _run(self, messages: list[Any], tools: Any, options: Mapping[str, Any]) -> str:
         try:
             return self._tokenizer.render(messages, tools, chat_template=self._override, **options)
         except (TemplateSyntaxError, RequestError):
@@ -110,8 +116,23 @@ class Template:
             raise TemplateRefusal("messages", f"the chat template refuses this conversation: {error!s:.300}") from None
 
     @cached_property
+    def _wants_tools_in_message(self) -> bool:
+        """Phi-4-mini's reads them only from a field of the system message."""
+        with suppress(TemplateRefusal, TemplateSyntaxError):
+            if "probe_tool" not in self._run([PROBE_MESSAGE], [BLANK_TOOL], {}):
+                return "probe_tool" in self._run(_with_tools([PROBE_MESSAGE], [BLANK_TOOL]), None, {})
+        return False
+
+    @cached_property
     def _shows_bare_tool(self) -> bool:
         return "probe_tool" in self.probe([PROBE_MESSAGE], {})
+
+
+def _with_tools(messages: list[Any], tools: list[Any]) -> list[Any]:
+    shown = {"tools": json.dumps([tool["function"] for tool in tools], ensure_ascii=False, default=str)}
+    if messages[0]["role"] == "system":
+        return [{**messages[0], **shown}, *messages[1:]]
+    return [{"role": "system", "content": "You are an assistant, and have these tools.", **shown}, *messages]
 
 
 def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _ID_DIGITS = 9
 _NOTHING, _PLACEHOLDER = 10**_ID_DIGITS - 1, 10**_ID_DIGITS - 2  # in place of a token's id
 _CACHED_HEADS = 32
 _HEAD_LENGTHS = (2048, 2**18)  # the fewest and the most characters of a prompt's cached start
-_TAG = re.compile(r"[<\[].+[>\]]")
+_TAG = re.compile(r"[<\[\]｜].+[>\[\]｜]")  # as in <think>, [INST] and DeepSeek's and MiniMax's markers
 
 
 class PromptTokenizer:

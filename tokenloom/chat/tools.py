@@ -4,11 +4,14 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.messages import NAME_CHARACTER, function_of, listed
 from tokenloom.errors import RequestError
+
+if TYPE_CHECKING:
+    from tokenloom.constraints.arguments import Shape
 
 _MAY_ADD_PROPERTIES = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
 _MAY_ADD_PROPERTIES |= {"unevaluatedProperties", "$ref", "allOf", "anyOf", "oneOf", "if", "const", "enum"}
@@ -33,8 +36,14 @@ class Tool:
         with limits.blaming("tools"):
             return arguments.member_types(self.schema, argument, self.cache_scope)
 
+    def shape(self) -> "Shape":
+        from tokenloom.constraints import arguments, limits
+
+        with limits.blaming("tools"):
+            return arguments.Shape.of(self.schema, self.cache_scope)
+
     def may_begin(self, members: str) -> bool:
-        """Whether its arguments may begin with this JSON text, which ends with a whole member."""
+        """Whether its arguments may begin with this JSON text, which ends with a whole value."""
         from tokenloom.constraints import arguments
 
         return arguments.may_begin(self.schema, members, self.cache_scope)

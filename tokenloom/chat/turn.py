@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation
 from tokenloom.chat.detection import Detected, detect
-from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, CallFormat, named_format
+from tokenloom.chat.formats import BARE_ARGUMENTS, BARE_LIST, named_format
+from tokenloom.chat.markup import CallFormat
 from tokenloom.chat.output.calls import CallReader
 from tokenloom.chat.output.events import Event
 from tokenloom.chat.output.guide import TurnConstraint

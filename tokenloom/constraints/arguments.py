@@ -24,6 +24,7 @@ from tokenloom.constraints.limits import (
     CompileClock,
     ConstraintError,
     OutOfTimeError,
+    blaming,
 )
 from tokenloom.constraints.members import Members
 from tokenloom.constraints.nodes import Node
@@ -57,16 +58,57 @@ def translate(source: str, syntax: Syntax, strict: bool, cache_scope: str) -> Ar
 def member_types(source: str, name: str, cache_scope: str) -> frozenset[str]:
     """The JSON types that an argument may have, given that the model was able to write it."""
     kinds = _member_kinds(source, name, ()) or _member_kinds(source, name, _faults(source, cache_scope))
+    return _json_types(kinds)
+
+
+class Shape:
+    """The JSON types that a value inside some arguments may have, for a notation that does not show them."""
+
+    def __init__(self, cases: Cases, members: Members, values: list[keywords.Case]) -> None:
+        self._cases, self._members, self._values = cases, members, values
+        self._inside: dict[str | int, Shape] = {}
+        self.types = _json_types(kind for value in values for kind in keywords.kinds(value))
+        self._tuple_length = max((len(each.get("prefixItems", ())) for value in values for each in value), default=0)
+
+    @classmethod
+    def of(cls, source: str, cache_scope: str) -> "Shape":
+        """Of all the arguments. It is for one reading, since it has a time limit."""
+        faults = _faults(source, cache_scope)
+        document = _read(source, clock := CompileClock(MAX_COMPILE_SECONDS), False, faults)
+        cases = Cases(document, members := Members(Strings(document, clock)), clock)
+        return cls(cases, members, list(cases.of([document.root])))
+
+    def inside(self, step: str | int) -> "Shape":
+        """Of a member by its name, or of an item by its index."""
+        step = step if isinstance(step, str) else min(step, self._tuple_length)
+        if step not in self._inside:
+            holders = [
+                each
+                for each in self._values
+                if ("object" if isinstance(step, str) else "array") in keywords.kinds(each)
+            ]
+            with blaming("tools"):
+                values = [value for holder in holders for value in self._cases.of(self._schemas(holder, step))]
+            self._inside[step] = Shape(self._cases, self._members, values)
+        return self._inside[step]
+
+    def _schemas(self, holder: keywords.Case, step: str | int) -> list[Any]:
+        if isinstance(step, str):
+            return self._members.schemas(holder, step)
+        return [schema.item_schema(each, step) for each in holder]
+
+
+def _json_types(kinds: Iterable[str]) -> frozenset[str]:
     return frozenset("number" if kind == "fraction" else kind for kind in kinds)
 
 
 def may_begin(source: str, members: str, cache_scope: str) -> bool:
-    """Whether some arguments begin with this JSON text, which ends with a whole member."""
+    """Whether some arguments begin with this JSON text, which ends with a whole value."""
     with suppress(ConstraintError):
         root, clock = translate(source, _JSON, False, cache_scope).root, Clock(BURST_SECONDS)
         automaton = Automaton(root, clock)
         state = automaton.read(automaton.start, members, clock)
-        return any(automaton.read(state, mark, clock).distance < math.inf for mark in ",}")
+        return any(automaton.read(state, mark, clock).distance < math.inf for mark in ",}]")
     return True
 
 

@@ -154,14 +154,14 @@ class _Translator:
         case += tuple(self._containing(schema) for schema in case if "contains" in schema)
         (least, most), syntax = bounds(case, "Items"), style.syntax
         count = max((len(schema.get("prefixItems", ())) for schema in case), default=0)
-        schemas = [[_item_schema(schema, index) for schema in case] for index in range(count + 1)]
+        schemas = [[item_schema(schema, index) for schema in case] for index in range(count + 1)]
         if most == 0:
             items: Node = NOTHING
         elif any(schema.get("uniqueItems") for schema in case) and most != 1:
             items = self._unique_items(schemas, least, most, style)
         else:
             *firsts, other = (self.value(each, style.inner) for each in schemas)
-            items = layouts.items(firsts, other, syntax.separator, least, most)
+            items = layouts.items(firsts, other, syntax.item_separator, least, most)
         return syntax.array(items, least == 0)
 
     def _containing(self, schema: Keywords) -> Keywords:
@@ -174,7 +174,7 @@ class _Translator:
         return Keywords(prefixItems=[schema["contains"]] * count, minItems=count, items=others)
 
     def _unique_items(self, schemas: list[list[Any]], least: int, most: int | None, style: _Style) -> Node:
-        inner, separator = _Style(style.syntax.inner, one_spelling=True), style.syntax.separator
+        inner, separator = _Style(style.syntax.inner, one_spelling=True), style.syntax.item_separator
         if len(schemas) > 1:
             # The items of a tuple cannot be compared, so each must fail the schemas of those before it.
             negated = self._cases.negation.negated
@@ -236,6 +236,6 @@ class _Translator:
         return either(options)
 
 
-def _item_schema(schema: Keywords, index: int) -> Any:
+def item_schema(schema: Keywords, index: int) -> Any:
     firsts = schema.get("prefixItems", ())
     return firsts[index] if index < len(firsts) else schema.get("items", True)

@@ -53,6 +53,10 @@ class Syntax:
     def separator(self) -> Node:
         return self._mark(",", after=_GAP)
 
+    @property
+    def item_separator(self) -> Node:
+        return self.separator
+
     def string(self, contents: Node) -> Node:
         return quoted(contents)
 

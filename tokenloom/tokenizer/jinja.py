@@ -32,9 +32,13 @@ _limit = ContextVar("limit", default=(math.inf, math.inf))  # the seconds allowe
 _operations = count()
 
 
+class _GivenList(list[Any]):
+    """A list of the input, which a template cannot change."""
+
+
 def render(source: str, messages: Sequence[Any], tools: Any, options: Mapping[str, Any]) -> str:
     variables = {"documents": None, "add_generation_prompt": False, **_plain(options), "tools": _plain(tools)}
-    chat = [_with_aliases(message) for message in _plain(messages)]
+    chat = _GivenList(map(_with_aliases, _plain(messages)))
     if not variables.pop("continue_final_message", False):
         return _compile(source).render(variables, messages=chat)
     continued = _mark_end(chat[-1])
@@ -81,7 +85,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (_GivenList if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, str | int | float):
         return json.loads(json.dumps(value))  # an enum's member becomes its value
     if is_dataclass(value):
@@ -102,6 +106,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         _count_operation()
         return super().getitem(obj, argument)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates that were written for llama.cpp, such as one of Kimi's, keep a queue in a list of their own."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def is_safe_callable(self, obj: Any) -> bool:
         _count_operation()

@@ -75,7 +75,7 @@ def test_qwen3_coder_s_call_is_known_by_its_tool_where_the_marker_is_left_out(ki
         ("gemma4_v10", "<|channel>thought\nHm.<channel|>Hello", "Hm.", "Hello"),  # the prompt has closed it
         ("phi4_mini", "<think>\nHm.\n</think>\n\nHello", "Hm.", "Hello"),
         ("final_response", f"Here are my reasoning steps:\nHm.\n{FINAL}", "Hm.", "Hello"),
-        ("final_response", FINAL, "", "Hello"),
+        ("final_response", f"{FINAL}\n<|end|>\n", "", "Hello"),
         ("qwen3_5_nothink", "</think>\n\nHello", "", "Hello"),
     ],
 )

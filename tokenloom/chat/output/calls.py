@@ -11,15 +11,20 @@ import secrets
 import string
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from tokenloom.chat.formats import GEMMA_QUOTE, CallFormat, Tags, pattern
+from tokenloom.chat.markup import GEMMA_QUOTE, KINDS, CallFormat, Elements, Tags, pattern
 from tokenloom.chat.messages import NAME_CHARACTER
 from tokenloom.chat.output.events import ToolCall
+from tokenloom.chat.tokenizing import any_of
 from tokenloom.chat.tools import Tool
+
+if TYPE_CHECKING:
+    from tokenloom.constraints.arguments import Shape
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Element = str | list[tuple[str, "Element"]]  # its text, or the elements in it by their names
 
 DELIMITERS = "(){}[],:='\"<"  # they end a bare key or word
 _BARE = rf"[^{re.escape(DELIMITERS)}]"
@@ -31,6 +36,7 @@ _MARKS = {"(": "{", ")": "}", ",": ", ", ":": ": ", "=": ": "}
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _FIRST_CHARACTERS = {"null": "nN", "boolean": "tTfF", "array": "[", "object": "{"}
 _FIRST_CHARACTERS |= dict.fromkeys(["integer", "number"], "-0123456789")
+_EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}  # what an empty element may stand for
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -53,7 +59,9 @@ class CallReader:
 
     def _read_calls(self) -> Reading[None]:
         calls = self._format
-        name = rf"(?P<name>{NAME_CHARACTER}++)(?=[\s\S])" if calls.named else "(?P<name>)"
+        # A name ends at the first character that no name has, unless what follows it could be part of one.
+        name = "+?)" if re.match(NAME_CHARACTER, calls.after_name[0]) else r"++)(?=[\s\S])"
+        name = f"(?P<name>{NAME_CHARACTER}{name}" if calls.named else "(?P<name>)"
         head = pattern(*calls.before_name) + name + pattern(*calls.after_name)
         before = r"\s*" + pattern(*calls.starts) + pattern(calls.open)
         while True:
@@ -65,6 +73,8 @@ class CallReader:
             self._arguments = []
             if isinstance(calls.arguments, Tags):
                 yield from self._read_tagged(calls.arguments)
+            elif isinstance(calls.arguments, Elements):
+                yield from self._read_elements(calls.arguments.prefix)
             else:
                 yield from self._read_json() if calls.arguments == "json" else self._read_literal()
             if calls.separator is None:
@@ -131,9 +141,12 @@ class CallReader:
         self._write("}")
 
     def _read_tagged_value(self, tags: Tags, name: str) -> Reading[None]:
-        """Nothing marks a string here. A value is one unless the schema allows another type that it reads as."""
-        tool = self._tools.get(self._calls[-1][1])
-        types = tool.types_of(name) if tool else {"string"}
+        """Where no label marks a string, a value is one unless the schema allows another type that it reads as."""
+        if any(tags.labels):
+            label = (yield from self._match(re.compile(any_of(tags.labels))))[0]
+            types: Collection[str] = [kind for kind in KINDS if tags.label(kind) == label]
+        else:
+            types = self._types_of(name)
         first = (yield from self._match(re.compile("(?=(.))", re.S)))[1]
         if "string" in types and not any(first in _FIRST_CHARACTERS.get(kind, "") for kind in types):
             yield from self._read_bare_string(tags.end, tags.padding)
@@ -142,15 +155,82 @@ class CallReader:
             yield from self._match(re.compile(rf"\s*{re.escape(tags.end)}"))
         else:
             found = yield from self._match(re.compile(f"(.*?){re.escape(tags.end)}", re.S))
-            text = found[1].removesuffix(tags.padding)
-            value = _as_type(text, types) if "string" in types else _WORDS.get(text, text)
-            # The constraint may have let it through as a string only, as it does 5 beside integers from 10 up.
-            # And a version such as 1.10 would lose a digit as a number.
-            if tool and "string" in types and value != "null" and not value.startswith('"'):
-                before, respelled = "".join(self._arguments), value[-1].isdigit() and value != text.strip()
-                if (respelled or not tool.may_begin(before + value)) and tool.may_begin(before + _dumps(text)):
-                    value = _dumps(text)
-            self._write(value)
+            self._write(self._typed(found[1].removesuffix(tags.padding), types))
+
+    def _read_elements(self, prefix: str) -> Reading[None]:
+        tag = re.compile(rf"(?P<text>.*?){re.escape(prefix)}<(?P<closes>/?)(?P<name>[^>]*)>", re.S)
+        self._write("{")
+        comma = ""
+        while True:
+            start = yield from self._match(re.compile(rf"(?={tag.pattern})", re.S))
+            if start["closes"]:
+                return self._write("}")
+            name = (yield from self._match(tag))["name"]
+            self._write(f"{comma}{_dumps(name)}: ")
+            comma = ", "
+            if self._types_of(name) == {"string"}:
+                yield from self._read_bare_string(f"{prefix}</")
+                yield from self._match(re.compile("[^>]*>"))
+            else:
+                self._write_element(name, (yield from self._read_element(tag)))
+
+    def _read_element(self, tag: re.Pattern[str]) -> Reading[Element]:
+        """The rest of one that has been opened."""
+        unclosed: list[tuple[str, list[tuple[str, Element]]]] = [("", [])]
+        while True:
+            if not (found := (yield from self._match(tag)))["closes"]:
+                unclosed.append((found["name"], []))
+                continue
+            name, inside = unclosed.pop()
+            if not unclosed:
+                return inside or found["text"]
+            unclosed[-1][1].append((name, inside or found["text"]))
+
+    def _write_element(self, argument: str, root: Element) -> None:
+        """Only the schema can tell 1 from "1", and an empty list from an empty string."""
+        assert self._tool
+        # What is left to write, in reverse. There is no recursion, since a model may nest them to any depth.
+        pending: list[str | tuple[Element, Shape]] = [(root, self._tool.shape().inside(argument))]
+        while pending:
+            match pending.pop():
+                case str(mark):
+                    self._write(mark)
+                case "", shape:
+                    values = [value for kind, value in _EMPTY.items() if kind in shape.types]
+                    self._write(next(filter(self._fits, values[:-1]), values[-1]))
+                case str(text), shape:
+                    self._write(self._typed(text, shape.types - {"array", "object"}))
+                case list(inside), shape:
+                    listed = "array" in shape.types and all(name == "item" for name, _ in inside)
+                    self._write("[" if listed else "{")
+                    pending.append("]" if listed else "}")
+                    for index, (name, element) in reversed(list(enumerate(inside))):
+                        pending.append((element, shape.inside(index if listed else name)))
+                        pending.append(", " * (index > 0) + ("" if listed else f"{_dumps(name)}: "))
+
+    def _typed(self, text: str, types: Collection[str]) -> str:
+        """A bare value as JSON."""
+        if "string" not in types:
+            return _WORDS.get(text, text)
+        value = _as_type(text, types)
+        # The constraint may have let it through as a string only, as it does 5 beside integers from 10 up.
+        # And a version such as 1.10 would lose a digit as a number.
+        if value != "null" and not value.startswith('"'):
+            respelled = value[-1].isdigit() and value != text.strip()
+            if (respelled or not self._fits(value)) and self._fits(_dumps(text)):
+                return _dumps(text)
+        return value
+
+    @property
+    def _tool(self) -> Tool | None:
+        """Of the current call. There is none while a format is being detected."""
+        return self._tools.get(self._calls[-1][1])
+
+    def _types_of(self, name: str) -> Collection[str]:
+        return self._tool.types_of(name) if self._tool else {"string"}
+
+    def _fits(self, value: str) -> bool:
+        return self._tool is None or self._tool.may_begin("".join(self._arguments) + value)
 
     def _match(self, regex: re.Pattern[str]) -> Reading[re.Match[str]]:
         while not (found := regex.match(self._text, self._at)):

@@ -4,7 +4,7 @@ import string
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from tokenloom.chat.formats import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Tags
+from tokenloom.chat.markup import GEMMA_QUOTE, PLACEHOLDERS, CallFormat, Elements, Tags
 from tokenloom.chat.output.calls import DELIMITERS
 from tokenloom.chat.tools import INPUT, Tool
 from tokenloom.constraints import Compiler, Grammar, arguments, lark_nodes, lark_writer, nodes, regex
@@ -23,8 +23,10 @@ def _among(characters: str) -> Node:
     return nodes.chars((ord(character), ord(character) + 1) for character in characters)
 
 
-def _other_than(characters: str) -> Node:
-    return nodes.chars(nodes.UNICODE, without=[(ord(character), ord(character) + 1) for character in characters])
+@cache
+def _without(characters: str) -> Node:
+    """Any text that is not empty and has none of these."""
+    return repeat(nodes.chars(nodes.UNICODE, without=[(ord(each), ord(each) + 1) for each in characters]), 1)
 
 
 _SPACE = repeat(text(" "), 0, 1)
@@ -32,8 +34,8 @@ _SPACE = repeat(text(" "), 0, 1)
 _GAP = either([_SPACE, chain(repeat(text("\n"), 1, 2), either([repeat(text(" "), 0, 12), repeat(text("\t"), 1, 3)]))])
 _ID_CHARACTER = _among(string.ascii_letters + string.digits)
 _NOT_IN_A_KEY = DELIMITERS + "".join(c for c in map(chr, range(0x3001)) if c.isspace())
-_BARE_KEY = repeat(_other_than(_NOT_IN_A_KEY), 1)
-_TAGGED_KEY = repeat(_other_than("<>\n"), 1)
+_BARE_KEY = _without(_NOT_IN_A_KEY)
+_PLACEHOLDERS = {"#": _ID_CHARACTER, "%": repeat(_among(string.digits), 1, 5)}
 
 
 def call_grammar(
@@ -53,7 +55,7 @@ def call_grammar(
     more = repeat(chain(_any_piece(calls.separator), call)) if parallel and calls.separator is not None else EMPTY
     start = chain(_any_piece(*calls.starts or [""]), _any_piece(calls.open))
     trailing = repeat(text("\n"), 0, 1) if calls.starts else EMPTY
-    return compiler.grammar_of(chain(start, call, more, _any_piece(calls.close), trailing), "tools", warnings)
+    return compiler.grammar_of(chain(start, call, more, _any_piece(*calls.close), trailing), "tools", warnings)
 
 
 def _arguments(tool: Tool, syntax: Syntax, clock: Clock) -> Arguments:
@@ -86,7 +88,7 @@ def _input(kind: str, definition: str, syntax: Syntax, cache_scope: str) -> Node
 def _any_piece(*pieces: str) -> Node:
     def one(piece: str) -> Node:
         parts = enumerate(PLACEHOLDERS.split(piece))
-        return chain(*(text(part) if i % 2 == 0 else _ID_CHARACTER if part == "#" else _GAP for i, part in parts))
+        return chain(*(_PLACEHOLDERS.get(part, _GAP) if i % 2 else text(part) for i, part in parts))
 
     return either(map(one, pieces))
 
@@ -94,6 +96,8 @@ def _any_piece(*pieces: str) -> Node:
 def _syntax(calls: CallFormat, compact: bool) -> Syntax:
     if isinstance(calls.arguments, Tags):
         return _TaggedArguments(compact, any_order=True, tags=calls.arguments)
+    if isinstance(calls.arguments, Elements):
+        return _ElementArguments(compact, any_order=True, prefix=calls.arguments.prefix)
     return {"json": Syntax, "python": _PythonArguments, "gemma": _Gemma}[calls.arguments](compact, any_order=True)
 
 
@@ -173,7 +177,9 @@ class _TaggedArguments(Syntax):
         return _any_piece(self.tags.before_key)
 
     def member(self, key: Node, value: Node) -> Node:
-        name = chain(_key(key, _TAGGED_KEY, "<>\n"), _any_piece(self.tags.after_key), text(self.tags.padding))
+        forbidden = "<>\n" + self.tags.after_key[0]
+        name = _key(key, _without(forbidden), forbidden)
+        name = chain(name, _any_piece(self.tags.after_key), text(self.tags.padding))
         return chain(lexeme(name), value)
 
     def object(self, members: Node, may_be_empty: bool) -> Node:
@@ -182,7 +188,7 @@ class _TaggedArguments(Syntax):
 
 @dataclass(frozen=True, kw_only=True)
 class _TaggedValue(_Python):
-    """One argument's value, with the tag that ends it. The padding before that tag may be left out."""
+    """One argument's value, with its label and the tag that ends it. The padding before that tag may be left out."""
 
     tags: Tags
 
@@ -195,19 +201,77 @@ class _TaggedValue(_Python):
             # Whether a recursive grammar can end without the padding's text could take for ever to find out.
             unpadded = NOTHING if nodes.has_rule(contents) else nodes.overlap([contents], [chain(ANYTHING, padding)])
             contents = either([chain(contents, padding), unpadded])
-        return bare(contents, self.tags.end)
+        return self._labelled("string", bare(contents, self.tags.end))
 
     def word(self, value: bool | None) -> Node:
-        return lexeme(self._ended(super().word(value)))
+        return self._labelled("null" if value is None else "boolean", lexeme(self._ended(super().word(value))))
 
     def number(self, digits: Node) -> Node:
-        return lexeme(self._ended(digits))
+        return self._labelled("number", lexeme(self._ended(digits)))
 
     def object(self, members: Node, may_be_empty: bool) -> Node:
-        return self._ended(super().object(members, may_be_empty))
+        return self._labelled("object", self._ended(super().object(members, may_be_empty)))
 
     def array(self, items: Node, may_be_empty: bool) -> Node:
-        return self._ended(super().array(items, may_be_empty))
+        return self._labelled("array", self._ended(super().array(items, may_be_empty)))
+
+    def _labelled(self, kind: str, value: Node) -> Node:
+        return chain(lexeme(text(label)), value) if (label := self.tags.label(kind)) else value
 
     def _ended(self, value: Node) -> Node:
         return chain(value, repeat(text(self.tags.padding), 0, 1), text(self.tags.end))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ElementArguments(Syntax):
+    """<city>Paris</city><at><item>1.5</item></at>, with a prefix before each tag."""
+
+    prefix: str
+
+    @property
+    def inner(self) -> Syntax:
+        return _ElementValue(self.compact, self.any_order, prefix=self.prefix)
+
+    @property
+    def separator(self) -> Node:
+        return lexeme(text(f"{self.prefix}<"))
+
+    def member(self, key: Node, value: Node) -> Node:
+        """A name that the schema does not list may be closed by another. The reader goes by the first."""
+        name = lexeme(chain(_key(key, _without("<>/\n"), "<>/\n"), text(">")))
+        return chain(name, value, name)
+
+    def object(self, members: Node, may_be_empty: bool) -> Node:
+        return either([chain(self.separator, members), EMPTY if may_be_empty else NOTHING])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ElementValue(_ElementArguments):
+    """What an element holds, and its closing tag up to the name."""
+
+    @property
+    def item_separator(self) -> Node:
+        return lexeme(text(f"item>{self.prefix}<item>"))
+
+    def string(self, contents: Node) -> Node:
+        if not nodes.has_rule(contents):
+            contents = nodes.overlap([contents], [chain(ANYTHING, text(self.prefix), ANYTHING)])
+        return bare(contents, f"{self.prefix}</")
+
+    def word(self, value: bool | None) -> Node:
+        """The template writes nothing for null."""
+        return lexeme(chain(either([_either_word(value), EMPTY if value is None else NOTHING]), self._end))
+
+    def number(self, digits: Node) -> Node:
+        return lexeme(chain(digits, self._end))
+
+    def object(self, members: Node, may_be_empty: bool) -> Node:
+        return chain(super().object(members, may_be_empty), lexeme(self._end))
+
+    def array(self, items: Node, may_be_empty: bool) -> Node:
+        filled = chain(self.separator, lexeme(text("item>")), items, lexeme(text(f"item>{self.prefix}</")))
+        return either([filled, lexeme(self._end) if may_be_empty else NOTHING])
+
+    @property
+    def _end(self) -> Node:
+        return text(f"{self.prefix}</")

@@ -14,7 +14,7 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.chat.formats import ChatFormat
+from tokenloom.chat.markup import ChatFormat
 from tokenloom.chat.output.scanner import WHITESPACE
 from tokenloom.chat.tokenizing import any_of
 from tokenloom.sampling.guide import Mask

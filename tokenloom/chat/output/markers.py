@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from tokenloom.chat.formats import CallFormat, ChatFormat, ReasoningFormat, written
+from tokenloom.chat.markup import CallFormat, ChatFormat, ReasoningFormat, written
 from tokenloom.chat.output.scanner import WHITESPACE, Markers, Phase
 from tokenloom.chat.tools import ToolUse
 
@@ -37,7 +37,7 @@ def markers_of(
         opening |= dict.fromkeys(chat_format.text_starts, Phase.TEXT)
     in_text = dict.fromkeys(chat_format.text_ends, Phase.OPENING)
     if not headers:
-        in_text |= dict.fromkeys(starts, Phase.CALLS) | dict.fromkeys(chat_format.strays, Phase.TEXT)
+        in_text = dict.fromkeys(chat_format.strays, Phase.TEXT) | in_text | dict.fromkeys(starts, Phase.CALLS)
         in_text |= {reasoning.start: Phase.REASONING} if reasoning and reasoning.interrupts else {}
     if free and (watched or not headers):
         opening |= dict.fromkeys(chat_format.strays, Phase.OPENING)
@@ -89,7 +89,7 @@ def _call_starts(calls: CallFormat, use: ToolUse) -> tuple[list[str], list[str]]
     marked = [start for start in calls.starts if start]
     if "" not in calls.starts or (use.forced and calls.starts[0]):
         return marked, []
-    heads = [written(before).lstrip() for before in calls.before_name]
+    heads = [written(calls.open + before).lstrip() for before in calls.before_name]
     heads += [head.replace(" ", "") for head in heads]
     unmarked = [head + tool.name + calls.after_name[0][0] for head in heads for tool in use.tools]
     # JSON in the middle of text is more likely to be an example.

@@ -6,7 +6,7 @@ Importing this loads Pillow.
 import hashlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ MAX_PIXELS = 2**26  # as decoded. A phone's sensor has 12, 48, 50 or 64 million,
 LOW_DETAIL = 512  # the longest side, as in OpenAI's API
 
 # By a file's first bytes, since media types are often wrong. No other of Pillow's readers ever sees a request.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     rb"\x89PNG": PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     rb"RIFF....WEBP": WebPImagePlugin.WebPImageFile,
@@ -87,7 +87,7 @@ def _open(data: bytes, name: str) -> Image.Image:
     if reader is None:
         kind = next((kind for start, kind in _OTHER_FILES.items() if re.match(start, data[:256], re.S)), "no picture")
         raise RequestError("messages", f"{name} is {kind}. This server reads PNG, JPEG, WebP and GIF.")
-    image: Image.Image = reader(io.BytesIO(data))
+    image = reader(io.BytesIO(data))
     # JPEG can be decoded at half size in a quarter of the memory, unless it is progressive.
     if MAX_PIXELS < image.width * image.height <= 4 * MAX_PIXELS and not image.info.get("progressive"):
         image.draft(None, (image.width // 2, image.height // 2))

@@ -64,7 +64,8 @@ def sources_in(messages: object) -> list[Source]:
         content = message.get("content") if isinstance(message, Mapping) else None
         for at, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if isinstance(part, Mapping) and (kind := part.get("type")) in PICTURE_TYPES:
-                value, detail = part.get(kind, part.get("url", part.get("path"))), part.get("detail")
+                value = next((part[key] for key in (kind, "url", "path") if key in part), None)
+                detail = part.get("detail")
                 if isinstance(value, Mapping):
                     value, detail = value.get("url"), value.get("detail")
                 if not isinstance(value, Picture):

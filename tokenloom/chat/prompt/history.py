@@ -7,6 +7,7 @@ that could help, and then take back each one that is not needed. What a template
 """
 
 import hashlib
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from functools import partial, reduce
 from itertools import count, groupby
 from typing import Any
 
-from tokenloom.chat.formats import CallFormat, pattern
+from tokenloom.chat.markup import CallFormat, pattern
 from tokenloom.chat.messages import parts_of, pictures_of, texts_of, with_reasoning, without_reasoning
 from tokenloom.chat.prompt.call_text import write_calls
 from tokenloom.chat.template import PROBE_MESSAGE, TemplateRefusal
@@ -36,6 +37,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     `calls` is the model's format, and `placeholder` what its template writes for a picture.
     """
     refusals = []
+    messages = with_own_ids(messages, calls)
     pictures = sum(len(pictures_of(message)) for message in messages) if placeholder else 0
     joins = any(map(_has_text_beside_calls, messages)) and _joins_text_and_call(render, calls)
 
@@ -43,7 +45,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
         return reduce(lambda result, change: change(result), changes, messages)
 
     def writes_all(changes: list[Change]) -> bool:
-        outline = _Outline(changed(changes), all_in_order=joins)
+        outline = _Outline(changed(changes), all_in_order=joins, names_in_ids=bool(calls.ids))
         try:
             text = render(outline.messages)
             return outline.is_written_in(text) and (not pictures or text.count(placeholder) == pictures)
@@ -59,7 +61,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
         _parts_as_text,
         _pictures_from_user,
         _names_in_text,
-        _short_ids,
+        *([] if calls.ids else [_short_ids]),
         _cut_off_arguments_as_object,
         _one_call_a_message,
         _text_before_calls if joins else _text_or_reasoning_beside_calls,
@@ -70,7 +72,8 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
     ]
     changes = [change for change in changes if change(messages) != messages]
     native = [change for change in changes if change not in (calls_as_text, _results_from_user)]
-    tried = [changes[:1], native, [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
+    as_text = [*native, arguments_as_text] if calls_as_text in changes else []
+    tried = [changes[:1], native, as_text, [*changes, _alternate], [*changes, _alternate, _text_as_parts]]
     if (needed := next(filter(writes_all, filter(None, tried)), None)) is None:
         lost = "some of these, or their pictures," if pictures else "some of these"
         raise refusals[0] if refusals else RequestError("messages", f"the chat template would leave {lost} out.")
@@ -86,7 +89,8 @@ def fit(messages: Messages, render: Callable[[Messages], str], calls: CallFormat
 class _Outline:
     """The messages with a number in place of each text. The order of the last turn always counts."""
 
-    def __init__(self, messages: Messages, all_in_order: bool) -> None:
+    def __init__(self, messages: Messages, all_in_order: bool, names_in_ids: bool) -> None:
+        self._names_in_ids = names_in_ids
         self._serial, self._all_in_order = count(), all_in_order
         self._wanted: set[str] = set()
         self._ordered: list[str] = []  # what the assistant and its tools said
@@ -118,7 +122,10 @@ class _Outline:
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         arguments = self._stand_in(arguments) if isinstance(arguments, str) else {}
-        return call | {"function": {"name": self._stand_in("name"), "arguments": arguments}}
+        name = self._stand_in("name")
+        outlined = call | {"function": {"name": name, "arguments": arguments}}
+        # An id that is made from the name may be written in its place.
+        return outlined | {"id": name} if self._names_in_ids else outlined
 
     def _stand_in(self, text: str, needed: bool = True) -> str:
         number = f"{_STAND_IN}{next(self._serial):06}" if text else ""
@@ -200,6 +207,32 @@ def _short_ids(messages: Messages) -> Messages:
 
     messages = _with_calls(messages, lambda call: call | {"id": short(call.get("id"))})
     return [m | {"tool_call_id": short(m.get("tool_call_id"))} if m["role"] == "tool" else m for m in messages]
+
+
+def with_own_ids(messages: Messages, calls: CallFormat) -> Messages:
+    """Kimi's templates write a call's id in place of its name. The results are in the order of the calls."""
+    if not (form := calls.ids):
+        return messages
+    numbers, waiting = count(), deque[str]()
+
+    def numbered(call: dict[str, Any]) -> dict[str, Any]:
+        waiting.append(form.format(name=call["function"]["name"], number=next(numbers)))
+        return call | {"id": waiting[-1]}
+
+    return [
+        m | {"tool_call_id": waiting.popleft()} if m["role"] == "tool" else m for m in _with_calls(messages, numbered)
+    ]
+
+
+def arguments_as_text(messages: Messages) -> Messages:
+    """DeepSeek's templates, up to V3.1, take them only as JSON text."""
+
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return _with_calls(messages, changed)
 
 
 def _cut_off_arguments_as_object(messages: Messages) -> Messages:

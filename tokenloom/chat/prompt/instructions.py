@@ -9,7 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tokenloom.chat.markup import CallFormat
 from tokenloom.chat.messages import parts_of, texts_of
+from tokenloom.chat.prompt.call_text import write_calls
 from tokenloom.chat.prompt.outline import NoOutline, as_json, outline
 from tokenloom.chat.tools import ToolUse
 
@@ -42,6 +44,18 @@ def for_forced_call(use: ToolUse, tools: list[dict[str, Any]]) -> str:
     if use.mode == "named":
         return f"Answer with the arguments for this function, as JSON:\n{shown}"
     return f'Answer with a JSON list of calls to these functions, each with a "name" and "arguments":\n{shown}'
+
+
+def for_tools(tools: list[dict[str, Any]], calls: CallFormat) -> str:
+    """For a template that writes calls, and leaves it to the system message to show the tools."""
+    listed = "".join(
+        f"### {each['name']}\nDescription: {each.get('description', '')}\n\n"
+        f"Parameters: {as_json(each.get('parameters', {}))}\n\n"
+        for each in (tool["function"] for tool in tools)
+    )
+    examples = [{"name": f"{place}_tool_name", "arguments": {"parameter": "value"}} for place in ("first", "second")]
+    how = "To call one or more of them, write exactly this, with JSON that fits each tool's parameters:"
+    return f"## Tools\nYou can call these tools:\n\n{listed}{how}\n{write_calls(calls, examples)}"
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -75,9 +75,7 @@ class PromptWriter:
         continued, after_tool = "".join(texts_of(messages[-1])), messages[-1]["role"] == "tool"
         if conversation.continue_final_message and pictures_of(messages[-1]):
             raise RequestError("continue_final_message", "cannot go on with a message that has a picture.")
-        if instruction := self._instruction(conversation, messages, tools or [], json_schema):
-            whole = len(messages) - conversation.continue_final_message
-            messages[:whole] = instructions.with_instruction(messages[:whole], instruction)
+        _instruct(conversation, messages, self._instruction(conversation, messages, tools or [], json_schema))
         if not template.mentions("developer"):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
@@ -86,13 +84,16 @@ class PromptWriter:
         messages, tools = map_text(messages, disguise, "messages"), map_text(tools, disguise, "tools")
         pictures = self._parts_for_template(messages, mark)
         messages = self._with_own_markers(messages, conversation.continue_final_message, mark)
+        calls = self._detected.format.calls or HERMES
+        if tools and calls.explained and not self._detected.template_shows_tools:
+            _instruct(conversation, messages, instructions.for_tools(tools, calls))  # now, so that its markers are real
         variables = map_text(conversation.chat_template_kwargs or {}, disguise, "chat_template_kwargs")
         options = template.options(conversation, variables)
         size = len(messages) + sum(len(message.get("tool_calls", ())) for message in messages)
         with time_limit(_RENDER_SECONDS) if size > _UNTIMED_MESSAGES else nullcontext():
             # One tool is enough to put a template in the mode that it has with tools.
             outline = partial(template.render, tools=tools and [BLANK_TOOL], options=options)
-            messages = history.fit(messages, outline, self._detected.format.calls or HERMES, self._placeholder)
+            messages = history.fit(messages, outline, calls, self._placeholder)
             text = template.render(messages, tools, options)
         text.encode()
         shown = [pictures[part["index"]] for message in messages for part in pictures_of(message)] if pictures else []
@@ -153,3 +154,9 @@ class PromptWriter:
                 reveal = partial(self._tokenizer.reveal_markers, mark=mark, within=within)
                 message["content"] = map_text(message["content"], reveal, "messages")
         return messages
+
+
+def _instruct(conversation: Conversation, messages: list[Message], instruction: str) -> None:
+    if instruction:
+        whole = len(messages) - conversation.continue_final_message
+        messages[:whole] = instructions.with_instruction(messages[:whole], instruction)

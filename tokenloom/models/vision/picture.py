@@ -27,5 +27,5 @@ class Vision(Protocol):
     def text(self, picture: Picture) -> str:
         """What replaces the placeholder before tokenizing. It decodes nothing, and may raise a RequestError."""
 
-    def spans(self, tokens: list[int], pictures: Sequence[Picture], scope: str) -> list[Span]:
+    def spans(self, tokens: list[int], pictures: Sequence[Picture], scope: str, adapter: str | None) -> list[Span]:
         """Where the pictures lie among a prompt's tokens. It decodes those that are new to the cache scope."""
