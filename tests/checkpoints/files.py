@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -101,6 +102,9 @@ def hub(folder, monkeypatch, failing=(), commit="1" * 40):
                 body = (folder / name).read_bytes()
                 headers["ETag"] = hashlib.sha256(body).hexdigest()
                 fetched.append(name)
+                if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+                    status, headers["Content-Range"] = 206, f"bytes {part[1]}-{part[2]}/{len(body)}"
+                    body = body[int(part[1]) : int(part[2]) + 1]
             else:
                 status, headers["X-Error-Code"] = 404, "EntryNotFound"
             self.send_response(status)

@@ -21,7 +21,7 @@ from tests.tiny import save, tiny_network
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.models import loading
-from tokenloom.models.prepared import cache, validity
+from tokenloom.models.prepared import cache, open_survey, validity
 from tokenloom.models.prepared.entry import Layout
 
 
@@ -170,8 +170,7 @@ def test_another_users_entry_is_not_read(start, model, monkeypatch, caplog):
         monkeypatch.setattr("os.geteuid", lambda: 4242)
     else:
         os.chown(*start.entries(), 4242, -1)
-    monkeypatch.setattr(cache.WeightCache, "_write", lambda *arguments: False)
-    start(model)
+    start(model, weight_cache_gb=0)
     assert (start.loads, "belongs to another user" in caplog.text) == (2, True)
 
 
@@ -180,7 +179,7 @@ import sys
 from tokenloom.config import EngineConfig
 from tokenloom.models.prepared.folder import Folder
 folder = Folder(EngineConfig(weight_cache_dir=sys.argv[1]))
-with folder.writing(folder.entry("other", "0" * 16), 10**9):
+with folder.writing(folder.entry("other", "0" * 16, "weights"), 10**9):
     print(flush=True)
     input()
 """
@@ -225,6 +224,16 @@ def test_a_model_that_no_longer_fits_is_refused_as_ever(start, model, monkeypatc
         monkeypatch.setattr(f"{module}.free_memory", lambda: 1000)
     with pytest.raises(StartupError, match="GB free"):
         start(model)
+
+
+def test_a_survey_is_kept_until_the_files_change(start, model, monkeypatch):
+    config = start.config(model)
+    first = open_survey(config)
+    with monkeypatch.context() as patch:
+        patch.delattr("tokenloom.models.surveying.survey_model")
+        assert open_survey(config) == first
+    edit_config(model, max_position_embeddings=99)
+    assert (first.context, open_survey(config).context) == (1024, 99)
 
 
 def test_nothing_is_kept_of_the_fallback_or_with_the_cache_off(start, model, tmp_path):

@@ -19,7 +19,8 @@ from tests.families import TINY
 from tests.prepared.bits import bits
 from tests.tiny import SMOLLM2, save, tiny_network
 from tokenloom.library.model import Model
-from tokenloom.models.prepared import entry
+from tokenloom.models.prepared import entry, open_model
+from tokenloom.models.surveying import survey_model
 from tokenloom.runtime.runtime import Runtime
 from tokenloom.tokenizer.vocabulary import Vocabulary
 
@@ -40,7 +41,9 @@ def check(start, model, adapters=(0,), **settings):
 @pytest.mark.parametrize("case", TINY)
 def test_every_family(start, tmp_path, case):
     family, options = TINY[case]
-    check(start, save(tiny_network(family, **options), tmp_path / "model"))
+    built, _ = check(start, folder := save(tiny_network(family, **options), tmp_path / "model"))
+    # A dry run, from shapes alone, finds the same KV cache.
+    assert survey_model(start.config(folder)).token_bytes == max(1, built.model.cache_layout.token_bytes)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt-oss", "qwen35moe"])
@@ -118,7 +121,7 @@ with tokenloom.load(sys.argv[1], **settings) as model:
 
 def test_a_later_start_with_a_draft_model_needs_neither_torch_nor_transformers(start, tiny_llama, tmp_path):
     draft = save(tiny_network(num_hidden_layers=1), tmp_path / "draft")
-    start(tiny_llama), start(draft)
+    start(tiny_llama), open_model(start.config(tiny_llama, draft_model=draft).of_draft())
     with tokenloom.load(tiny_llama, device="cpu", cache_tokens=1024) as model:
         expected = ascii(model.generate("Once", max_length=12, regex="[a-z ]+")["text"])
     command = [sys.executable, "-c", LATER, tiny_llama, draft, start.folder]

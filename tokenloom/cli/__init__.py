@@ -9,7 +9,7 @@ from importlib.metadata import version
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from tokenloom.cli import batch, bench, generate, peers
+from tokenloom.cli import batch, bench, check, generate, peers
 from tokenloom.cli.settings import add_settings, read_catalog, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
@@ -76,6 +76,7 @@ def _parser() -> _Parser:
     add_settings(serve.add_argument_group("the server"), ServerConfig)
     add_settings(serve.add_argument_group("the model"), EngineConfig, positional="model")
     serve.set_defaults(run=_serve)
+    check.configure(command("check", "[MODEL]", "say whether a model will run here, without downloading its weights"))
     generate.configure(command("generate", "[PROMPT]", "stream one answer to the terminal, with no server"))
     batch.configure(command("batch", "[MODEL ...]", "answer a file of OpenAI's batch requests, with no server"))
     bench.configure(command("bench", "", "load a running OpenAI-compatible server, and print throughput and latency"))

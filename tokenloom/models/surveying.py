@@ -1,105 +1,112 @@
 """Surveying a checkpoint: its config, tokenizer and tensors' shapes are read, and its weights are not."""
 
-from dataclasses import replace
-from typing import Any
+import hashlib
+import logging
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
 
 from tokenloom.config import EngineConfig
-from tokenloom.errors import StartupError
-from tokenloom.kernels.choose import choose_device, choose_kernels, reference_kernels
-from tokenloom.models.architecture import Architecture
-from tokenloom.models.checkpoints.checkpoint import Checkpoint
-from tokenloom.models.checkpoints.faults import reading
+from tokenloom.host import free_memory
+from tokenloom.kernels.cache import CacheLayout
+from tokenloom.kernels.choose import card_memory, choose_device, choose_kernels, reference_kernels
+from tokenloom.kernels.ops import AnyKernels
+from tokenloom.kernels.weights import precision_of
+from tokenloom.models.checkpoints.faults import loading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
-from tokenloom.models.checkpoints.manners import adapters_manners
-from tokenloom.models.families import describe
-from tokenloom.models.families.bert import ENCODERS, bert
-from tokenloom.models.loading import _QUANTIZED_BYTES, _context, _dtype, _require_standard, _stated_context
-from tokenloom.models.pooling.pipeline import Pipeline
-from tokenloom.models.pooling.reading import read_pipeline
+from tokenloom.models.checkpoints.outlines import UndecidedError, without_weights
+from tokenloom.models.checkpoints.source import before_weights
+from tokenloom.models.decoder import Decoder
+from tokenloom.models.dry_run import NoKernels, Shapes
+from tokenloom.models.planning import Plan, read_plan, refuse_too_large
 from tokenloom.models.survey import Survey
-from tokenloom.models.unsupported import UnsupportedError
 from tokenloom.models.vision.loading import encoder_bytes
-from tokenloom.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_DRY_CONTEXT = 2**14  # tables for more positions would only take time. A longer window then counts as none.
 
 
-def survey(config: EngineConfig) -> Survey:
+def survey_model(config: EngineConfig) -> Survey:
     """Every file that a load will want is downloaded. A setting that the model cannot take is refused by its flag."""
-    found, tokenizer = _survey(config)
-    if not config.draft_model:
-        return found
-    if (found.task, found.backend) != ("generate", "decoder"):
-        raise StartupError("--draft-model needs a model that generates text on the decoder, and not on the fallback.")
-    try:
-        draft, theirs = _survey(config.of_draft())
-    except StartupError as error:
-        raise StartupError(f"The model of --draft-model does not load. {error}") from error
-    if tokenizer.names() != theirs.names():
-        raise StartupError(f"--draft-model {config.draft_model} has another vocabulary than {config.model}.")
-    weights, token = found.weight_bytes + draft.weight_bytes, found.token_bytes + draft.token_bytes
-    return replace(found, weight_bytes=weights, token_bytes=token)
-
-
-def _survey(config: EngineConfig) -> tuple[Survey, Tokenizer]:
-    with reading(config.model):
-        checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code, config.lora)
-        tokenizer = checkpoint.tokenizer()
-        checkpoint.end_tokens(tokenizer)
-        pipeline = read_pipeline(checkpoint, tokenizer)
-        if not pipeline:
-            adapters_manners(checkpoint, tokenizer, chats=not config.chat_template)
-        if config.trust_remote_code and hasattr(checkpoint.config, "auto_map"):
-            for name in checkpoint.source.listing():
+    with checking_first(config), loading(config.model):
+        plan = read_plan(config)
+        if config.trust_remote_code and hasattr(plan.checkpoint.config, "auto_map"):
+            for name in plan.checkpoint.source.listing():
                 if name.endswith(".py"):
-                    checkpoint.file(name)
-        architecture, text = _architecture(checkpoint, pipeline, config), checkpoint.config.get_text_config()
-        context, dtype = _context_of(architecture, pipeline, text, config), _dtype(checkpoint, config)
-        device = choose_device(config).type
-        if not architecture:
-            reference_kernels(config, dtype)  # for its refusals
-        elif device == "cpu":
-            choose_kernels(config, dtype, context)
-        value_bytes = _QUANTIZED_BYTES[config.quantize] if config.quantize else dtype.itemsize
+                    plan.checkpoint.file(name)
+        return survey_of(plan)
+
+
+def checking_first(config: EngineConfig) -> AbstractContextManager[None]:
+    """In the block, a model that will not run is refused before any of its weights are downloaded."""
+    return before_weights(partial(_check, config))
+
+
+def _check(config: EngineConfig) -> None:
+    try:
+        with without_weights():
+            found = survey_of(read_plan(config))
+    except UndecidedError as error:
+        logger.debug("%s", error)
+        return
+    free = free_memory() if found.device == "cpu" else card_memory(config)
+    refuse_too_large(config.model, found.weight_bytes, free, found.device)
+
+
+def survey_of(plan: Plan) -> Survey:
+    checkpoint, config = plan.checkpoint, plan.config
+    with loading(config.model):
+        device, layout = choose_device(config).type, _cache_layout(plan)
         files = [path.stat() for path in checkpoint.format.paths]
         file_bytes = sum(each.st_size for each in files)
         parameters = sum(stored.count for stored in checkpoint.format.tensors.values())
         stored = "" if checkpoint.is_quantized() else str(checkpoint.dtype()).removeprefix("torch.")
-        found = Survey(
-            task=pipeline.task if pipeline else "generate",
-            backend="decoder" if architecture else "fallback",
+        encoder = 0 if plan.pipeline else encoder_bytes(checkpoint, config)
+        windows = layout.window_token_bytes * min(layout.window, plan.context)
+        digest, adapter_digests = fingerprints(checkpoint)
+        return Survey(
+            task=plan.task,
+            backend="decoder" if plan.architecture else "fallback",
             device=device,
-            context=context,
-            weight_bytes=checkpoint.weight_bytes(value_bytes) + (0 if pipeline else encoder_bytes(checkpoint, config)),
-            token_bytes=_cached_values(text) * dtype.itemsize,
+            kernels=_kernels(plan, device),
+            context=plan.context,
+            weight_bytes=plan.weight_bytes + encoder,
+            token_bytes=max(1, layout.token_bytes),
+            sequence_bytes=layout.token_bytes * plan.context + windows + layout.state_bytes,
             family=checkpoint.config.model_type,
             parameters=parameters,
             precision=stored or f"{8 * file_bytes / parameters:.1f} bits",
             file_bytes=file_bytes,
             modified=max(each.st_mtime for each in files),
-            digest=fingerprints(checkpoint)[0],
-            chat_template=bool(config.chat_template or tokenizer.templates),
+            digest=digest,
+            adapter_digests=adapter_digests,
+            vocabulary=hashlib.sha256(ascii(sorted(plan.tokenizer.names().items())).encode()).hexdigest(),
+            chat_template=bool(config.chat_template or plan.tokenizer.templates),
+            pictures=bool(encoder and plan.architecture),
+            has_own_code=plan.has_own_code,
         )
-    return found, tokenizer
 
 
-def _architecture(checkpoint: Checkpoint, pipeline: Pipeline | None, config: EngineConfig) -> Architecture | None:
-    """None for a model that takes the fallback."""
-    if pipeline and pipeline.own_head:
-        return None
-    try:
-        _require_standard(checkpoint, "AutoModel" if pipeline else "AutoModelForCausalLM", config)
-        if pipeline and checkpoint.config.model_type in ENCODERS:
-            return bert(checkpoint.config, pairs=bool(pipeline.type_stride))
-        return describe(checkpoint.config)
-    except UnsupportedError:
-        return None
+def _kernels(plan: Plan, device: str) -> str:
+    """They refuse the settings that they cannot honour. A GPU's take long to start, and are not made."""
+    if not plan.architecture or plan.config.kernels == "reference":
+        return reference_kernels(plan.config, plan.dtype).name
+    return "triton" if device == "cuda" else choose_kernels(plan.config, plan.dtype, plan.context).name
 
 
-def _context_of(architecture: Architecture | None, pipeline: Pipeline | None, text: Any, config: EngineConfig) -> int:
-    if architecture:
-        context = _context(architecture.longest_context if config.context_length else architecture.context, config)
-    else:
-        context = _context(_stated_context(text, config), config)
-    return min(context, pipeline.max_length) if pipeline and not config.context_length else context
+def _cache_layout(plan: Plan) -> CacheLayout:
+    """The decoder's, from a dry run that also finds a tensor that is missing, misshapen or left over."""
+    if not plan.architecture:
+        return CacheLayout(token_bytes=_cached_values(plan.checkpoint.config.get_text_config()) * plan.dtype.itemsize)
+    shapes, kernels = Shapes(plan.checkpoint), cast(AnyKernels, NoKernels(precision_of(plan.dtype)))
+    with np.errstate(all="ignore"):
+        decoder = Decoder(plan.architecture, plan.source(shapes), kernels, min(plan.context, _DRY_CONTEXT))
+    shapes.refuse_unread()
+    plan.checkpoint.refuse_unapplied_adapters()
+    return decoder.cache_layout
 
 
 def _cached_values(text: Any) -> int:

@@ -78,10 +78,11 @@ class Offer:
     def survey(self) -> "Survey | None":
         """The first call reads files, and is slow. None for a network that has no files."""
         if not (self.surveyed or self.make):
-            from tokenloom.models.surveying import survey
+            from tokenloom.models.prepared import open_survey
+            from tokenloom.models.survey import with_draft
 
             with remembering(self._repositories):
-                self.surveyed = survey(self.config)
+                self.surveyed = with_draft(self.config, open_survey(self.config), open_survey)
         return self.surveyed
 
     def fetch_ahead(self) -> None:

@@ -18,14 +18,15 @@ ADVICE = "Run it as before, or name another output file."
 
 def origin_of(engine: EngineConfig) -> dict[str, Any]:
     """Digests of the files, and the settings that are not at their defaults. No weights are loaded."""
-    from tokenloom.models.checkpoints.checkpoint import Checkpoint
-    from tokenloom.models.checkpoints.fingerprint import digest, fingerprints
-    from tokenloom.models.checkpoints.stored import reading
+    from tokenloom.models.prepared import open_survey
 
-    with reading(engine.model):
-        model, adapters = fingerprints(Checkpoint(engine.model, engine.revision, engine.trust_remote_code, engine.lora))
-    origin: dict[str, Any] = {"model": model} | {_ADAPTER + name: each for name, each in adapters.items()}
+    survey = open_survey(engine)
+    origin: dict[str, Any] = {"model": survey.digest}
+    origin |= {_ADAPTER + name: each for name, each in survey.adapter_digests.items()}
     if engine.chat_template:
+        from tokenloom.models.checkpoints.faults import reading
+        from tokenloom.models.checkpoints.fingerprint import digest
+
         with reading(f"--chat-template {engine.chat_template}"):
             origin["chat_template"] = digest([Path(engine.chat_template)])
     return origin | {name: value for name in _SETTINGS if (value := getattr(engine, name)) not in (None, "auto")}

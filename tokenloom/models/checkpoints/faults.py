@@ -1,9 +1,12 @@
 """Other libraries' exceptions, as messages that name the file at fault."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenloom.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 
 class UnreadSchemeError(Exception):
@@ -31,3 +34,15 @@ def reading(what: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise StartupError(f"Cannot read {what}: {one_line(error)}") from error
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Files from anywhere go through four libraries, each with exceptions of its own."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        logger.debug("Loading failed", exc_info=True)
+        raise StartupError(f"Cannot load {model}: {one_line(error)}") from error

@@ -14,8 +14,6 @@ _NO_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)(mtp|eagle3|dflash|dspark)-[^/]
 _IN_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)/(.+\.gguf)")
 _NOT_THE_MODEL = re.compile(r"mmproj|model|gguf|ud|i1|(b?f|fp|mxfp|[it]?q)\d\w*")  # words in a file's name
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama takes a name, and a browser shows it
-# Writers put this key first, after a header of 24 bytes. Its type follows, then the length and text of its value.
-_ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)\0{7}(.+)", re.DOTALL)
 
 
 def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
@@ -45,10 +43,6 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, list[Path]]:
     names = [file]
     if split := _PART.search(file):
         names = [_PART.sub(f"-{number:05}-of-{split[2]}", file) for number in range(1, max(1, int(split[2])) + 1)]
-    if stated := _ARCHITECTURE.match(source.peek(names[0], 256)):
-        from tokenloom.models.checkpoints.gguf.config import require_architecture
-
-        require_architecture(name, stated[2][: stated[1][0]].decode(errors="replace"))
     found = {each: source.file(each) for each in names}
     if missing := [each for each, path in found.items() if path is None]:
         raise source.lacks(missing[0])

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints import outlines
 from tokenloom.models.checkpoints.kinds import refuse_other_kinds, refuse_unknown_type
 from tokenloom.models.checkpoints.quantized import quantization_aside, read_quantized, stated_quantization
 from tokenloom.models.checkpoints.source import Source
@@ -152,6 +153,8 @@ class TensorFiles:
             if self._touched > path.stat().st_size * _RESIDENT_SHARE and zipfile.is_zipfile(path):
                 self._pickle = None
             return pickled
+        if outlines.stands_in(path):
+            outlines.fill(path, *next(each[:2] for each in _extents(path) if each.name == name))
         if path not in self._checked:  # not before, so that a model that cannot fit is refused with nothing read
             refuse_unfinished(path, _extents(path))
             self._checked.add(path)

@@ -3,9 +3,10 @@
 import json
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import huggingface_hub as hub  # its parts are imported on first use, and a folder needs none
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints import outlines
 from tokenloom.models.checkpoints.faults import one_line, reading
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ _EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 _opened: ContextVar[list["Source"] | None] = ContextVar("opened", default=None)
 _earlier: ContextVar[dict[tuple[str, str | None], "Source"] | None] = ContextVar("earlier", default=None)
+_checks: ContextVar[list[Callable[[], None]] | None] = ContextVar("checks", default=None)
 
 
 class Stamp(NamedTuple):
@@ -61,6 +64,16 @@ def remembering(repositories: dict[tuple[str, str | None], "Source"]) -> Iterato
         _earlier.reset(token)
 
 
+@contextmanager
+def before_weights(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` once, before the first file of weights that the block downloads. It runs outside all such blocks."""
+    token = _checks.set([check])
+    try:
+        yield
+    finally:
+        _checks.reset(token)
+
+
 class Source:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
@@ -96,7 +109,8 @@ class Source:
         if self._folder:
             return path if (path := self._folder / name).is_file() else None
         if name not in self._found:
-            self._found[name] = self._download(name, expected or name in _EXPECTED)
+            find = self._weights if outlines.holds_weights(name) else self._download
+            self._found[name] = find(name, expected or name in _EXPECTED)
         return self._found[name]
 
     def recall(self, found: dict[str, Path | None], listing: list[str] | None) -> None:
@@ -129,20 +143,6 @@ class Source:
                     Path(folder, name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
             yield folder
 
-    def peek(self, name: str, size: int) -> bytes:
-        """The start of a file that has yet to be downloaded. Empty if it is at hand, or the Hub does not give it."""
-        if self._folder or self._outage or name in self._found or hub.is_offline_mode():
-            return b""
-        try:
-            if hub.try_to_load_from_cache(self.name, name, revision=self.revision):
-                return b""
-            url = hub.hf_hub_url(self.name, name, revision=self.revision)
-            headers = hub.utils.build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
-            with hub.get_session().stream("GET", url, headers=headers, timeout=10, follow_redirects=True) as response:
-                return next(response.iter_bytes(size)) if response.is_success else b""
-        except Exception:  # the download that follows says what is wrong
-            return b""
-
     def listing(self) -> list[str]:
         """The names of all files. When the Hub cannot be reached, those that are cached."""
         self.listed = self._known_listing = self._known_listing or self._listing()
@@ -152,7 +152,9 @@ class Source:
         """Those of a repository, or those that lie right in a folder, which may be as large as a user's home."""
         if self._folder is None:
             return [name for name in self.listed or self.listing() if name.endswith(".gguf")]
-        self.listed_gguf = sorted(path.name for path in self._folder.glob("*.gguf"))
+        names = sorted(path.name for path in self._folder.glob("*.gguf"))
+        # They matter only beside an encoder of pictures. Otherwise each new model would make the others' entries stale.
+        self.listed_gguf = names if any("mmproj" in name.lower() for name in names) else []
         return self.listed_gguf
 
     def _listing(self) -> list[str]:
@@ -188,6 +190,43 @@ class Source:
     def _commit(self) -> str | None:
         """The Hub's cache keeps each file under a folder of this name."""
         return next((path.parents[name.count("/")].name for name, path in self._found.items() if path), None)
+
+    def _weights(self, name: str, expected: bool) -> Path | None:
+        from huggingface_hub.errors import HFValidationError
+
+        try:
+            cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        except HFValidationError as error:
+            raise self._unavailable(error, name) from error
+        is_remote = cached is None and not (self._outage or hub.is_offline_mode())
+        if stand_ins := outlines.current.get():
+            if is_remote:
+                return stand_ins.file(self.name, name, lambda each: partial(self._fetch, each))
+            return Path(cached) if isinstance(cached, str) else None
+        if is_remote and (checks := _checks.get()) and self._exists(name):
+            Context().run(checks.pop())
+        return self._download(name, expected)
+
+    def _exists(self, name: str) -> bool:
+        try:
+            return self._fetch(name, 0, 1) is not None
+        except Exception:  # the download that follows says what is wrong
+            return False
+
+    def _fetch(self, name: str, start: int, length: int) -> tuple[bytes, int] | None:
+        """A part of a file on the Hub, and the file's size. None if there is no such file."""
+        url = hub.hf_hub_url(self.name, name, revision=self.revision)
+        headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        headers |= hub.utils.build_hf_headers()
+        with hub.get_session().stream("GET", url, headers=headers, timeout=30, follow_redirects=True) as response:
+            if response.status_code == 404:
+                return None
+            if not response.is_success:
+                hint = " (a gated model needs HF_TOKEN)" if response.status_code in (401, 403) else ""
+                raise OSError(f"the Hub answered {response.status_code}{hint}")
+            if response.status_code != 206:
+                raise OSError("the Hub gives no parts of files")
+            return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
 
     def _download(self, name: str, expected: bool) -> Path | None:
         from huggingface_hub.errors import (

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints import outlines
 
 _PROBES = 256  # in a file of any size, so a hole is found if it is a 256th of the file or reaches the end
 _CHUNK = 1 << 16
@@ -33,7 +34,7 @@ class Extent(NamedTuple):
 
 
 def refuse_unfinished(path: Path, tensors: Sequence[Extent]) -> None:
-    if not (tensors := sorted(each for each in tensors if each.end > each.start)):
+    if outlines.stands_in(path) or not (tensors := sorted(each for each in tensors if each.end > each.start)):
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for start, end in _runs(data, tensors[0].start, tensors[-1].end):

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from tokenloom.config import EngineConfig
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.models.model import LoadedModel
+from tokenloom.models.survey import Survey
 
 # NVIDIA's, with those of Jetson and WSL, and AMD's.
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/nvgpu", "/dev/nvhost-gpu", "/dev/dxg", "/dev/kfd")
@@ -23,6 +24,15 @@ def open_model(config: EngineConfig) -> LoadedModel:
     from tokenloom.models.prepared.cache import WeightCache
 
     return WeightCache(config).open(partial(_load, config))
+
+
+def open_survey(config: EngineConfig) -> Survey:
+    """It is kept as well, so that a server of several models starts without torch too."""
+    if not _is_cached(config):
+        return _survey(config)
+    from tokenloom.models.prepared.cache import SurveyCache
+
+    return SurveyCache(config).open(partial(_survey, config))
 
 
 def fetch_ahead(config: EngineConfig) -> Future[LoadedModel | None] | None:
@@ -44,6 +54,12 @@ def _load(config: EngineConfig) -> LoadedModel:
     from tokenloom.models.loading import load_model
 
     return load_model(config)
+
+
+def _survey(config: EngineConfig) -> Survey:
+    from tokenloom.models.surveying import survey_model
+
+    return survey_model(config)
 
 
 def _is_cached(config: EngineConfig) -> bool:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,13 @@ from tokenloom.errors import StartupError
 from tokenloom.host import free_memory, return_freed_memory, usable_cores
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.models.checkpoints.faults import one_line
-from tokenloom.models.checkpoints.source import noting_sources
+from tokenloom.models.checkpoints.source import Source, noting_sources
 from tokenloom.models.model import LoadedModel
 from tokenloom.models.prepared import validity
 from tokenloom.models.prepared.codec import Decoding, Encoding
 from tokenloom.models.prepared.entry import Entry, Layout
 from tokenloom.models.prepared.folder import Folder
+from tokenloom.models.survey import Survey
 from tokenloom.tokenizer.vocabulary import PieceTable
 
 logger = logging.getLogger(__name__)
@@ -27,13 +28,56 @@ _SOFTWARE = validity.software()  # now, since an upgrade may replace the files o
 _OF_THE_MOMENT = ("source", "progress")  # modules whose messages are about one load, and not about the model
 
 
-class WeightCache:
-    """The cache as one model and its settings see it."""
+class _Place:
+    """Where one thing is kept for one model and its settings."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, suffix: str) -> None:
         self._folder = Folder(config)
-        self._path = self._folder.entry(config.model, validity.digest_of(config))
+        self._path = self._folder.entry(config.model, validity.digest_of(config), suffix)
         self._threads = config.threads or usable_cores()
+
+    def _read(self, *, quietly: bool = False, current_files: Any = None) -> Any:
+        """None if there is nothing, or nothing that can be used. The log then says why, unless `quietly`."""
+        level, cause = logging.INFO, ""
+        try:
+            with self._folder.reading(self._path) as file:
+                entry = Entry(file)
+                content = entry.content
+                if content["software"] != _SOFTWARE:
+                    cause = "tokenloom or one of its libraries has changed"
+                elif content["files"] != current_files and not validity.is_current(content["files"]):
+                    cause = "the model's files have changed"
+                elif entry.size <= free_memory():  # otherwise a load says what is lacking
+                    return Decoding(entry.arrays(self._threads), self._threads).value(content["value"])
+        except (FileNotFoundError, NotADirectoryError, StartupError):
+            pass  # there is no entry, or the model's own files are at fault, which a load will say
+        except Exception as error:
+            level, cause = logging.WARNING, f"{self._path} cannot be used: {_cause(error)}"
+        if cause and not quietly:
+            logger.log(level, "Preparing the weights again, as %s.", cause)
+        return None
+
+    def _write(self, value: object, sources: list[Source], began: int) -> list[Any]:
+        """`value` was made from `sources`, from the time `began` on. Returns the record of their files."""
+        from tokenloom.models.checkpoints.progress import Progress
+
+        files = validity.record(sources, began)
+        if files is None or validity.software() != _SOFTWARE:
+            raise OSError("the model's files or tokenloom's have only just changed")
+        encoding = Encoding()
+        content = {"software": _SOFTWARE, "files": files, "value": encoding.node(value)}
+        layout = Layout(encoding.arrays)
+        with (
+            self._folder.writing(self._path, layout.size) as file,
+            Progress(desc="Saving weights", total=layout.size) as progress,
+        ):
+            layout.write(file, content, progress.update)
+        return files
+
+
+class WeightCache(_Place):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config, "weights")
 
     def open(self, load: Callable[[], LoadedModel]) -> LoadedModel:
         if found := self.find():
@@ -43,64 +87,48 @@ class WeightCache:
             loaded = load()
         if loaded.has_own_code or not isinstance(loaded.model.kernels, CpuKernels):
             return loaded
-        files = validity.record(sources, began)
-        if files is None or validity.software() != _SOFTWARE:
-            logger.info("The prepared weights are not kept, as the model's files or tokenloom's have just changed.")
-            return loaded
         loaded = replace(loaded, piece_table=PieceTable.of(loaded.tokenizer))
-        if not self._write(loaded, {"software": _SOFTWARE, "files": files, "notices": notices}):
-            return loaded
-        # Serve from the entry, as later starts will. The page cache holds it now, so the first copy is one too many.
-        del loaded
-        return_freed_memory()
-        found, _ = self._read(logger.log, files)
-        return found or load()
-
-    def find(self, *, quietly: bool = False) -> LoadedModel | None:
-        """It never raises. `quietly` leaves it to a later `open` to say why there is none."""
-        found, notices = self._read((lambda *_: None) if quietly else logger.log)
-        if found:
-            logger.info("Took the prepared weights from %s", self._path)
-        for name, level, message in notices:
-            logging.getLogger(name).log(level, "%s", message)
-        return found
-
-    def _read(self, log: Callable[..., None], current_files: Any = None) -> tuple[Any, list[Any]]:
-        again = "Preparing the weights again, as %s."
         try:
-            with self._folder.reading(self._path) as file:
-                entry = Entry(file)
-                content = entry.content
-                if content["software"] != _SOFTWARE:
-                    log(logging.INFO, again, "tokenloom or one of its libraries has changed")
-                elif content["files"] != current_files and not validity.is_current(content["files"]):
-                    log(logging.INFO, again, "the model's files have changed")
-                elif entry.size <= free_memory():  # otherwise a load says what is lacking
-                    decoding = Decoding(entry.arrays(self._threads), self._threads)
-                    return decoding.value(content["model"]), content["notices"]
-        except (FileNotFoundError, NotADirectoryError, StartupError):
-            pass  # there is no entry, or the model's own files are at fault, which a load will say
-        except Exception as error:
-            log(logging.WARNING, again, f"{self._path} cannot be used: {_cause(error)}")
-        return None, []
-
-    def _write(self, loaded: LoadedModel, content: dict[str, Any]) -> bool:
-        from tokenloom.models.checkpoints.progress import Progress
-
-        try:
-            encoding = Encoding()
-            model, layout = encoding.node(loaded), Layout(encoding.arrays)
-            with (
-                self._folder.writing(self._path, layout.size) as file,
-                Progress(desc="Saving weights", total=layout.size) as progress,
-            ):
-                layout.write(file, content | {"model": model}, progress.update)
+            files = self._write((loaded, list(dict.fromkeys(notices))), sources, began)
         except (OSError, TypeError) as error:
             notice = "Cannot keep the prepared weights in %s, so the next start is as slow: %s."
             logger.warning(notice, self._folder.path, _cause(error))
-            return False
-        logger.info("Saved the prepared weights (%.2f GB) as %s", layout.size / 1e9, self._path)
-        return True
+            return loaded
+        logger.info("Saved the prepared weights as %s", self._path)
+        # Serve from the entry, as later starts will. The page cache holds it now, so the first copy is one too many.
+        del loaded
+        return_freed_memory()
+        kept: tuple[LoadedModel, Any] | None = self._read(current_files=files)
+        return kept[0] if kept else load()
+
+    def find(self, *, quietly: bool = False) -> LoadedModel | None:
+        kept: tuple[LoadedModel, Any] | None = self._read(quietly=quietly)
+        if not kept:
+            return None
+        logger.info("Took the prepared weights from %s", self._path)
+        for name, level, message in kept[1]:
+            logging.getLogger(name).log(level, "%s", message)
+        return kept[0]
+
+
+class SurveyCache(_Place):
+    """It logs nothing: whatever keeps a survey out of the cache will be said of the weights."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config, "survey")
+        self._insists = config.deterministic
+
+    def open(self, survey: Callable[[], Survey]) -> Survey:
+        found: Survey | None = self._read(quietly=True)
+        if found and not (self._insists and found.backend == "fallback"):  # which a new survey refuses
+            return found
+        began = time.time_ns()
+        with noting_sources() as sources:
+            found = survey()
+        if not found.has_own_code:
+            with suppress(OSError):
+                self._write(found, sources, began)
+        return found
 
 
 def _cause(error: Exception) -> str:

@@ -16,6 +16,7 @@ from tokenloom.models.pooling import heads
 from tokenloom.models.pooling.inputs import PlainInputs, TemplatedInputs
 from tokenloom.models.pooling.model import PooledModel
 from tokenloom.models.pooling.pipeline import Pipeline, SpelledPads
+from tokenloom.models.survey import Survey
 from tokenloom.models.traced import TracedDecoder
 from tokenloom.models.vision.processors import PROCESSORS
 from tokenloom.tokenizer import Tokenizer
@@ -25,7 +26,7 @@ from tokenloom.tokenizer.vocabulary import PieceTable
 KINDS = {
     kind.__name__: kind
     for kind in (
-        *(LoadedModel, Manners, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
+        *(LoadedModel, Survey, Manners, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
         *(PooledModel, Pipeline, SpelledPads, PlainInputs, TemplatedInputs),
         *(heads.Activation, heads.Dense, heads.LayerNorm, heads.Normalize, heads.Truncate),
         *PROCESSORS,

@@ -15,7 +15,9 @@ from tokenloom.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
-_OURS = re.compile(r".*-[0-9a-f]{16}\.weights(\.[0-9a-f]{8}\.part)?")  # nothing else in the folder is ever removed
+_OURS = re.compile(
+    r".*-[0-9a-f]{16}\.(weights|survey)(\.[0-9a-f]{8}\.part)?"
+)  # nothing else in the folder is ever removed
 _SPARE_SHARE, _MOST_SPARE = 0.1, 50e9  # of the disk, which is left free
 
 
@@ -25,8 +27,8 @@ class Folder:
         self.path = Path(os.path.expanduser(config.weight_cache_dir or f"{caches}/tokenloom/weights"))
         self._limit = config.weight_cache_gb * 1e9
 
-    def entry(self, model: str, digest: str) -> Path:
-        return self.path / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(model).name)[:80]}-{digest[:16]}.weights"
+    def entry(self, model: str, digest: str, suffix: str) -> Path:
+        return self.path / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(model).name)[:80]}-{digest[:16]}.{suffix}"
 
     @contextmanager
     def reading(self, entry: Path) -> Iterator[BinaryIO]:

@@ -12,6 +12,7 @@ from gguf import GGUFReader, GGUFValueType
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import Weight
+from tokenloom.models.checkpoints import outlines
 from tokenloom.models.checkpoints.gguf import blocks
 from tokenloom.models.checkpoints.stored import StoredTensor, reading, refuse_pointer
 from tokenloom.models.checkpoints.zeros import Extent, refuse_unfinished
@@ -33,6 +34,7 @@ class GgufTensor:
         return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.size, self.read, self.path)
 
     def read(self) -> Weight:
+        outlines.fill(self.path, self.offset, self.offset + self.size)
         return blocks.unpack(
             np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size)), self.type, self.shape
         )
