@@ -18,37 +18,20 @@ from transformers import AutoModelForCausalLM
 
 import tokenloom
 from benchmarks.harness.workloads import PROSE
+from tests.checkpoints.blocks import random_blocks
 from tests.checkpoints.files import assert_close, hub
 from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of
 from tests.tiny import SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import QuantizedWeight
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.gguf import blocks
 from tokenloom.models.checkpoints.gguf.architectures import ARCHITECTURES
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
-from tokenloom.models.checkpoints.stored import dense
 
 DATA = Path(__file__).parents[1] / "data/gguf"
 LOGITS = load_file(DATA / "logits.safetensors")
 TOKENS = LOGITS.pop("tokens").tolist()
-# Where each type of block keeps its float16 scales.
-HALVES = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
-
-
-def random_blocks(kind, shape, scale=1.0):
-    """Every bit is random, but for the scales' exponents."""
-    generator, (count, size) = np.random.default_rng(shape), gguf.GGML_QUANT_SIZES[Type[kind]]
-    if kind in blocks.DENSE:
-        return gguf.quantize(generator.normal(0, scale, shape).astype(np.float32), Type[kind])
-    data = generator.integers(0, 256, (np.prod(shape) // count, size), np.uint8)
-    step = scale / {"Q8_0": 74, "IQ4_NL": 70, "Q4_K": 300, "Q5_K": 600, "Q6_K": 1400}.get(kind, 8)
-    for start in HALVES.get(kind, [0]):
-        data[:, start : start + 2] = generator.normal(0, step, (len(data), 1)).astype(np.float16).view(np.uint8)
-    if kind == "MXFP4":
-        data[:, 0] = 124 + int(np.log2(scale)) + data[:, 0] % 3
-    return data.reshape(*shape[:-1], -1)
 
 
 def contents(path):
@@ -75,18 +58,6 @@ def last_logits(path, **settings):
     return logits_in_steps(model_of(path, **{"dtype": "float32"} | settings), TOKENS, [len(TOKENS)])[-2:]
 
 
-@pytest.mark.parametrize("kind", blocks.TYPES)
-def test_each_type_unpacks_to_the_values_that_the_gguf_package_reads(kind):
-    shape = (530, 512)  # more than is unpacked at a time
-    data = random_blocks(kind, shape)
-    weight = blocks.unpack(data.view(np.uint8).flatten(), kind, shape)
-    assert np.array_equal(dense(weight).float(), gguf.dequantize(data, Type[kind]))
-    assert isinstance(weight, QuantizedWeight) == (kind not in ("F32", "F16", "BF16"))
-    if kind.endswith("_K"):
-        assert weight.scale_factors.product(weight.group).equal(weight.scales)
-        assert kind == "Q6_K" or weight.offset_factors.product(weight.group).equal(weight.offsets)
-
-
 @pytest.mark.parametrize("name", LOGITS)
 def test_a_converted_model_gives_the_logits_that_it_gave_in_transformers(name):
     model = model_of(DATA / f"{name}.gguf", dtype="float32")
@@ -101,7 +72,8 @@ def test_every_architecture_has_a_converted_model():
     )
 
 
-def test_a_file_of_mixed_types_gives_the_logits_of_transformers_reading_of_it(tmp_path):
+@pytest.mark.parametrize("types", [blocks.TYPES[:13], blocks.TYPES[13:-1]])  # transformers cannot read Q1_0
+def test_a_file_of_mixed_types_gives_the_logits_of_transformers_reading_of_it(tmp_path, types):
     metadata, tensors = contents(DATA / "llama.gguf")
     sizes = {32: 256, 24: 512, 48: 256}
     metadata |= {"llama.embedding_length": 256, "llama.feed_forward_length": 512, "llama.attention.head_count_kv": 4}
@@ -109,7 +81,7 @@ def test_a_file_of_mixed_types_gives_the_logits_of_transformers_reading_of_it(tm
         ("llama.attention.key_length", "llama.attention.value_length", "llama.rope.dimension_count"), 64
     )
     metadata |= dict.fromkeys(("llama.rope.scaling.type", "llama.rope.scaling.factor"))
-    kinds, mixed = iter(blocks.TYPES * 2), {}
+    kinds, mixed = iter(types * 2), {}
     for name, (data, _) in tensors.items():
         shape = tuple(256 if "attn" in name else sizes.get(size, size) for size in data.shape)
         if data.ndim == 2:
@@ -179,7 +151,7 @@ NOT_FINITE = np.tile(np.frombuffer(np.float16("nan").tobytes() + bytes(16), np.u
     [
         ({"general.architecture": "rwkv7"}, {}, "architecture is rwkv7"),
         ({"general.type": "adapter"}, {}, "general.type is adapter"),
-        ({}, {"blk.0.ffn_up.weight": (np.zeros((24, 110), np.uint8), Type.Q3_K)}, "ffn_up.weight in .* type Q3_K"),
+        ({}, {"blk.0.ffn_up.weight": (np.zeros((24, 292), np.uint8), Type.Q8_K)}, "ffn_up.weight in .* type Q8_K"),
         ({}, {"blk.0.ffn_up.weight": (NOT_FINITE, Type.Q4_0)}, "up_proj.weight .* not finite"),
         ({}, {"blk.1.attn_gate.weight": (np.ones(4, np.float32), Type.F32)}, "no place for: blk.1.attn_gate.weight"),
         ({"llama.block_count": 1}, {}, "no place for: model.layers.1."),

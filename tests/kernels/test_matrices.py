@@ -3,16 +3,18 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.errors import StartupError
-from tokenloom.kernels.cpu import instruction_sets
+from tokenloom.kernels.block_format import BlockFormat, BlockScales, consecutive
+from tokenloom.kernels.cpu import instruction_sets, native
 from tokenloom.kernels.ops import Norm, Routing
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
-from tokenloom.kernels.weights import Factors, Linear, LowRank, QuantizedWeight
+from tokenloom.kernels.weights import BlockWeight, Factors, Linear, LowRank, QuantizedWeight
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 # In float32 a quantized weight is multiplied exactly. In bfloat16 the rows are quantized to int8.
@@ -24,6 +26,13 @@ FORMATS = {
     "Q4_0": {"bits": 4, "zero": 8},
     "Q4_1": {"bits": 4, "offsets": True},
     "Q4_K": {"bits": 4, "offsets": True, "factors": True},
+    "Q2_K": {"bits": 2, "group": 16, "offsets": True, "factors": True},
+    "Q3_K": {"bits": 3, "zero": 4, "group": 16, "factors": True},
+    "IQ2_XXS": {"bits": 3, "levels": [8, 25, 43, 0, -8, -25, -43, *[0] * 9], "factors": True},
+    "IQ4_XS": {"bits": 4, "levels": IQ4_NL, "factors": True},
+    "NVFP4": {"bits": 4, "group": 16, "levels": MXFP4},
+    "5 bits in groups of 16": {"bits": 5, "group": 16, "zero": 16},
+    "8 bits in groups of 16": {"bits": 8, "group": 16, "zero": 128},
     "Q5_0": {"bits": 5, "zero": 16},
     "Q5_K": {"bits": 5, "offsets": True, "factors": True},
     "Q6_K": {"bits": 6, "zero": 32, "group": 16, "factors": True},
@@ -120,7 +129,7 @@ def test_a_quantized_projection_matches_the_reference_and_is_bit_equal_among_any
     whole = projection(OnTensors(isa, dtype, 1), table, parts)((0, range(55)))
     assert_near(whole, projection(REFERENCE, table, parts)((0, range(55))), dtype)
     run = projection(OnTensors(isa, dtype, 3), table, parts)
-    for count in (1, 2, 3, 4, 5, 6, 8):
+    for count in (1, 2, 3, 4, 5, 6, 8, 26):
         assert run((0, range(5, 5 + count))).equal(whole[5 : 5 + count])
 
 
@@ -145,6 +154,50 @@ def test_a_packed_weight_is_within_a_bit_of_its_codes_size(isa, form):
     weight = quantized(64, 512, **FORMATS[form])
     memory = OnTensors(isa, torch.bfloat16, 1).pack([Linear(weight)]).memory[0]
     assert 8 * memory.nbytes / (64 * 512) <= weight.bits + 0.625
+
+
+def test_every_build_of_an_instruction_set_gives_the_same_bits(isa, monkeypatch):
+    builds = {name: build for name, build in native.builds().items() if build.name.decode() == isa}
+    if len(builds) < 2:
+        pytest.skip("this CPU runs one build of it")
+    monkeypatch.setattr(native, "instruction_sets", lambda: builds)
+    table, parts = rows(55, 600), [linear(20, 600, form) for form in FORMATS]
+    table.weight[::2, ::97] *= 300  # so that the spans of a superblock differ
+    runs = [projection(OnTensors(name, torch.bfloat16, 1), table, parts) for name in builds]
+    for count in (1, 2, 3, 4, 5, 6, 8, 55):
+        first, *others = (run((0, range(count))) for run in runs)
+        assert all(other.equal(first) for other in others)
+
+
+@pytest.mark.parametrize("form", ["Q4_K", "Q6_K", "IQ4_XS"])
+def test_a_large_input_coarsens_only_its_own_span(isa, form):
+    weight, table = quantized(64, 256, **FORMATS[form]), rows(8, 256)
+    for factors in filter(None, (weight.scale_factors, weight.offset_factors)):
+        factors.fine[:, 0] = 0
+    table.weight[:, 3] = 1024  # its weights are zero, so all that it can do is harm
+    ours = projection(OnTensors(isa, torch.bfloat16, 1), table, [Linear(weight)])((0, range(8)))
+    assert_near(ours, table.weight[:, weight.group :] @ weight.dequantize()[:, weight.group :].T, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("bits", "group", "fine_bits"), [(2, 16, 4), (3, 16, 6), (4, 32, 6), (5, 32, 5), (6, 16, 8)])
+def test_c_finds_the_bits_of_a_block_wherever_its_format_puts_them(isa, bits, group, fine_bits):
+    generator, groups = np.random.default_rng(bits), 256 // group
+    size = 2 + (256 * bits + groups * fine_bits) // 8
+    codes, fine = np.split(16 + generator.permutation(8 * size - 16), [256 * bits])
+    scales = BlockScales(consecutive(0, 1, 16), fine=fine.reshape(groups, -1), fine_zero=5 * (fine_bits < 8))
+    data = generator.integers(0, 256, (70, 2, size), np.uint8)
+    data[..., 1] &= 0xBF  # finite
+    weight = BlockWeight(data.reshape(70, -1), BlockFormat(size, ~codes.reshape(256, -1), scales, zero=1), 512)
+    ours = runner(OnTensors(isa, torch.bfloat16, 2), Linear(weight), lambda batch, x: x)((0, range(70)))
+    assert_near(ours, weight.dequantize(), torch.float32)
+
+
+def test_scales_that_are_fp8_multiples_of_one_number_keep_a_byte_each(isa):
+    fp8 = (100 * torch.rand(64, 16)).to(torch.float8_e4m3fn).float()
+    weight = replace(quantized(64, 256, **FORMATS["NVFP4"]), scales=fp8 / 713, scale_unit=1 / 713)
+    ops = OnTensors(isa, torch.bfloat16, 1)
+    assert 8 * ops.pack([Linear(weight)]).memory[0].nbytes == 4.5 * 64 * 256
+    assert_near(runner(ops, Linear(weight), lambda batch, x: x)((0, range(64))), weight.dequantize(), torch.float32)
 
 
 @pytest.mark.parametrize("gated", [False, True])

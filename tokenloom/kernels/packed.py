@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import Linear, QuantizedWeight, Weight
+from tokenloom.kernels.weights import BlockWeight, Linear, Weight
 
 RUN = 128  # a row's codes are padded to whole runs of this many inputs
 SLAB = 2**24  # weights that are dequantized at a time, which bounds the float32 copies
@@ -127,8 +127,10 @@ def _stack_adapters(experts: Sequence[Tensor | None]) -> Tensor | None:
 
 
 def _store(weight: Weight, device: torch.device, dtype: torch.dtype) -> Stored:
-    if not isinstance(weight, QuantizedWeight):
+    if isinstance(weight, Tensor):
         return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(weight, BlockWeight):
+        weight = weight.unpack(device)
     inputs = weight.shape[1]
     padded = inputs + -inputs % RUN
     codes = functional.pad(weight.codes.to(device), (0, padded - inputs))

@@ -9,11 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom.errors import StartupError
+from tokenloom.kernels.block_format import BlockFormat
 from tokenloom.kernels.precision import Precision
 
 RowIndex = slice | NDArray[np.int64] | Tensor
 
 SUPERBLOCK = 256  # inputs that share the coarse factor of their scales
+_SLAB = 1 << 22  # bytes of blocks that are unpacked at a time
 
 
 def precision_of(dtype: torch.dtype) -> Precision:
@@ -53,6 +56,7 @@ class QuantizedWeight:
     # The same scales and offsets as products, for kernels that can store them in fewer bytes that way.
     scale_factors: Factors | None = None
     offset_factors: Factors | None = None
+    scale_unit: float = 1.0  # if the file has the scales as multiples of one number, that number
 
     @property
     def shape(self) -> torch.Size:
@@ -81,7 +85,44 @@ class QuantizedWeight:
         return weight if self.order is None else weight[:, self.order.argsort()]
 
 
-Weight = Tensor | QuantizedWeight
+@dataclass(frozen=True)
+class BlockWeight:
+    """A matrix [outputs, inputs] still in its file's blocks, which nothing has read yet."""
+
+    data: NDArray[np.uint8]  # [outputs, bytes]
+    format: BlockFormat
+    inputs: int
+    order: Tensor | None = None  # as in a QuantizedWeight
+    scale_unit: float = 1.0  # multiplies every scale
+    name: str = "a quantized weight"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), self.inputs
+
+    def __getitem__(self, rows: RowIndex) -> Self:
+        return replace(self, data=self.data[rows if isinstance(rows, slice) else np.asarray(rows)])
+
+    def not_finite(self) -> StartupError:
+        return StartupError(f"Cannot read {self.name}: it holds values that are not finite, so the file is damaged")
+
+    def unpack(self, device: torch.device | None = None) -> QuantizedWeight:
+        form, slabs = self.format, torch.from_numpy(self.data).split(1 + _SLAB // self.data.shape[1])
+        read = [form.read(slab.to(device).reshape(-1, form.size)) for slab in slabs]
+        codes, scales, *offsets = (
+            torch.cat(each).view(len(self.data), -1) for each in zip(*read, strict=True) if each[0] is not None
+        )
+        if not all(each.isfinite().all() for each in (scales, *offsets)):
+            raise self.not_finite()
+        levels = None if form.levels is None else torch.tensor(form.levels, dtype=torch.float32, device=device)
+        described = form.codes.shape[1], form.group, scales * self.scale_unit, offsets[0] if offsets else None
+        return QuantizedWeight(codes, *described, form.zero, levels, self.order)
+
+    def dequantize(self) -> Tensor:
+        return self.unpack().dequantize()
+
+
+Weight = Tensor | QuantizedWeight | BlockWeight
 
 
 @dataclass(frozen=True)
@@ -102,7 +143,7 @@ class Linear:
 
     @property
     def quantized(self) -> bool:
-        return isinstance(self.weight, QuantizedWeight)
+        return not isinstance(self.weight, Tensor)
 
     def has_values_of(self, other: "Linear") -> bool:
         ours, theirs = self.weight, other.weight

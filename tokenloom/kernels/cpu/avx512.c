@@ -3,5 +3,7 @@
 #define ISA avx512
 #define ISA_NAME "avx512"
 #define BF16_DEPTH 2
+#define PREFETCH_LOCALITY 3  // this and the next were measured on Zen 5
+#define SPARE_PORTS 1
 #define INT8_OFFSET 128  // the instruction wants one side unsigned
 #include "avx512f.c"

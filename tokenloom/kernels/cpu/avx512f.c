@@ -15,6 +15,9 @@ INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf at_least(vf x, vf low) { return _mm512_max_ps(low, x); }
 INLINE float lane_sum(vf x) { return _mm512_reduce_add_ps(x); }
 INLINE float lane_max(vf x) { return _mm512_reduce_max_ps(x); }
+#define EVEN (2 * (vi){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+INLINE vf even_lanes(vf a, vf b) { return _mm512_permutex2var_ps(a, (__m512i)EVEN, b); }
+INLINE vf odd_lanes(vf a, vf b) { return _mm512_permutex2var_ps(a, (__m512i)(EVEN + 1), b); }
 INLINE bool any_at_least(vf x, vf low) { return _mm512_cmp_ps_mask(x, low, _CMP_GE_OQ); }
 INLINE vf from_f16(vh x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE vh to_f16(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
@@ -46,7 +49,7 @@ INLINE vi dot_int8(vi sum, vi a, vi weights) {
 INLINE vi dot_codes(vi sum, vi a, vi codes) {
     return (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)codes, (__m512i)a));
 }
-INLINE vi finish_sum(vi sum) { return (vi)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+INLINE vi add_halves(vi sum, vi factors) { return (vi)_mm512_madd_epi16((__m512i)sum, (__m512i)factors); }
 #endif
 INLINE vi level_table(const uint8_t *levels) { return (vi)_mm512_broadcast_i32x4(READ(__m128i, levels)); }
 INLINE vi look_up(vi table, vi codes) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }

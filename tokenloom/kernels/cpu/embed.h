@@ -22,10 +22,10 @@ static void read_coded_column(const Part *table, int column, float *to) {
     Header header;
     _Alignas(64) float wide[GROUP][COLUMNS];
     for (int k = 0; k < table->inputs; k += SUPERBLOCK) {
-        read_header(table, from, &header);
+        read_header(table, from, &header, from);
         from += header_bytes(table) * COLUMNS;
         for (int i = k; i < MIN(k + SUPERBLOCK, table->inputs); i++) {
-            if (i % GROUP == 0) widen(table, from, &header, i - k, wide);
+            if (i % GROUP == 0) widen(table, from, &header, i - k, column % COLUMNS / LANES, wide);
             to[table->order ? table->order[i] : i] = wide[i % GROUP][column % COLUMNS];
         }
         from += SUPERBLOCK / UNIT * unit_bytes(table->format);

@@ -146,8 +146,8 @@ void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if th
 
 // Each instruction set compiles the same operations. They return false if there is no memory.
 struct Isa {
-    const char *name;
-    int columns, lanes, bf16_depth, int8_offset;
+    const char *name, *build;  // builds of one name give the same bits
+    int columns, bf16_depth, int8_offset;
     bool (*embed)(Context *, const Op *);
     bool (*project)(Context *, const Op *);
     bool (*experts)(Context *, const Op *);

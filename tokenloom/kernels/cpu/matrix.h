@@ -1,4 +1,4 @@
-// Packed weights. packing.py and pack.c write these layouts, and native.py mirrors the structures.
+// Packed weights. packing.py and superblocks.py write these layouts, and native.py mirrors the structures.
 //
 // Every layout is made of panels of `Isa.columns` output columns. A panel is read once from start to end, and each
 // vector in it has one lane for each column.
@@ -10,28 +10,36 @@ enum Format {
     F16,
     BF16,
     // Quantized codes, in superblocks: the scales, then any offsets, then UNITs of codes.
-    // A lane holds the codes of four inputs, a byte each. Up to 6 bits, a unit starts with the low four bits, where two
-    // neighbouring vectors share each byte, and ends with the bits above those.
+    // A unit is [bits][columns] words, and byte i of a word serves input i of each step of four inputs. The first words
+    // hold the low 2, 4 or 8 bits of the eight steps, from each byte's lowest bits up. The others hold the bits above.
+    CODES2,
+    CODES3,
     CODES4,
     CODES5,
     CODES6,
     CODES8,
-    TABLE4,  // as CODES4, and a code is an index into `levels`
+    TABLE3,  // as CODES3, and a code is an index into `levels`
+    TABLE4,
     // Superblocks too, with units of [inputs][columns] bytes.
     FP8_E4M3,
     FP8_E5M2,
+    E8M0,  // only for scales: a byte is an exponent
+    FORMAT_COUNT,
 };
 
 enum {
-    UNIT = 16,         // inputs whose codes are stored together
+    UNIT = 32,         // inputs whose codes are stored together
     SUPERBLOCK = 256,  // inputs whose scales are stored together
     RANK_STEP = 8,     // an adapter's rank is padded to a multiple of this
+    ORDER_RUN = 16,
 };
 
-// A superblock's scales, or its offsets: [count][columns] numbers in `format`. If `fine`, each is then multiplied by
-// one of the [spans][columns] int8 values that follow.
+// A superblock's scales, or its offsets: [count][columns] numbers in `format`, each times `unit`.
+// With `fine_bits`, the count is 1, and a whole number for each span follows, which less `fine_zero` multiplies it.
+// Those are [bytes][columns]: the low 4 or 8 bits of every span, from each byte's lowest bits up, then any bits above.
 typedef struct {
-    int format, count, fine;
+    int format, count, fine_bits, fine_zero;
+    float unit;
 } Scales;
 
 // A LoRA adapter's two matrices, in the part's `adapter_format`.
@@ -48,11 +56,14 @@ typedef struct {
     const int *order;         // if given, the i-th packed input is the row's value order[i]
     const LowRank *adapters;  // by the adapter's number, less one
     int inputs, outputs, format;
+    int order_in_runs;  // `order` moves ORDER_RUN neighbours together
     int staged_by;  // the first part of the matrix that takes its inputs in the same form
     int adapter_count, adapter_format, max_rank;
-    // The rest is for the formats with superblocks, where a weight is scale * (level - zero) + offset.
+    // The rest is for the formats with superblocks, where a weight is scale * (level - center - zero) + offset.
     int span;     // 16, 32 or 64 inputs, which never straddle two scales
-    int zero;     // counted from the middle code, as levels are
+    int center;   // taken off in integers, which keeps a span's sum of small codes within 16 bits
+    int zero;     // taken off in floats, with the offsets
+    int powers;   // within a superblock, the scales of a row of A differ only by powers of two
     int widened;  // multiply in float32, where otherwise the rows are quantized to int8
     Scales scales, offsets;
     uint8_t levels[16];  // with INT8_OFFSET added
@@ -72,15 +83,18 @@ typedef struct {
 } Routing;
 
 static inline int code_bits(int format) {
-    return format == CODES4 || format == TABLE4 ? 4 : format == CODES5 ? 5 : format == CODES6 ? 6 : 8;
+    if (format == TABLE3 || format == TABLE4) return format == TABLE3 ? 3 : 4;
+    return format >= CODES2 && format <= CODES6 ? 2 + format - CODES2 : 8;
 }
+static inline int number_bytes(int format) { return format == F32 ? 4 : format == F16 || format == BF16 ? 2 : 1; }
+static inline int spans_in(const Part *part, int inputs) { return inputs >> __builtin_ctz(part->span); }
 
 // These three count the bytes of one column.
-static inline int scales_bytes(const Scales *scales, int span) {
-    return scales->count * (scales->format == F32 ? 4 : 2) + (scales->fine ? SUPERBLOCK / span : 0);
+static inline int scales_bytes(const Part *part, const Scales *scales) {
+    return scales->count * number_bytes(scales->format) + spans_in(part, SUPERBLOCK) * scales->fine_bits / 8;
 }
 static inline int header_bytes(const Part *part) {
-    return scales_bytes(&part->scales, part->span) + scales_bytes(&part->offsets, part->span);
+    return scales_bytes(part, &part->scales) + scales_bytes(part, &part->offsets);
 }
 static inline size_t coded_bytes(const Part *part) {
     int inputs = ROUND_UP(part->inputs, GROUP);

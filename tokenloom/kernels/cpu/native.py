@@ -14,9 +14,10 @@ from tokenloom.errors import StartupError
 
 GROUP = 64
 SHELF = 64
-UNIT = 16
+UNIT = 32
+ORDER_RUN = 16
 RANK_STEP = 8
-F32, F16, BF16, CODES4, CODES5, CODES6, CODES8, TABLE4, FP8_E4M3, FP8_E5M2 = range(10)
+F32, F16, BF16, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE3, TABLE4, FP8_E4M3, FP8_E5M2, E8M0 = range(14)
 FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
 EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
 SCAN, ATTEND_LATENT, CLAMP, JOIN = range(11, 15)
@@ -32,16 +33,27 @@ def _structure(name: str, *runs: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-Isa = _structure("Isa", (c_char_p, "name"), (c_int, "columns lanes bf16_depth int8_offset"))
-Scales = _structure("Scales", (c_int, "format count fine"))
+Isa = _structure("Isa", (c_char_p, "name build"), (c_int, "columns bf16_depth int8_offset"))
+Scales = _structure("Scales", (c_int, "format count fine_bits fine_zero"), (c_float, "unit"))
 LowRank = _structure("LowRank", (c_void_p, "a b"), (c_int, "rank"))
 Part = _structure(
     "Part",
     (c_void_p, "data bias order"),
     (POINTER(LowRank), "adapters"),
-    (c_int, "inputs outputs format staged_by adapter_count adapter_format max_rank span zero widened"),
+    (c_int, "inputs outputs format order_in_runs staged_by adapter_count adapter_format max_rank"),
+    (c_int, "span center zero powers widened"),
     (Scales, "scales offsets"),
     (c_uint8 * 16, "levels"),
+)
+Moves = _structure("Moves", (c_void_p, "moves constants"), (c_int, "count size"))
+Recipe = _structure("Recipe", (Moves, "indexes packed"), (c_void_p, "tables table_starts"), (c_int, "size"))
+Repacking = _structure(
+    "Repacking",
+    (POINTER(Part), "part"),
+    (POINTER(Recipe), "recipe"),
+    (c_void_p, "blocks"),
+    (c_size_t, "row_size stride"),
+    (c_int, "first_task damaged"),
 )
 Matrix = _structure("Matrix", (POINTER(Part), "parts"), (c_int, "count gated"))
 Routing = _structure(
@@ -103,7 +115,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "tl_open": (c_void_p, [POINTER(Isa), c_int]),
     "tl_close": (None, [c_void_p]),
     "tl_packed_size": (c_size_t, [POINTER(Part)]),
-    "tl_pack": (None, [c_void_p, POINTER(Part), *[c_void_p] * 5]),
+    "tl_pack": (None, [c_void_p, POINTER(Repacking), c_int]),
     "tl_run": (c_bool, [c_void_p, c_void_p, c_int, POINTER(Step)]),
     "tl_sample": (c_bool, [c_void_p, POINTER(Sampling)]),
 }
@@ -123,7 +135,16 @@ def library() -> Any:
     return loaded
 
 
-def instruction_sets() -> dict[str, Any]:
-    """Those that this CPU runs, by name, fastest first."""
+@cache
+def builds() -> dict[str, Any]:
+    """Those of the kernels that this CPU runs, fastest first. Builds for one instruction set give the same bits."""
     pointers = itertools.takewhile(bool, map(library().tl_isa, itertools.count())) if library() else ()
-    return {pointer.contents.name.decode(): pointer.contents for pointer in pointers}
+    return {pointer.contents.build.decode(): pointer.contents for pointer in pointers}
+
+
+def instruction_sets() -> dict[str, Any]:
+    """The fastest build of each, by name, fastest first."""
+    fastest: dict[str, Any] = {}
+    for build in builds().values():
+        fastest.setdefault(build.name.decode(), build)
+    return fastest

@@ -5,7 +5,9 @@
 #include "numerics.h"
 #include "tile.h"
 
-#include "quantized.h"
+#include "superblock.h"
+#include "quantized_rows.h"
+#include "code_tile.h"
 #include "panel.h"
 #include "adapter.h"
 
@@ -19,7 +21,7 @@
 #include "rows.h"
 #include "sample.h"
 
-const Isa ISA = {ISA_NAME, COLUMNS, LANES, BF16_DEPTH, INT8_OFFSET,
+const Isa ISA = {ISA_NAME, BUILD_NAME, COLUMNS, BF16_DEPTH, INT8_OFFSET,
                  embed, project, experts, attend, attend_latent, convolve, delta_rule, scan, row_operation, sample};
 
 #if defined(TARGET) && defined(__clang__)

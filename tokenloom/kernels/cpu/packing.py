@@ -12,7 +12,8 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.memory import pages, round_up
 from tokenloom.kernels.cpu.native import GROUP, Packed
-from tokenloom.kernels.cpu.superblocks import float_format, pack_quantized
+from tokenloom.kernels.cpu.plain_blocks import as_blocks
+from tokenloom.kernels.cpu.superblocks import NUMBER_FORMATS, Repacker
 from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8, quantize_int8_wide
@@ -53,12 +54,13 @@ class Packer:
     def pack(self, matrices: Iterable[Sequence[Linear]], *, gated: bool, table: bool, precise: bool) -> Packed:
         """One matrix, or one for each expert."""
         memory: list[object] = []
-        parts, shapes = [], set()
+        parts, shapes, repacker = [], set(), Repacker(self._isa, self._pool, self._weights.take)
         for linears in matrices:
-            packed = [self._part(linear, memory, table, precise) for linear in linears]
+            packed = [self._part(linear, repacker, memory, table, precise) for linear in linears]
             _share_staging(packed, linears)
             parts += packed
             shapes.add(tuple((part.outputs, part.inputs) for part in packed))
+        repacker.finish()
         outputs, inputs = zip(*shapes.pop(), strict=True)
         if shapes or len(set(inputs)) > 1 or (gated and outputs != (outputs[0], outputs[0])):
             raise StartupError("The parts of a matrix, or its experts, have shapes that do not go together.")
@@ -66,26 +68,28 @@ class Packer:
         matrix = native.Matrix(array, len(outputs), gated)
         return Packed(matrix, inputs[0], outputs[0] if gated else sum(outputs), [*memory, array])
 
-    def _part(self, linear: Linear, memory: list[object], table: bool, precise: bool) -> Any:
+    def _part(self, linear: Linear, repacker: Repacker, memory: list[object], table: bool, precise: bool) -> Any:
         def keep(tensor: Tensor) -> int:
             memory.append(tensor)
             return tensor.data_ptr()
 
         weight, quantize = linear.weight, None if precise else self._quantize
-        part = native.Part(outputs=weight.shape[0], inputs=weight.shape[1])
         span = 32
         if isinstance(weight, Tensor) and quantize == "int4":
             weight = quantize_int8(weight) if table else quantize_int4(weight)
         elif isinstance(weight, Tensor) and quantize and not table:
             weight, span = quantize_int8_wide(weight, GROUP), GROUP
-        if isinstance(weight, QuantizedWeight):
-            part.widened = self._dtype == torch.float32 and not self._quantize
-            memory.append(pack_quantized(part, weight, self._isa, self._pool, self._weights.take, span))
+        if not isinstance(weight, Tensor):
+            part, data = repacker.add(as_blocks(weight) if isinstance(weight, QuantizedWeight) else weight, span)
+            memory.append(data)
+            part.widened |= self._dtype == torch.float32 and not self._quantize
             if weight.order is not None:
+                part.order_in_runs = _moves_in_runs(weight.order, part.inputs)
                 part.order = keep(weight.order.to(torch.int32, copy=True))
         else:
+            part = native.Part(outputs=weight.shape[0], inputs=weight.shape[1])
             dtype = torch.float32 if self._keep_float32 and weight.dtype == torch.float32 else self._dtype
-            part.format, part.data = float_format(dtype), keep(self._plain(weight, dtype))
+            part.format, part.data = NUMBER_FORMATS[dtype], keep(self._plain(weight, dtype))
         if linear.bias is not None:
             part.bias = keep(pad(linear.bias.float(), (0, round_up(part.outputs) - len(linear.bias))).clone())
         if linear.adapters:
@@ -95,7 +99,7 @@ class Packer:
                 adapters[number - 1] = native.LowRank(keep(a), keep(b), rank)
             memory.append(adapters)
             part.adapters, part.adapter_count = adapters, len(adapters)
-            part.adapter_format, part.max_rank = float_format(self._dtype), max(each.rank for each in adapters)
+            part.adapter_format, part.max_rank = NUMBER_FORMATS[self._dtype], max(each.rank for each in adapters)
         return part
 
     def _low_rank(self, number: int, adapter: LowRank, part: Any) -> tuple[Tensor, Tensor, int]:
@@ -129,10 +133,17 @@ def _pad_to(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return pad(matrix, missing) if any(missing) else matrix
 
 
+def _moves_in_runs(order: Tensor, inputs: int) -> bool:
+    if not order.sort().values.long().equal(torch.arange(inputs)):  # C follows it without looking
+        raise StartupError("The reordered groups of a quantized weight do not name each input once.")
+    return inputs % native.ORDER_RUN == 0 and bool((order.reshape(-1, native.ORDER_RUN).diff() == 1).all())
+
+
 def _share_staging(parts: Sequence[Any], linears: Sequence[Linear]) -> None:
     """Parts that take their inputs in the same form share one copy of them."""
     forms = []
     for part, linear in zip(parts, linears, strict=True):
         order = None if isinstance(linear.weight, Tensor) else linear.weight.order
-        forms.append((part.format, part.span, part.widened, None if order is None else order.tolist()))
+        form = part.format, part.span, part.center, part.powers, part.widened
+        forms.append((*form, None if order is None else order.tolist()))
         part.staged_by = forms.index(forms[-1])

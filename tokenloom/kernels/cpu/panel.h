@@ -1,9 +1,10 @@
 // A block of rows times GROUP columns of one part, in any format.
 
 enum {
-    TASK_ROWS = 48,  // at most, in a block
+    TASK_ROWS = 96,  // at most, in a block
     SLICE = 1024,    // inputs at a time, so that a panel of any height is reused from the cache
     LEAD = 4096,     // bytes by which prefetching leads a lone tile
+    CODE_LEAD = 6144,
 };
 
 // Rows that were staged together. Tile i of this block has those from bounds[i] up to bounds[i + 1].
@@ -12,14 +13,14 @@ typedef struct {
 } RowBlock;
 
 // Tiles are as even as they can be, since a short one runs no faster.
-INLINE RowBlock row_block(int rows, int index) {
-    int blocks = CEIL_DIV(rows, TASK_ROWS), all_tiles = CEIL_DIV(rows, ROWS), first_tile = index * all_tiles / blocks;
+INLINE RowBlock row_block(int rows, int blocks, int index) {
+    int all_tiles = CEIL_DIV(rows, ROWS), first_tile = index * all_tiles / blocks;
     RowBlock block = {rows, (index + 1) * all_tiles / blocks - first_tile};
     for (int i = 0; i <= block.tiles; i++) block.bounds[i] = (int64_t)(first_tile + i) * rows / all_tiles;
     return block;
 }
 
-INLINE bool coded(int format) { return format >= CODES4; }
+INLINE bool coded(int format) { return format >= CODES2; }
 INLINE int a_format(const Part *part) { return part->widened ? F32 : part->format; }
 
 // The bytes that `inputs`, a multiple of GROUP, take in a row of A.
@@ -34,7 +35,10 @@ static void stage(const Part *part, const float *x, char *a, int row, int rows) 
     int inputs = ROUND_UP(part->inputs, GROUP), format = a_format(part);
     float reordered[part->order ? inputs : 1];
     if (part->order) {
-        for (int i = 0; i < inputs; i++) reordered[i] = i < part->inputs ? x[part->order[i]] : 0;
+        int i = 0;
+        for (; part->order_in_runs && i < part->inputs; i += ORDER_RUN)
+            memcpy(reordered + i, x + part->order[i], ORDER_RUN * sizeof(float));
+        for (; i < inputs; i++) reordered[i] = i < part->inputs ? x[part->order[i]] : 0;
         x = reordered;
     }
     char *to = a + row * a_bytes(inputs, format);
@@ -81,36 +85,46 @@ INLINE void add_product(const char *a, size_t a_stride, const float *b, int step
 static void multiply_coded(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
     int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
     int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
-    // Several tiles share the prefetching, which then runs more than a superblock ahead.
-    int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size;
-    int lead = LEAD + (tiles > 1 ? superblock_size : 0), step = CEIL_DIV(superblock_size, SUPERBLOCK / UNIT * tiles);
+    int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size, rows = block->bounds[tiles] - first;
+    // The passes over a superblock share the prefetching, and the first must find all of it there.
+    int passes = tiles * VECTORS / vectors_at_once(rows / tiles);
+    int lead = CODE_LEAD + superblock_size - superblock_size / passes;
+    int left = superblock_size - header_prefetch(part), share = CEIL_DIV(left, tiles);
     const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
+    CodeLoop *loop = part->widened ? NULL : packed_loop(part, rows, tiles);
     Header header;
-    _Alignas(64) float wide[GROUP][COLUMNS];
-    CodeTile t = {.header = &header, .span = part->span, .levels = part->levels, .ahead_step = step};
-    memset(sums, 0, (block->bounds[tiles] - first) * sizeof sums[0]);
+    union {
+        _Alignas(64) float wide[GROUP][COLUMNS];
+        char bytes[SUPERBLOCK * COLUMNS];
+    } room;
+    CodeTile t = {.header = &header, .offsets = has_offsets(part), .levels = part->levels};
+    bool unpacks = !loop && !part->widened;
+    if (unpacks) loop = unpacked_loop(part);
+    memset(sums, 0, rows * sizeof sums[0]);
     for (int column = 0; column < GROUP; column += COLUMNS)
         for (int k = 0; k < inputs; k += SUPERBLOCK) {
-            int count = MIN(SUPERBLOCK, inputs - k), units = count / UNIT;
-            read_header(part, b, &header);
-            t.codes = b + header_size, b = t.codes + units * unit_size;
+            int count = MIN(SUPERBLOCK, inputs - k);
+            const char *codes = b + header_size, *ahead = b + lead + header_prefetch(part);
+            read_header(part, b, &header, b + lead);
+            b = codes + count / UNIT * unit_size;
             if (part->widened) {
                 for (int i = 0; i < count; i += GROUP) {
-                    widen(part, t.codes, &header, i, wide);
-                    add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float), wide[0],
-                                GROUP, block, &sums[0][column], t.codes + lead + i / UNIT * unit_size, step / UNIT);
+                    for (int v = 0; v < VECTORS; v++) widen(part, codes, &header, i, v, room.wide);
+                    add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float),
+                                room.wide[0], GROUP, block, &sums[0][column], ahead + i * left / SUPERBLOCK,
+                                CEIL_DIV(share, SUPERBLOCK));
                 }
                 continue;
             }
-            const QuantizedRow *rows = (const QuantizedRow *)a + k / SUPERBLOCK * block->staged_rows;
-            t.spans = spans_in(part, count);
+            // The tiles of unpacked codes ask for little memory each, so with few of them the unpacking does it.
+            bool asked = unpacks && tiles < PREFETCHING_TILES;
+            if (unpacks) unpack(part, codes, count, room.bytes, ahead, asked ? left : 0);
+            const QuantizedRow *staged = (const QuantizedRow *)a + k / SUPERBLOCK * block->staged_rows;
+            t.codes = unpacks ? room.bytes : codes, t.inputs = count, t.ahead_bytes = asked ? 0 : share;
             for (int i = 0; i < tiles; i++) {
-                t.a = rows + block->bounds[i], t.c = (void *)&sums[block->bounds[i] - first][column];
-                t.ahead = t.codes + lead + i * units * step;
-                multiply_codes(&t, block->bounds[i + 1] - block->bounds[i], part->format);
+                t.a = staged + block->bounds[i], t.c = (void *)&sums[block->bounds[i] - first][column];
+                t.ahead = ahead + i * t.ahead_bytes;
+                loop(&t, block->bounds[i + 1] - block->bounds[i]);
             }
-            if (has_offsets(part))
-                add_product((const char *)rows[first].sums, sizeof *rows, header.offsets[0], t.spans, block,
-                            &sums[0][column], b, 0);
         }
 }

@@ -9,20 +9,28 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Isa avx512, avx512_vnni, avx512f, avx2, neon_dot, neon;
+extern const Isa avx512, avx512_vnni, avx512f, avx2_vnni, avx2, neon_i8mm, neon_dot, neon;
 
-// The instruction sets that this CPU runs, fastest first; NULL after the last.
+// The builds that this CPU runs, fastest first; NULL after the last.
 EXPORT const Isa *tl_isa(int index) {
-    const Isa *found[3] = {0}, **next = found;
+    const Isa *found[5] = {0}, **next = found;
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
-    bool vnni = __builtin_cpu_supports("avx512vnni");
-    if (__builtin_cpu_supports("avx512bf16") && vnni) *next++ = &avx512;
-    if (__builtin_cpu_supports("avx512bw")) *next++ = vnni ? &avx512_vnni : &avx512f;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) *next++ = &avx2;
+    bool wide = __builtin_cpu_supports("avx512bw"), wide_vnni = wide && __builtin_cpu_supports("avx512vnni");
+    bool narrow = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+    if (wide_vnni && __builtin_cpu_supports("avx512bf16")) *next++ = &avx512;
+    if (wide_vnni) *next++ = &avx512_vnni;
+    if (wide) *next++ = &avx512f;
+#if __has_include(<avxvnniintrin.h>)
+    if (narrow && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI) *next++ = &avx2_vnni;
+#endif
+    if (narrow) *next++ = &avx2;
 #elif defined(__aarch64__) && defined(__linux__)
-    *next++ = getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &neon_dot : &neon;
+    bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, i8mm = getauxval(AT_HWCAP2) & 1 << 13;  // older headers lack its name
+    if (dot && i8mm) *next++ = &neon_i8mm;
+    if (dot) *next++ = &neon_dot;
+    *next++ = &neon;
 #elif defined(__aarch64__) && defined(__APPLE__)
     *next++ = &neon_dot;
 #endif

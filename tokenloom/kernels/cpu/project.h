@@ -3,13 +3,16 @@
 // It takes two parallel passes. The first stages each row: it is normalized, and written in the form that each part
 // multiplies. In the second, a task takes a block of rows and GROUP output columns.
 
-enum { STAGE_ROWS = 4 };  // in a task of the first pass
+enum {
+    STAGE_ROWS = 4,  // in a task of the first pass
+    TASKS_A_THREAD = 12,
+};
 
 // The rows that meet one matrix: all of them, or those that chose one expert.
 typedef struct {
     Matrix matrix;
     int first, rows;
-    int first_task;
+    int first_task, blocks;  // its rows are cut into that many
     char *staged;
 } Share;
 
@@ -88,10 +91,11 @@ INLINE int groups_of(const Part *part) { return CEIL_DIV(part->outputs, GROUP); 
 static void multiply_task(void *job, int index, int thread) {
     const Projection *p = job;
     const Share *share = p->shares;
-    while (share + 1 < p->shares + p->share_count && index >= share[1].first_task) share++;
+    for (int count = p->share_count; count > 1; count -= count / 2)
+        if (index >= share[count / 2].first_task) share += count / 2;
     const Matrix *matrix = &share->matrix;
-    int blocks = CEIL_DIV(share->rows, TASK_ROWS), group = (index - share->first_task) / blocks;
-    RowBlock block = row_block(share->rows, (index - share->first_task) % blocks);
+    int blocks = share->blocks, group = (index - share->first_task) / blocks;
+    RowBlock block = row_block(share->rows, blocks, (index - share->first_task) % blocks);
     int part = 0, column = 0;
     for (; group >= groups_of(&matrix->parts[part]); part++)
         group -= groups_of(&matrix->parts[part]), column += matrix->parts[part].outputs;
@@ -130,11 +134,15 @@ static bool run_projection(Context *context, Projection p) {
     bool adapted = false;
     for (Share *share = p.shares; share < p.shares + p.share_count; share++) {
         const Matrix *matrix = &share->matrix;
-        share->first_task = tasks;
+        int groups = 0;
         for (int i = 0; i < matrix->count; i++) {
-            if (!(matrix->gated && i)) tasks += groups_of(&matrix->parts[i]) * CEIL_DIV(share->rows, TASK_ROWS);
+            if (!(matrix->gated && i)) groups += groups_of(&matrix->parts[i]);
             adapted |= matrix->parts[i].max_rank > 0;
         }
+        // A taller block reads the weights for more rows at once, but many threads need the tasks of shorter ones.
+        bool plenty = groups * CEIL_DIV(p.rows, TASK_ROWS) >= TASKS_A_THREAD * context->threads;
+        share->blocks = CEIL_DIV(share->rows, plenty ? TASK_ROWS : TASK_ROWS / 2);
+        share->first_task = tasks, tasks += groups * share->blocks;
         bytes += share->rows * staged_before(matrix, matrix->count);
     }
     char *staged = scratch(context, STAGED, bytes + p.rows * sizeof(int));

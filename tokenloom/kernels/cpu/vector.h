@@ -15,9 +15,22 @@ USE_TARGET(TARGET)
 #ifndef BF16_DEPTH
 #define BF16_DEPTH 1  // how many inputs one lane multiplies at once
 #endif
+#ifndef PREFETCH_LOCALITY
+#define PREFETCH_LOCALITY 2  // quantized weights are fetched ahead into the second cache; with 3, into the first
+#endif
+#ifndef SPARE_PORTS
+#define SPARE_PORTS 0  // shifts and masks run beside the multipliers, and take no turns from them
+#endif
+#ifndef PAIRED_ROWS
+#define PAIRED_ROWS 0  // one instruction multiplies two int8 rows by two columns
+#endif
 #ifndef INT8_OFFSET
 #define INT8_OFFSET 0  // added to every int8 weight
 #endif
+
+#define QUOTED(text) #text
+#define NAME_OF(symbol) QUOTED(symbol)
+#define BUILD_NAME NAME_OF(ISA)
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED PRAGMA(GCC unroll 8)

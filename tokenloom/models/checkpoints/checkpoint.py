@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import LowRank, QuantizedWeight, Weight
+from tokenloom.kernels.weights import BlockWeight, LowRank, QuantizedWeight, Weight
 from tokenloom.models.checkpoints import adapters as peft
 from tokenloom.models.checkpoints.ends import turn_ends
 from tokenloom.models.checkpoints.naming import find_gguf
@@ -182,7 +182,9 @@ class Checkpoint:
         self.refuse_unscaled([name])
         with reading(f"the weight {name} of {stored.path}"):
             weight = stored.read()
-            if isinstance(weight, QuantizedWeight):
+            if isinstance(weight, BlockWeight):  # whoever reads the blocks checks their scales
+                weight = replace(weight, name=f"the weight {name} of {stored.path}")
+            elif isinstance(weight, QuantizedWeight):
                 _check_quantized(weight, stored.shape)
             elif weight.dtype in FLOATS and not self._ignored.search(name):
                 check_finite(weight.exp() if name.endswith(".A_log") else weight)  # a decay rate may be 0

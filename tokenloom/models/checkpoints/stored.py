@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import QuantizedWeight, Weight
+from tokenloom.kernels.weights import Weight
 from tokenloom.models.checkpoints.faults import UnreadSchemeError as UnreadSchemeError
 from tokenloom.models.checkpoints.faults import one_line as one_line
 from tokenloom.models.checkpoints.faults import reading as reading
@@ -26,7 +26,7 @@ class StoredTensor:
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None if it is quantized
-    size: int  # bytes in the file
+    size: int  # bytes in the file; or in memory, for a quantized type that is widened
     read: Callable[[], Weight]
     path: Path
 
@@ -62,7 +62,7 @@ class Format(Protocol):
 
 
 def dense(weight: Weight) -> Tensor:
-    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
 def check_finite(values: Tensor) -> None:

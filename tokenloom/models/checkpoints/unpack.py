@@ -91,7 +91,8 @@ def eight_bits(
 
 def mxfp4(packed: Tensor, exponents: Tensor) -> QuantizedWeight:
     """Two four-bit floats in a byte, and a power of two for every 32."""
-    return QuantizedWeight(_nibbles(packed.flatten(1)), 4, 32, mxfp4_scales(exponents), levels=MXFP4_LEVELS)
+    scales = _powers_of_two(exponents) / 2
+    return QuantizedWeight(_nibbles(packed.flatten(1)), 4, 32, scales, levels=MXFP4_LEVELS, scale_unit=0.5)
 
 
 def nvfp4(packed: Tensor, scales: Tensor, overall: Tensor, *, divides: bool) -> QuantizedWeight:
@@ -101,11 +102,8 @@ def nvfp4(packed: Tensor, scales: Tensor, overall: Tensor, *, divides: bool) -> 
         raise ValueError("it needs a matrix of FP8 scales, and one scale overall")
     group = 32 if scales.shape[1] * 32 == codes.shape[1] else 16
     product = scales.float() / overall.float().view(()) if divides else scales.float() * overall.float().view(())
-    return QuantizedWeight(codes, 4, group, product / 2, levels=MXFP4_LEVELS)
-
-
-def mxfp4_scales(exponents: Tensor) -> Tensor:
-    return _powers_of_two(exponents) / 2
+    unit = float(overall.float().reciprocal() if divides else overall) / 2
+    return QuantizedWeight(codes, 4, group, product / 2, levels=MXFP4_LEVELS, scale_unit=unit)
 
 
 def _powers_of_two(exponents: Tensor) -> Tensor:

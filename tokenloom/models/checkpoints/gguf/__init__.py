@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.models.checkpoints.gguf.config import read_config
-from tokenloom.models.checkpoints.gguf.file import read_parts
+from tokenloom.models.checkpoints.gguf.file import log_widened, read_parts
 from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
 from tokenloom.models.checkpoints.stored import ChatTemplates, reading
@@ -26,6 +26,7 @@ class Gguf:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths, self._path = list(paths), paths[0]
         self._metadata, tensors = read_parts(paths)
+        log_widened(self._path, tensors.values())
         with reading(self._path):
             self.config = read_config(self._path, self._metadata, tensors)
             self.tensors = rename_tensors(tensors, self._metadata, self.config)

@@ -1,166 +1,223 @@
-"""ggml's quantized blocks, unpacked to codes and scales with no value changed.
-
-Each function takes bytes as [blocks, bytes in a block], and gives a matrix with a row for each block.
-"""
+"""ggml's types of quantized block: where each keeps its codes and scales. No value is changed."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import quants
 from numpy.typing import NDArray
-from torch import Tensor
 
-from tokenloom.kernels.weights import Factors, QuantizedWeight, Weight
-from tokenloom.models.checkpoints.unpack import MXFP4_LEVELS, mxfp4_scales
-
-Bytes = NDArray[np.uint8]
+from tokenloom.kernels.block_format import ONE, ZERO, Bits, BlockFormat, BlockScales, Lookup, consecutive, joined
+from tokenloom.kernels.weights import BlockWeight, Weight
 
 DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_IQ4_LEVELS = torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).float()
-_SLAB = 1 << 17  # bytes unpacked at a time, so that the steps between stay in the CPU's cache
+# The CPU kernels have no layout as small as these types' own. This is the bytes of 256 weights there.
+WIDENED = {
+    **dict.fromkeys(("IQ1_S", "IQ1_M"), 106),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), 110),
+    **dict.fromkeys(("IQ3_XXS", "IQ3_S"), 136),
+    "TQ1_0": 66,
+    "Q1_0": 68,
+}
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled
 
 
-def unpack(data: Bytes, kind: str, shape: tuple[int, ...]) -> Weight:
+def weight(data: NDArray[np.uint8], kind: str, shape: tuple[int, ...]) -> Weight:
     if kind in DENSE:
         return torch.from_numpy(data).view(DENSE[kind]).view(shape)
-    weight = _QUANTIZED[kind](data.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1]))
-    rows = math.prod(shape[:-1])
-
-    def by_row(factors: Factors | None) -> Factors | None:
-        return factors and Factors(factors.coarse.view(rows, -1), factors.fine.view(rows, -1))
-
-    return replace(
-        weight,
-        codes=weight.codes.view(rows, -1),
-        scales=weight.scales.view(rows, -1),
-        offsets=None if weight.offsets is None else weight.offsets.view(rows, -1),
-        scale_factors=by_row(weight.scale_factors),
-        offset_factors=by_row(weight.offset_factors),
-    )
+    return BlockWeight(data.reshape(math.prod(shape[:-1]), -1), _format(kind), shape[-1])
 
 
-def _columns(blocks: Bytes, start: int, width: int) -> Bytes:
-    """A contiguous copy. numpy moves one wide element many times faster than a short run of bytes."""
-    return blocks[:, start : start + width].view(f"V{width}").copy().view(np.uint8)
+@cache
+def _format(kind: str) -> BlockFormat:
+    return _QUANTIZED[kind]()
 
 
-def _half(blocks: Bytes, start: int) -> Tensor:
-    """The float16 at this byte of each block, as a column."""
-    return torch.from_numpy(blocks[:, start : start + 2].view(np.float16).copy())
+def _fields(byte: int, count: int, *, bits: int, run: int) -> Bits:
+    """Each run of bytes holds as many numbers in its lowest bits, the next numbers in the bits above, and so on."""
+    return consecutive(byte, count, bits).reshape(-1, run, 8 // bits, bits).swapaxes(1, 2).reshape(count, bits)
 
 
-def _fields(blocks: Bytes, start: int, width: int, *, bits: int, run: int) -> Bytes:
-    """Each run of bytes holds as many values in its lowest bits, the next values in the bits above, and so on."""
-    count, mask = 8 // bits, np.uint64(0x0101010101010101 * (2**bits - 1))
-    codes = np.empty((len(blocks), width // run, count), f"V{run}")
-    step = _SLAB // width
-    for first in range(0, len(blocks), step):
-        words = _columns(blocks[first : first + step], start, width).view(np.uint64)
-        for field in range(count):
-            codes[first : first + step, :, field] = (words & mask).view(f"V{run}")
-            words >>= np.uint64(bits)
-    return codes.reshape(len(blocks), -1).view(np.uint8)
+def _nibbles(byte: int, count: int = 32, run: int = 16) -> Bits:
+    return _fields(byte, count, bits=4, run=run)
 
 
-def _nibbles(blocks: Bytes, start: int) -> Bytes:
-    return _fields(blocks, start, 16, bits=4, run=16)
+def _half(byte: int, **more: Any) -> BlockScales:
+    return BlockScales(consecutive(byte, 1, 16), **more)
 
 
-def _with_high_bits(low: Bytes, high: Bytes) -> Tensor:
-    words = high.view(np.uint64)
-    words <<= np.uint64(4)
-    low |= high
-    return torch.from_numpy(low)
+def _five_bits(byte: int) -> Bits:
+    return joined(_nibbles(byte + 4), consecutive(byte, 32, 1))
 
 
-def _five_bits(blocks: Bytes, start: int) -> Tensor:
-    return _with_high_bits(_nibbles(blocks, start + 4), np.unpackbits(_columns(blocks, start, 4), 1, bitorder="little"))
+def _q8_0() -> BlockFormat:
+    signed = consecutive(2, 32, 8)
+    return BlockFormat(34, joined(signed[:, :7], ~signed[:, 7:]), _half(0), zero=128)
 
 
-def _q4_0(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(torch.from_numpy(_nibbles(blocks, 2)), 4, 32, _half(blocks, 0), zero=8)
+def _q2_k() -> BlockFormat:
+    both = consecutive(0, 16, 8)
+    scales, minimums = _half(80, fine=both[:, :4]), _half(82, unit=-1, fine=both[:, 4:])
+    return BlockFormat(84, _fields(16, 256, bits=2, run=32), scales, minimums)
 
 
-def _q4_1(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(torch.from_numpy(_nibbles(blocks, 4)), 4, 32, _half(blocks, 0), _half(blocks, 2))
+def _q3_k() -> BlockFormat:
+    codes = joined(_fields(32, 256, bits=2, run=32), _fields(0, 256, bits=1, run=32))
+    fine = joined(_nibbles(96, 16, run=8), _fields(104, 16, bits=2, run=4))
+    return BlockFormat(110, codes, _half(108, fine=fine, fine_zero=32), zero=4)
 
 
-def _q5_0(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(_five_bits(blocks, 2), 5, 32, _half(blocks, 0), zero=16)
-
-
-def _q5_1(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(_five_bits(blocks, 4), 5, 32, _half(blocks, 0), _half(blocks, 2))
-
-
-def _q8_0(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(
-        torch.from_numpy(_columns(blocks, 2, 32)).bitwise_xor_(128), 8, 32, _half(blocks, 0), zero=128
-    )
-
-
-def _with_k_scales(blocks: Bytes, codes: Tensor, bits: int) -> QuantizedWeight:
-    """Eight scales and eight minimums of six bits in twelve bytes, each a multiple of one of the block's two halves.
+def _with_k_scales(size: int, codes: Bits) -> BlockFormat:
+    """Eight scales and eight minimums of six bits in three words, each a multiple of one of the block's two halves.
 
     The first four of each fill the low bits of a word. The other four have their low bits in the third word, and
     their top two bits above the first four.
     """
-    scales, minimums, rest = _columns(blocks, 4, 12).view(np.uint32).T
+    scales, minimums, rest = consecutive(4, 12, 8).reshape(3, 4, 8)
 
-    def eight(word: NDArray[np.uint32], low: NDArray[np.uint32]) -> Tensor:
-        both = np.stack([word & 0x3F3F3F3F, low & 0x0F0F0F0F | word >> 2 & 0x30303030], 1)
-        return torch.from_numpy(both.view(np.int8))
+    def eight(word: Bits, low: Bits) -> Bits:
+        return np.vstack([word[:, :6], joined(low, word[:, 6:])])
 
-    scale, offset = (
-        Factors(_half(blocks, 0), eight(scales, rest)),
-        Factors(-_half(blocks, 2), eight(minimums, rest >> 4)),
-    )
-    return QuantizedWeight(
-        codes, bits, 32, _product(scale), _product(offset), scale_factors=scale, offset_factors=offset
+    return BlockFormat(
+        size, codes, _half(0, fine=eight(scales, rest[:, :4])), _half(2, unit=-1, fine=eight(minimums, rest[:, 4:]))
     )
 
 
-def _product(factors: Factors) -> Tensor:
-    return factors.fine.float().mul_(factors.coarse)
+def _q6_k() -> BlockFormat:
+    codes = joined(_nibbles(0, 256, run=64), _fields(128, 256, bits=2, run=32))
+    return BlockFormat(210, codes, _half(208, fine=consecutive(192, 16, 8)), zero=32)
 
 
-def _q4_k(blocks: Bytes) -> QuantizedWeight:
-    return _with_k_scales(blocks, torch.from_numpy(_fields(blocks, 16, 128, bits=4, run=32)), 4)
+def _iq4_xs() -> BlockFormat:
+    fine = joined(consecutive(4, 8, 4), consecutive(2, 8, 2))
+    return BlockFormat(136, _nibbles(8, 256), _half(0, fine=fine, fine_zero=32), levels=_IQ4_LEVELS)
 
 
-def _q5_k(blocks: Bytes) -> QuantizedWeight:
-    codes = _with_high_bits(_fields(blocks, 48, 128, bits=4, run=32), _fields(blocks, 16, 32, bits=1, run=32))
-    return _with_k_scales(blocks, codes, 5)
+def _mxfp4() -> BlockFormat:
+    scales = BlockScales(consecutive(0, 1, 8), torch.float8_e8m0fnu, unit=0.5)
+    return BlockFormat(17, _nibbles(1), scales, levels=_FP4_LEVELS)
 
 
-def _q6_k(blocks: Bytes) -> QuantizedWeight:
-    codes = _with_high_bits(_fields(blocks, 0, 128, bits=4, run=64), _fields(blocks, 128, 64, bits=2, run=32))
-    scale = Factors(_half(blocks, 208), torch.from_numpy(_columns(blocks, 192, 16).view(np.int8)))
-    return QuantizedWeight(codes, 6, 16, _product(scale), zero=32, scale_factors=scale)
+def _nvfp4() -> BlockFormat:
+    """Its FP8 scales have no sign, and the byte that would be NaN counts as zero."""
+    table = np.where(np.arange(256) == 0x7F, 0, np.arange(256) & 0x7F).astype(np.uint16)
+    scales = BlockScales(consecutive(36, 4, 16)[:, :8], torch.float8_e4m3fn, unit=0.5)
+    lookups = (Lookup(consecutive(0, 4, 8), table),)
+    return BlockFormat(36, _nibbles(4, 64, run=8), scales, levels=_FP4_LEVELS, lookups=lookups)
 
 
-def _iq4_nl(blocks: Bytes) -> QuantizedWeight:
-    return QuantizedWeight(torch.from_numpy(_nibbles(blocks, 2)), 4, 32, _half(blocks, 0), levels=_IQ4_LEVELS)
+def _entries(digits: NDArray[Any], bits: int) -> NDArray[np.uint16]:
+    """Each row's small numbers side by side."""
+    return np.asarray((digits << bits * np.arange(digits.shape[1])).sum(1), np.uint16)
 
 
-def _mxfp4(blocks: Bytes) -> QuantizedWeight:
-    scales = mxfp4_scales(torch.from_numpy(_columns(blocks, 0, 1)))
-    return QuantizedWeight(torch.from_numpy(_nibbles(blocks, 1)), 4, 32, scales, levels=MXFP4_LEVELS)
+def _tq1_0() -> BlockFormat:
+    """A byte is a fraction of 256, and its first five digits in base three are codes. The last four bytes have four."""
+    table = _entries((np.arange(256)[:, None] * 3 ** np.arange(5) % 256 * 3) >> 8, bits=2)
+    digits = consecutive(54, 52 * 8, 2).reshape(52, 8, 2)
+    runs = digits[:32, :5], digits[32:48, :5], digits[48:, :4]
+    codes = np.vstack([run.swapaxes(0, 1).reshape(-1, 2) for run in runs])
+    return BlockFormat(54, codes, _half(52), zero=1, lookups=(Lookup(consecutive(0, 52, 8), table),))
 
 
-_QUANTIZED: dict[str, Callable[[Bytes], QuantizedWeight]] = {
+def _on_grid(kind: Any, size: int, indexes: Bits, signs: Bits, scales: BlockScales) -> BlockFormat:
+    """An index picks four or eight magnitudes from a grid, which the `gguf` package holds.
+
+    `signs` has eight for each eight inputs; or seven, and the eighth makes the count of minus signs even.
+    """
+    kind.init_grid()
+    magnitudes = np.array(kind.grid_map)
+    bits, width = (len(magnitudes) - 1).bit_length(), kind.grid_shape[1]
+    lookups = [Lookup(indexes, _entries(np.searchsorted(magnitudes, kind.grid.reshape(-1, width)), bits))]
+    picked = consecutive(size, len(indexes), 16)[:, : width * bits].reshape(256, bits)
+    if signs.shape[1] == 7:
+        lookups.append(Lookup(signs, np.array([seven.bit_count() % 2 for seven in range(128)], np.uint16)))
+        signs = joined(signs, consecutive(size + 2 * len(indexes), 32, 16)[:, :1])
+    levels = np.zeros(16)
+    levels[: len(magnitudes)], levels[2**bits :][: len(magnitudes)] = magnitudes, -magnitudes
+    codes = joined(picked, signs.reshape(256, 1))
+    return BlockFormat(size, codes, scales, levels=tuple(levels.tolist()), lookups=tuple(lookups))
+
+
+def _odd(fine: Bits, unit: float) -> BlockScales:
+    """The half at the block's start, times twice each number plus one."""
+    return _half(0, unit=unit, fine=joined(ONE, fine))
+
+
+def _iq2_xxs() -> BlockFormat:
+    groups = consecutive(2, 8, 64)
+    indexes, signs = groups[:, :32].reshape(32, 8), groups[:, 32:60].reshape(32, 7)
+    return _on_grid(quants.IQ2_XXS, 66, indexes, signs, _odd(groups[:, 60:], 1 / 8))
+
+
+def _iq2_xs() -> BlockFormat:
+    eights = consecutive(2, 32, 16)
+    return _on_grid(quants.IQ2_XS, 74, eights[:, :9], eights[:, 9:], _odd(consecutive(66, 16, 4), 1 / 8))
+
+
+def _iq2_s() -> BlockFormat:
+    indexes = joined(consecutive(2, 32, 8), consecutive(66, 32, 2))
+    return _on_grid(quants.IQ2_S, 82, indexes, consecutive(34, 32, 8), _odd(consecutive(74, 16, 4), 1 / 8))
+
+
+def _iq3_xxs() -> BlockFormat:
+    groups = consecutive(66, 8, 32)
+    signs = groups[:, :28].reshape(32, 7)
+    return _on_grid(quants.IQ3_XXS, 98, consecutive(2, 64, 8), signs, _odd(groups[:, 28:], 1 / 4))
+
+
+def _iq3_s() -> BlockFormat:
+    indexes = joined(consecutive(2, 64, 8), consecutive(66, 64, 1))
+    return _on_grid(quants.IQ3_S, 110, indexes, consecutive(74, 32, 8), _odd(consecutive(106, 8, 4), 1))
+
+
+def _ternary_on_grid(size: int, indexes: Bits, lowered: Bits, scales: BlockScales) -> BlockFormat:
+    """The grid has -1, 0 and 1, which a bit for each group raises or lowers by an eighth. Levels count in eighths."""
+    form = _on_grid(quants.IQ1_S, size, indexes, lowered.repeat(256 // len(lowered), 0), scales)
+    return replace(form, levels=(-7, 1, 9, 0, -9, -1, 7, 0, *[0] * 8))
+
+
+def _iq1_s() -> BlockFormat:
+    groups = consecutive(34, 8, 16)
+    indexes = joined(consecutive(2, 32, 8), groups[:, :12].reshape(32, 3))
+    return _ternary_on_grid(50, indexes, groups[:, 15:], _odd(groups[:, 12:15], 1 / 8))
+
+
+def _iq1_m() -> BlockFormat:
+    eights, words = consecutive(32, 32, 4), consecutive(48, 4, 16)
+    scales = replace(_odd(words[:, :12].reshape(16, 3), 1 / 8), coarse=words[:, 12:].reshape(1, 16))
+    return _ternary_on_grid(56, joined(consecutive(0, 32, 8), eights[:, :3]), eights[:, 3:], scales)
+
+
+_QUANTIZED: dict[str, Callable[[], BlockFormat]] = {
     "Q8_0": _q8_0,
-    "Q4_0": _q4_0,
-    "Q4_1": _q4_1,
-    "Q5_0": _q5_0,
-    "Q5_1": _q5_1,
-    "Q4_K": _q4_k,
-    "Q5_K": _q5_k,
+    "Q4_0": lambda: BlockFormat(18, _nibbles(2), _half(0), zero=8),
+    "Q4_1": lambda: BlockFormat(20, _nibbles(4), _half(0), _half(2)),
+    "Q5_0": lambda: BlockFormat(22, _five_bits(2), _half(0), zero=16),
+    "Q5_1": lambda: BlockFormat(24, _five_bits(4), _half(0), _half(2)),
+    "Q4_K": lambda: _with_k_scales(144, _nibbles(16, 256, run=32)),
+    "Q5_K": lambda: _with_k_scales(176, joined(_nibbles(48, 256, run=32), _fields(16, 256, bits=1, run=32))),
     "Q6_K": _q6_k,
-    "IQ4_NL": _iq4_nl,
+    "IQ4_NL": lambda: BlockFormat(18, _nibbles(2), _half(0), levels=_IQ4_LEVELS),
     "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "IQ4_XS": _iq4_xs,
+    "IQ3_S": _iq3_s,
+    "IQ3_XXS": _iq3_xxs,
+    "IQ2_S": _iq2_s,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ1_M": _iq1_m,
+    "IQ1_S": _iq1_s,
+    "TQ2_0": lambda: BlockFormat(66, _fields(0, 256, bits=2, run=32), _half(64), zero=1),
+    "TQ1_0": _tq1_0,
+    "Q1_0": lambda: BlockFormat(18, joined(ZERO, consecutive(2, 128, 1)), _half(0), zero=1),
 }
 TYPES = (*DENSE, *_QUANTIZED)

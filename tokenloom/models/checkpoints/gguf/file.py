@@ -1,14 +1,16 @@
 """A GGUF file's metadata and its index of tensors, read with the `gguf` package."""
 
+import logging
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import Weight
@@ -16,6 +18,10 @@ from tokenloom.models.checkpoints import outlines
 from tokenloom.models.checkpoints.gguf import blocks
 from tokenloom.models.checkpoints.stored import StoredTensor, reading, refuse_pointer
 from tokenloom.models.checkpoints.zeros import Extent, refuse_unfinished
+
+logger = logging.getLogger(__name__)
+
+_NEWER_TYPES = {42: "Q2_0"}  # than the `gguf` package
 
 
 @dataclass(frozen=True)
@@ -26,16 +32,21 @@ class GgufTensor:
     type: str
     shape: tuple[int, ...]  # outermost first, as in torch
 
+    @property
+    def held_size(self) -> int:
+        """Its bytes in a CPU's memory."""
+        return math.prod(self.shape) * blocks.WIDENED[self.type] // 256 if self.type in blocks.WIDENED else self.size
+
     def expert(self, number: int) -> "GgufTensor":
         size = self.size // self.shape[0]
         return replace(self, offset=self.offset + number * size, size=size, shape=self.shape[1:])
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.size, self.read, self.path)
+        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.held_size, self.read, self.path)
 
     def read(self) -> Weight:
         outlines.fill(self.path, self.offset, self.offset + self.size)
-        return blocks.unpack(
+        return blocks.weight(
             np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size)), self.type, self.shape
         )
 
@@ -64,6 +75,32 @@ class _Reader(GGUFReader):
             values = np.frombuffer(data, self.gguf_scalar_to_np[GGUFValueType(kind)], count, end)
             end += values.nbytes
         return end - orig_offs, [values], [0], [GGUFValueType.ARRAY]
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        """The package would take a type that it does not know for damage."""
+        for field in fields:
+            if (number := int(field.parts[4][0])) not in GGML_QUANT_SIZES:
+                raise _unread_type(field.name, self.data.filename, _NEWER_TYPES.get(number, f"number {number}"))
+        super()._build_tensors(start_offs, fields)
+
+
+def _unread_type(name: str, path: object, kind: str) -> StartupError:
+    return StartupError(
+        f"{name} in {path} has the type {kind}, which tokenloom does not read. "
+        f"It reads {', '.join(blocks.TYPES)}, so take a file such as Q4_K_M, Q6_K or Q8_0."
+    )
+
+
+def log_widened(path: Path, tensors: Collection[GgufTensor]) -> None:
+    if widened := [tensor for tensor in tensors if tensor.type in blocks.WIDENED]:
+        logger.info(
+            "%s: tensors of type %s are widened, with no value changed. They take %.0f MB in the file and %.0f MB in a "
+            "CPU's memory, and decoding reads that much more.",
+            path.name,
+            ", ".join(sorted({tensor.type for tensor in widened})),
+            sum(tensor.size for tensor in widened) / 1e6,
+            sum(tensor.held_size for tensor in widened) / 1e6,
+        )
 
 
 def read_parts(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
@@ -110,8 +147,5 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     refuse_unfinished(path, extents)
     for name, tensor in tensors.items():
         if tensor.type not in blocks.TYPES:
-            raise StartupError(
-                f"{name} in {path} has the type {tensor.type}, which tokenloom does not read. "
-                f"It reads {', '.join(blocks.TYPES)}, so take a file such as Q4_K_M, Q6_K or Q8_0."
-            )
+            raise _unread_type(name, path, tensor.type)
     return metadata, tensors

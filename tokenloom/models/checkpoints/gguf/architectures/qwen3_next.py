@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.weights import QuantizedWeight, Weight
+from tokenloom.kernels.weights import Weight
 from tokenloom.models.checkpoints.gguf.architectures.qwen import flat_shared_gates, qwen_experts, with_axes
 from tokenloom.models.checkpoints.gguf.conversion import (
     Conversion,
@@ -90,20 +90,13 @@ def _by_key_head(name: str, stored: StoredTensor, config: Any) -> StoredTensor:
     if stored.shape[part == "out_proj"] != keys + len(order):
         raise ValueError(f"the shape {stored.shape} of {name} does not fit its ssm settings")
     if part == "out_proj":
-        return replace(stored, read=lambda: _columns(stored.read(), order, size))
+        return replace(stored, read=lambda: _columns(stored.read(), order))
     return stored.rows(torch.cat([torch.arange(keys), keys + order]))
 
 
-def _columns(weight: Weight, order: Tensor, run: int) -> Weight:
-    """Reorder the inputs, which move in runs."""
-    if not isinstance(weight, QuantizedWeight):
-        return weight[:, order]
-    if run % weight.group:
-        return replace(weight, order=order.argsort())
-    groups = order[:: weight.group] // weight.group
-    offsets = None if weight.offsets is None else weight.offsets[:, groups]
-    moved = replace(weight, codes=weight.codes[:, order], scales=weight.scales[:, groups], offsets=offsets)
-    return replace(moved, scale_factors=None, offset_factors=None)  # a superblock's groups are no longer neighbours
+def _columns(weight: Weight, order: Tensor) -> Weight:
+    """Reorder the inputs. Those of a quantized weight stay in their blocks, and the kernels reorder each row."""
+    return weight[:, order] if isinstance(weight, Tensor) else replace(weight, order=order.argsort())
 
 
 _UNDO = (norms_plus_one, flat_shared_gates, flat_convolutions, decay_rates)
