@@ -83,3 +83,4 @@ bench: install
 
 soak: install
 	$(BIN)/python -m benchmarks.serving.soak $(ARGS)
+	$(BIN)/python -m benchmarks.serving.swaps

@@ -212,6 +212,14 @@ class Soak:
         ]
 
 
+def report(rows):
+    """Print the verdicts, and return the exit code."""
+    print("| measure | result |\n|---|---|")
+    for name, figure, held in rows:
+        print(f"| {name} | {figure}{'' if held else ' **FAILED**'} |")
+    return 0 if all(held for *_, held in rows) else 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seconds", type=float, default=600)
@@ -228,10 +236,7 @@ def main():
         soak.flood(3 * capacity, arguments.seconds)
         load = f"{capacity:.1f} requests/s; {3 * capacity:.1f} requests/s for {arguments.seconds:g} s"
         rows = [("Capacity; well-formed load", load, True), *soak.verdicts()]
-    print("| measure | result |\n|---|---|")
-    for name, figure, held in rows:
-        print(f"| {name} | {figure}{'' if held else ' **FAILED**'} |")
-    return 0 if all(held for *_, held in rows) else 1
+    return report(rows)
 
 
 if __name__ == "__main__":

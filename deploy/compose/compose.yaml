@@ -9,7 +9,10 @@ services:
       context: ../..
       target: cpu
     environment:
-      - TOKENLOOM_MODEL
+      - TOKENLOOM_MODEL # or several, between commas
+      - TOKENLOOM_MAX_LOADED_MODELS
+      - TOKENLOOM_IDLE_UNLOAD
+      - TOKENLOOM_TRUNCATE_INPUTS
       - TOKENLOOM_QUANTIZE
       - TOKENLOOM_LORA
       - TOKENLOOM_DRAFT_MODEL
@@ -37,7 +40,7 @@ services:
       - no-new-privileges:true
     restart: unless-stopped
 
-  # A server holds one model. These two start with --profile search.
+  # These two start with --profile search, as servers of their own. compose.models.yaml puts all three in one.
   embeddings:
     <<: *server
     profiles: [search]

@@ -14,7 +14,7 @@ groups:
         for: 20m
         labels: {severity: critical}
         annotations:
-          summary: No server has a model loaded.
+          summary: No server is ready.
 
       - alert: TokenloomStalled
         expr: tokenloom_num_requests_running > 0 and increase(tokenloom_iteration_tokens_count[2m]) == 0
@@ -26,7 +26,7 @@ groups:
       # Only the server's own faults: a client's bad request or early exit pages nobody.
       - alert: TokenloomFailing
         expr: |
-          sum(rate(tokenloom_request_failure_total{reason=~"internal_error|generation_failed|unavailable"}[5m]))
+          sum(rate(tokenloom_request_failure_total{reason=~"internal_error|generation_failed|unavailable|model_load_failed"}[5m]))
             > 0.01 * sum(rate(tokenloom_request_success_total[5m]))
         for: 5m
         labels: {severity: critical}
@@ -44,7 +44,7 @@ groups:
           summary: The queue is full and requests get 429. Add replicas.
 
       - alert: TokenloomQueueing
-        expr: tokenloom_num_requests_waiting > tokenloom_num_requests_running
+        expr: sum without (model_name) (tokenloom_num_requests_waiting) > sum without (model_name) (tokenloom_num_requests_running)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -70,3 +70,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps preempting requests. Raise --cache-tokens or lower --max-running."
+
+      - alert: TokenloomSwapping
+        expr: sum without (model_name) (rate(tokenloom_model_load_seconds_total[10m])) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} spends over a fifth of its time loading models. Give it more memory, or fewer models."

@@ -23,7 +23,7 @@ tests:
         eval_time: 21m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: No server has a model loaded.}
+            exp_annotations: {summary: No server is ready.}
       - {alertname: TokenloomMissing, eval_time: 27m}
 
   - name: a stalled server differs from a busy one and from an idle one
@@ -128,3 +128,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: a keeps preempting requests. Raise --cache-tokens or lower --max-running.}
+
+  - name: the loads of all models count together, and a rare one does not
+    interval: 1m
+    input_series:
+      - {series: 'tokenloom_model_load_seconds_total{instance="small", model_name="a"}', values: 0+8x30}
+      - {series: 'tokenloom_model_load_seconds_total{instance="small", model_name="b"}', values: 0+8x30}
+      - {series: 'tokenloom_model_load_seconds_total{instance="large", model_name="a"}', values: 0+8x30}
+    alert_rule_test:
+      - alertname: TokenloomSwapping
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: small}
+            exp_annotations: {summary: "small spends over a fifth of its time loading models. Give it more memory, or fewer models."}

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from tests.commands import ROOT, run
 from tests.deploy.image import Builder
 from tests.deploy.settings import settings_from
+from tokenloom.runtime.catalog import Catalog
 from tokenloom.server.errors import HttpError
 from tokenloom.server.sites import Sites
 
@@ -87,3 +89,12 @@ def test_with_no_key_each_server_answers_the_host_and_prometheus_and_no_other_si
 def test_grafana_has_no_default_password():
     result = subprocess.run([*COMMAND, "config"], env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
     assert result.returncode != 0 and "GRAFANA_PASSWORD" in result.stderr
+
+
+def test_one_server_offers_the_three_models_of_the_mounted_file():
+    server = services("-f", ROOT / "deploy/compose/compose.models.yaml", TOKENLOOM_IDLE_UNLOAD="60")["tokenloom"]
+    engine, config = settings_from({name: value for name, value in server["environment"].items() if value})
+    mounts = {volume["target"]: volume["source"] for volume in server["volumes"]}
+    catalog = Catalog(engine, replace(config, models_file=mounts[config.models_file]))
+    assert [offer.name for offer in catalog.offers] == ["chat", "embed", "rerank"]
+    assert "/cache" in mounts and config.idle_unload == 60

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import kubernetes_validate
 import pytest
 import yaml
@@ -7,6 +9,7 @@ from tests.commands import ROOT, run
 from tests.deploy.settings import settings_from
 from tests.server.serving import serving
 from tokenloom.cli import _parser
+from tokenloom.runtime.catalog import Catalog
 
 
 @pytest.fixture(scope="module", params=["cpu", "gpu"])
@@ -83,3 +86,19 @@ def test_probes_and_scrapes_pass_without_the_key(pod, tiny_llama):
         assert server.client.get("/info").status_code == 401
         for path in [probe["httpGet"]["path"] for probe in probes] + ["/metrics"]:
             assert server.client.get(path).status_code == 200
+
+
+def test_the_overlay_for_many_models_offers_those_of_its_file_and_no_other(tmp_path):
+    built = list(yaml.safe_load_all(run("kustomize", "build", ROOT / "deploy/kubernetes/many-models")))
+    maps = {each["metadata"]["name"]: each["data"] for each in built if each["kind"] == "ConfigMap"}
+    (deployment,) = [each for each in built if each["kind"] == "Deployment"]
+    kubernetes_validate.validate(deployment, "1.32", strict=True)
+    pod = deployment["spec"]["template"]["spec"]
+    (container,), volumes = pod["containers"], {each["name"]: each for each in pod["volumes"]}
+    variables = maps[container["envFrom"][0]["configMapRef"]["name"]]
+    engine, server = settings_from(variables)
+    folder, _, name = server.models_file.rpartition("/")
+    (volume,) = [volumes[each["name"]] for each in container["volumeMounts"] if each["mountPath"] == folder]
+    (tmp_path / name).write_text(maps[volume["configMap"]["name"]][name])
+    catalog = Catalog(engine, replace(server, models_file=str(tmp_path / name)))
+    assert [offer.name for offer in catalog.offers] == ["chat", "embed", "rerank"] and not variables["TOKENLOOM_MODEL"]

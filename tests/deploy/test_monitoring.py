@@ -26,11 +26,12 @@ def query(prometheus, expression):
     return response.raise_for_status().json()["data"]["result"]
 
 
-@pytest.fixture(scope="module")
-def prometheus(tiny_llama, tmp_path_factory):
+@pytest.fixture(scope="module", params=["one model", "two models"])
+def prometheus(request, tiny_llama, tmp_path_factory):
     """Runs on the shipped configuration but for its target and its pace, and has seen some traffic."""
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
-    with serving(tiny_llama, {"api_key": "sesame"}) as server, client_for(port) as client:
+    models = [tiny_llama, f"{tiny_llama}/."] if request.param == "two models" else tiny_llama
+    with serving(models, {"api_key": "sesame"}) as server, client_for(port) as client:
         server.client.headers["Authorization"] = "Bearer sesame"
         config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
         config["global"] |= {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
@@ -59,6 +60,7 @@ def test_each_alert_fires_when_it_should_and_only_then():
 
 
 def test_every_query_names_only_series_that_the_server_exports(prometheus):
+    absent = {"model_name"} if len(query(prometheus, "tokenloom_model_loaded")) == 1 else set()
     for expression in GRAPHS + TRIGGERS + [rule["expr"] for rule in RULES]:
         selectors = re.findall(r"\b(?:tokenloom_\w+|up)\b(?:\{.*?\})?", expression)
         assert selectors, expression
@@ -69,13 +71,15 @@ def test_every_query_names_only_series_that_the_server_exports(prometheus):
             labels |= {label for each in series for label in each["metric"]}
             for label, choices in re.findall(r'(\w+)=~"(.*?)"', selector):
                 assert {each["metric"][label] for each in series} == set(choices.split("|"))
-        assert set(re.findall(r"by \((\w+)\)", expression)) <= labels, expression
+        assert set(re.findall(r"by \((\w+)\)", expression)) <= labels | absent, expression
 
 
 def test_every_graph_and_trigger_gets_a_number(prometheus):
     for expression in GRAPHS + TRIGGERS:
         values = [float(series["value"][1]) for series in query(prometheus, expression)]
         assert values and all(map(math.isfinite, values)), expression
+    (replicas,) = [expression for expression in GRAPHS if expression.startswith("count(")]
+    assert query(prometheus, replicas)[0]["value"][1] == "1"
 
 
 def test_every_rule_evaluates_and_none_fires_on_a_healthy_server(prometheus):

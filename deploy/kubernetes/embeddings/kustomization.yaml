@@ -1,4 +1,4 @@
-# An embedding model or a reranker, beside the one that generates. A server holds one model.
+# An embedding model or a reranker, in pods of its own, so that it scales apart from the one that generates.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tokenloom-embeddings
