@@ -174,6 +174,23 @@ def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch)
         }
         assert len(contexts) == 1 and contexts.pop() == pytest.approx(alone, rel=0.03) and alone < 2**16
         assert len(loaded(server)) == 2
+    monkeypatch.setattr("tokenloom.models.surveying._cached_values", lambda config: 1)  # so all three seem to fit
+    with serving(names, cache_tokens=None, threads=1) as server:
+        for name in names:
+            answer = server.client.post("/tokenize", json={"model": name, "prompt": ""}).json()
+            assert answer["max_model_len"] == pytest.approx(alone, rel=0.03)
+        assert loaded(server) == names[1:]
+
+
+def test_a_step_that_hangs_in_a_model_that_is_being_unloaded_ends_the_server(models):
+    with serving([models.llama, models.qwen], {"max_loaded_models": 1, "step_timeout": 0.5}, threads=1) as server:
+        server.client.post("/tokenize", json={"prompt": ""})
+        offer = server.service.registry.offers[models.llama]
+        with braked(SimpleNamespace(runtime=offer.runtime)) as brake:
+            with post(server, SHORT):
+                until(lambda: brake.entered)
+            with post(server, SHORT | {"model": models.qwen}):
+                until(lambda: not server.service.healthy)
 
 
 def test_an_unloaded_model_gives_its_memory_back_before_the_next_is_loaded(models, tmp_path):

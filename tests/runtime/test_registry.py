@@ -14,6 +14,7 @@ from tests.server.watching import until
 from tokenloom.config import EngineConfig
 from tokenloom.engine.turns import Turns
 from tokenloom.errors import LoadError, StartupError, UnavailableError
+from tokenloom.runtime.memory import CrowdedError
 from tokenloom.runtime.offer import Offer
 from tokenloom.runtime.registry import Registry
 
@@ -25,6 +26,7 @@ class Machine:
 
     def __init__(self, sizes, **options):
         self.events, self.held, self.taken_by_others, self.broken = [], {}, 0, set()
+        self.underestimated = {}
         self.may_load = threading.Event()
         self.may_load.set()
         self.registry = Registry([self._offer(name, size * GB) for name, size in sizes.items()], **options)
@@ -44,6 +46,8 @@ class Machine:
             self.may_load.wait(30)
             if name in self.broken:
                 raise StartupError("The disk is away.")
+            if size + self.underestimated.get(name, 0) > self.free() and name in self.underestimated:
+                raise CrowdedError
             self.held[name] = size
             runtime = mock.Mock(unload=unload, users=0, closed=False, info=dict)
             runtime.worker.engine.untouched_bytes = 0
@@ -84,6 +88,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     made = []
+    monkeypatch.setattr("tokenloom.runtime.registry.return_freed_memory", mock.Mock())
     monkeypatch.setattr("tokenloom.runtime.registry.gc", mock.Mock())  # this process has far more to walk
 
     def make(sizes, **options):
@@ -117,6 +122,12 @@ def test_memory_that_other_programs_have_taken_since_the_start_counts(machine):
     with pytest.raises(LoadError, match=r"need 8\.0 GB, and the cpu has 5\.0 GB"):
         it.run("c")
     assert list(it.held) == ["b"]
+
+
+def test_a_model_that_proves_larger_than_its_estimate_gets_more_room_and_not_a_smaller_cache(machine):
+    it = machine({"a": 2, "b": 2, "c": 2, "d": 2})
+    it.underestimated["d"] = 5 * GB
+    assert it.run("abcd") == "+a +b +c +d -a +d -b +d"
 
 
 def test_a_model_that_can_never_fit_is_refused_with_both_sizes_and_unloads_nothing(machine, caplog):
@@ -286,20 +297,28 @@ def test_in_any_traffic_every_request_ends_no_borrower_is_cut_and_the_bounds_hol
 def test_models_get_equal_time_however_long_their_steps_are_and_a_quiet_spell_earns_nothing(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr("tokenloom.engine.turns.time", SimpleNamespace(**vars(time) | {"monotonic": lambda: clock.now}))
-    turns, steps = Turns(), {"large": 50, "small": 1}
+    turns, large, small = Turns(), mock.Mock(), mock.Mock()
+    steps = {large: 50, small: 1}
 
-    def run(seconds):
+    def run(seconds, after_a_step=lambda holder: None):
         used, limit = dict.fromkeys(steps, 0), clock.now + seconds
         while clock.now < limit:
             (holder,) = filter(turns.held_by, steps)
             clock.now += steps[holder]
             used[holder] += steps[holder]
             turns.pass_on()
-        return used
+            after_a_step(holder)
+        return list(used.values())
 
-    turns.wait("large")
-    assert run(1000) == {"large": 1000, "small": 0}
-    turns.wait("small", 0)
-    assert run(1000) == pytest.approx({"large": 500, "small": 500}, abs=50)
-    turns.leave("large")
-    assert run(100) == {"large": 0, "small": 100}
+    def leave_and_come_back(holder):
+        if holder is large:
+            turns.leave(large)
+            turns.wait(large, 0)
+
+    turns.wait(large)
+    assert run(1000) == [1000, 0]
+    turns.wait(small, 0)
+    assert run(1000) == pytest.approx([500, 500], abs=50)
+    assert run(1000, leave_and_come_back) == pytest.approx([500, 500], abs=50)
+    turns.leave(large)
+    assert run(100) == [0, 100]

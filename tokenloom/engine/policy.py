@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom.config import EngineConfig
@@ -46,6 +47,7 @@ class CacheRoom(NamedTuple):
 
     share: int
     alone: int  # what it would take by itself. It goes past its share only to keep the context that this would hold.
+    crowded: bool = False  # other models are loaded, and should make room before its cache shrinks
 
 
 def usual_max_running(device: str) -> int:
@@ -72,12 +74,33 @@ def choose_policies(
         # Scoring a prompt wants logits for every row, so that is the largest step.
         rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else unsplit)
         memory = model.cache_room(rows, step_tokens)
+    divide = partial(_divide, config, model, draft, max_running, step_tokens, draft_rows, unsplit)
     if room and not config.cache_tokens:
-        on_host = model.kernels.device_type == "cpu"
-        memory = min(room.alone, max(0, model.kernels.free_memory() - promised) if on_host else memory)
-    elif promised:
+        planned = divide(room.alone, room.share)
+        layouts = [each.cache_layout for each in (model, draft) if each]
+        needed = sum(layout.bytes_of(policy.cache) for layout, policy in zip(layouts, planned, strict=True))
+        if needed <= (model.kernels.free_memory() - promised if model.kernels.device_type == "cpu" else memory):
+            return planned
+        if room.crowded:
+            raise StartupError("Other models leave too little memory for its cache.")
+    if promised:
         free = model.kernels.free_memory()
         memory = memory * max(0, free - promised) // max(1, free)
+    return divide(memory, memory)
+
+
+def _divide(
+    config: EngineConfig,
+    model: "EngineModel",
+    draft: "EngineModel | None",
+    max_running: int,
+    step_tokens: int,
+    draft_rows: int,
+    unsplit: int,
+    memory: int,
+    share: int,
+) -> list[Policy]:
+    """The caches take `share` of the memory, or more if the longest sequence that it could hold needs more."""
     models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
     all_bytes = sum(each.token_bytes for each, _ in models)
     policies = []
@@ -85,8 +108,8 @@ def choose_policies(
         chunk = each.context if _reads_whole(each) else max(step_tokens, unsplit)
         sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
-        if room and not config.cache_tokens and room.share < memory:
-            size = replace(sizing, memory=room.share * each.token_bytes // all_bytes).within(size, each.context)
+        if share < memory:
+            size = replace(sizing, memory=share * each.token_bytes // all_bytes).within(size, each.context)
         generates = each.task == "generate"
         verifies = each.paged and generates
         policy = Policy(

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 
 class Turns:
@@ -15,6 +16,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._seconds: dict[object, float] = {}  # by member
+        self._had: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by those that have left
         self._holder: object | None = None
         self._since = 0.0
         self._level = 0.0  # the holder's seconds when its turn began
@@ -24,9 +26,9 @@ class Turns:
         return self._holder is member
 
     def wait(self, member: object, timeout: float | None = None) -> None:
-        """Join if need be, and wait for the turn. A quiet spell earns no credit."""
+        """Join if need be, and wait for the turn. A quiet spell earns no credit, and clears no debt."""
         with self._changed:
-            self._seconds.setdefault(member, self._level)
+            self._seconds.setdefault(member, max(self._level, self._had.get(member, 0)))
             if self._holder is None:
                 self._choose()
             self._changed.wait_for(lambda: self._holder is member, timeout)
@@ -40,14 +42,15 @@ class Turns:
 
     def leave(self, member: object) -> None:
         with self._changed:
-            self._seconds.pop(member, None)
+            if member in self._seconds:
+                self._had[member] = self._seconds.pop(member)
             if self._holder is member:
                 self._choose()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """No model steps during the block."""
-        self.wait(member := object())
+        self.wait(member := threading.current_thread())
         try:
             yield
         finally:

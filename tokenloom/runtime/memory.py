@@ -11,6 +11,10 @@ from tokenloom.host import free_memory
 from tokenloom.models.model import EngineModel
 
 
+class CrowdedError(StartupError):
+    """A model's cache does not fit beside the models that are loaded."""
+
+
 class MemoryBudget:
     """A cache's pages cost nothing until they are used, so the system counts as free what a model has been promised.
 
@@ -36,6 +40,8 @@ class MemoryBudget:
         try:
             return choose_policies(config, model, draft, promised, unsplit, room)
         except StartupError as error:
+            if room and room.crowded:
+                raise CrowdedError(str(error)) from None
             if not promised:
                 raise
             others = f"Other models have {promised / 1e9:.1f} GB set aside for their caches"

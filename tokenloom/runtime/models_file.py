@@ -119,5 +119,5 @@ def _located(file: Path, name: str) -> str:
     """A relative path starts at the file's folder. What is not there, and has no leading dot, is a Hub name."""
     name = os.path.expanduser(name.strip())
     beside = file.absolute().parent / name
-    exists = beside.exists() or (":" in name and Path(str(beside).rpartition(":")[0]).is_dir())  # or FOLDER:TYPE
+    exists = os.path.exists(beside) or (":" in name and os.path.isdir(str(beside).rpartition(":")[0]))  # or FOLDER:TYPE
     return str(beside) if name and (exists or name.startswith(".")) else name

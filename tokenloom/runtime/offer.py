@@ -27,6 +27,7 @@ class Offer:
     surveyed: "Survey | None" = None
     room: "CacheRoom | None" = None  # for its cache, if it shares the memory with other models
     footprint: int = 0  # bytes of its weights and its full cache: an estimate, until it has been loaded once
+    crowded_by: int | None = None  # the footprints of others, if these proved too much in its latest load
 
     runtime: "Runtime | None" = None
     about: dict[str, Any] = field(default_factory=dict)  # the `info` of its latest runtime

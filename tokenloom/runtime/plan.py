@@ -53,16 +53,23 @@ class MemoryPlan:
         assert offer.surveyed
         device = offer.surveyed.device
         rivals = self._on(device, loaded)
-        held = sum(each.footprint for each in rivals)
+        held = self.held_beside(offer)
         if offer.surveyed.weight_bytes > free + held:  # so that nothing is unloaded for a load that must fail
             raise StartupError(_too_large(offer.config, offer.surveyed.weight_bytes, free + held, device))
         lacking = offer.footprint - min(free, int(_USABLE * self._memory[device]) - held)
+        if offer.crowded_by is not None:
+            lacking = max(lacking, held - offer.crowded_by + 1)
 
         def test(victims: Sequence[Offer]) -> bool:
             freed = sum(each.footprint for each in victims if each in rivals)
             return len(loaded) - len(victims) < self._max_loaded and freed >= min(lacking, held)
 
         return test
+
+    def held_beside(self, offer: Offer) -> int:
+        """The footprints of the models that are loaded on this one's device."""
+        assert offer.surveyed
+        return sum(each.footprint for each in self._on(offer.surveyed.device, self._offers) if each.runtime)
 
     @staticmethod
     def _on(device: str, offers: Sequence[Offer]) -> list[Offer]:

@@ -14,8 +14,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenloom.engine.turns import Turns
+from tokenloom.engine.worker import Worker
 from tokenloom.errors import LoadError, StartupError, UnavailableError
 from tokenloom.host import return_freed_memory
+from tokenloom.runtime.memory import CrowdedError
 from tokenloom.runtime.offer import Offer
 from tokenloom.runtime.plan import MemoryPlan, choose_victims
 
@@ -52,6 +54,7 @@ class Registry:
         self._turns: dict[str, Turns] = defaultdict(Turns)  # by device
         self._queue: dict[Offer, float] = {}  # those that have waiters, each with the time when the first came
         self._changed = threading.Condition()
+        self._unloading: Worker | None = None  # it may still be in a step, and that may hang
         self._closed = self._left_garbage = False
         self._keeper = threading.Thread(target=self._keep, name="tokenloom-keeper", daemon=True)
 
@@ -72,10 +75,14 @@ class Registry:
         return [runtime for offer in self.offers.values() if (runtime := offer.runtime)]
 
     @property
+    def workers(self) -> list[Worker]:
+        return [*(runtime.worker for runtime in self.loaded), *filter(None, [self._unloading])]
+
+    @property
     def healthy(self) -> bool:
         """No worker has stopped, except in being unloaded."""
         with self._changed:
-            return all(runtime.worker.alive for runtime in self.loaded)
+            return all(each.alive or (each is self._unloading and not each.failure) for each in self.workers)
 
     def is_busy(self) -> bool:
         """Whether any model is in a step."""
@@ -237,7 +244,8 @@ class Registry:
         impatient = self._queue[wanted] + PATIENCE_SECONDS
         due |= {offer: max(impatient, offer.stays_until) for offer in loaded if offer not in due and enough([offer])}
         self._drain([offer for offer in due if due[offer] <= now])
-        return min((moment - now for moment in due.values() if moment > now), default=math.inf)
+        expiry = self._expire(loaded)
+        return expiry if callable(expiry) else min([expiry, *(each - now for each in due.values() if each > now)])
 
     def _drain(self, leaving: Sequence[Offer]) -> None:
         """Stop lending these models, and go on lending all others."""
@@ -258,22 +266,31 @@ class Registry:
         assert runtime
         offer.counts = self.counts(offer)
         offer.counts["unloads"] += 1
-        offer.runtime, offer.leaving = None, False
+        offer.runtime, offer.leaving, self._unloading = None, False, runtime.worker
         return runtime
 
     def _unload(self, offer: Offer, runtime: "Runtime", reason: str) -> None:
         runtime.unload()
+        if not runtime.worker.failure:
+            self._unloading = None
         self._left_garbage = True
         logger.info("Unloaded %s %s.", offer.name, reason)
 
     def _serve(self, offer: Offer) -> None:
         logger.info("Loading %s", offer.name)
-        before = offer.load_seconds
+        before, held = offer.load_seconds, 0
+        if offer.room:
+            held = self._plan.held_beside(offer)
+            offer.room = offer.room._replace(crowded=held > 0)
         try:
             self._install(offer, self._load(offer))
+        except CrowdedError:
+            logger.info("%s needs more memory than was estimated, so another model must make room.", offer.name)
+            offer.crowded_by = held
+        else:
+            logger.info("Loaded %s in %.2f s.", offer.name, offer.load_seconds - before)
         finally:
             self._left_garbage = not offer.runtime
-        logger.info("Loaded %s in %.2f s.", offer.name, offer.load_seconds - before)
 
     def _load(self, offer: Offer) -> "Runtime":
         turns = self._turns[offer.surveyed.device] if offer.surveyed and self.several else None
@@ -297,7 +314,7 @@ class Registry:
 
     def _install(self, offer: Offer, runtime: "Runtime") -> None:
         with self._changed:
-            offer.runtime, offer.failed_at, offer.fault = runtime, None, ""
+            offer.runtime, offer.failed_at, offer.crowded_by, offer.fault = runtime, None, None, ""
             offer.counts["loads"] += 1
             self._lend(offer)
             if self._closed:

@@ -107,7 +107,7 @@ class Service:
 
     @property
     def workers(self) -> list[Worker]:
-        return [runtime.worker for runtime in self.registry.loaded]
+        return self.registry.workers
 
     @property
     def healthy(self) -> bool:
