@@ -27,10 +27,10 @@ from tokenloom.kernels.ops import (
     Floats,
     LatentAttention,
     Norm,
-    Precision,
     Routing,
     StateSpace,
 )
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import BLOCK
 

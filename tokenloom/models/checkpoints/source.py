@@ -217,7 +217,7 @@ class Source:
         """A part of a file on the Hub, and the file's size. None if there is no such file."""
         url = hub.hf_hub_url(self.name, name, revision=self.revision)
         headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        headers |= hub.utils.build_hf_headers()
+        headers |= hub.utils.build_hf_headers()  # type: ignore[attr-defined]
         with hub.get_session().stream("GET", url, headers=headers, timeout=30, follow_redirects=True) as response:
             if response.status_code == 404:
                 return None

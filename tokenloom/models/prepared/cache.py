@@ -66,12 +66,12 @@ class _Place:
             raise OSError("the model's files or tokenloom's have only just changed")
         encoding = Encoding()
         content = {"software": _SOFTWARE, "files": files, "value": encoding.node(value)}
-        layout = Layout(encoding.arrays)
+        layout = Layout(encoding.arrays, content)
         with (
-            self._folder.writing(self._path, layout.size) as file,
+            self._folder.writing(self._path, layout.most_bytes) as file,
             Progress(desc="Saving weights", total=layout.size) as progress,
         ):
-            layout.write(file, content, progress.update)
+            layout.write(file, progress.update)
         return files
 
 

@@ -58,10 +58,10 @@ class Encoding:
         return ["again", self._numbers[id(value)][0]] if id(value) in self._numbers else self._object(value)
 
     def _object(self, value: Any) -> Any:
-        plain = value.traced() if hasattr(value, "traced") else value  # a Decoder, whose module needs torch
+        plain: Any = value.traced() if hasattr(value, "traced") else value  # a Decoder, whose module needs torch
         if KINDS.get(name := type(plain).__name__) is not type(plain):
             raise TypeError(f"the model holds a {name}, which is not plain data")
-        content = {field.name: self.node(getattr(plain, field.name)) for field in fields(plain) if field.init}
+        content = {field.name: self.node(getattr(plain, field.name)) for field in fields(KINDS[name]) if field.init}
         self._numbers[id(value)] = len(self._numbers), value
         return [name, content]
 

@@ -38,15 +38,18 @@ class DamagedError(Exception):
 class Layout:
     """Where arrays go in a file. Each keeps its alignment, which the kernels may rely on."""
 
-    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+    def __init__(self, arrays: list[NDArray[Any]], content: dict[str, Any]) -> None:
         self._arrays = [each if each.flags.c_contiguous else each.copy() for each in arrays]
         self._starts, end = [], 0
         for array in self._arrays:
             self._starts.append(end + (array.ctypes.data - end) % (mmap.PAGESIZE if array.nbytes > HUGE_PAGE else 64))
             end = self._starts[-1] + array.nbytes
         self.size = round_up(end + 1, mmap.PAGESIZE)
+        places = [(start, each.dtype.str, each.shape) for start, each in zip(self._starts, self._arrays, strict=True)]
+        self._manifest = {"size": self.size, "arrays": places, "content": content}
+        self.most_bytes = self.size + len(self._text([2**64] * -(-self.size // _SPAN))) + _FOOTER.size  # of the file
 
-    def write(self, file: BinaryIO, content: dict[str, Any], advance: Callable[[int], object]) -> None:
+    def write(self, file: BinaryIO, advance: Callable[[int], object]) -> None:
         checksums, hasher = [], xxh3_64()
         file.seek(0)
         for piece in self._pieces():
@@ -56,12 +59,13 @@ class Layout:
             if file.tell() % _SPAN == 0 or file.tell() == self.size:
                 checksums.append(hasher.intdigest())
                 hasher.reset()
-        arrays = [(start, each.dtype.str, each.shape) for start, each in zip(self._starts, self._arrays, strict=True)]
-        manifest = json.dumps(
-            {"size": self.size, "checksums": checksums, "arrays": arrays, "content": content}
-        ).encode()
+        manifest = self._text(checksums)
         file.write(manifest + _FOOTER.pack(len(manifest), xxh3_64_intdigest(manifest), _MAGIC))
         file.flush()
+        file.truncate()
+
+    def _text(self, checksums: list[int]) -> bytes:
+        return json.dumps(self._manifest | {"checksums": checksums}).encode()
 
     def _pieces(self) -> Iterator[memoryview]:
         piece, first = np.empty(_PIECE, np.uint8), 0
