@@ -211,6 +211,6 @@ def test_a_survey_knows_the_size_of_the_weights_and_of_the_cache(models):
     offer = Offer("a", EngineConfig(model=models.qwen, device="cpu", cache_tokens=64))
     survey, runtime = offer.survey(), offer.load()
     network = tiny_network("qwen3", intermediate_size=256)
-    assert survey.parameters == network.num_parameters() and survey.weight_bytes == 4 * survey.parameters
+    assert survey.summary.parameters == network.num_parameters() == survey.weight_bytes / 4
     assert survey.token_bytes == runtime.model.token_bytes
     runtime.close()

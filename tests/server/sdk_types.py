@@ -10,6 +10,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
 LEFT_OUT = object()
@@ -17,12 +18,16 @@ _TAGS = ("type", "role")
 
 
 def fields_of(declared, path="", parents=()):
-    """The paths in one of an SDK's TypedDicts."""
-    if not is_typeddict(declared):
+    """The paths in one of an SDK's TypedDicts or pydantic models."""
+    is_model = isinstance(declared, type) and issubclass(declared, BaseModel)
+    if not (is_model or is_typeddict(declared)):
         return {found for inner in typing.get_args(declared) for found in fields_of(inner, path, parents)}
     if declared in parents:
         return set()
-    hints = get_type_hints(declared)
+    if is_model:
+        hints = {each.alias or name: each.annotation for name, each in declared.model_fields.items()}
+    else:
+        hints = get_type_hints(declared)
     tag = next((name for name in _TAGS if path and _literals(hints.get(name))), None)
     kinds = {f"{path}[{kind}]" for kind in _literals(hints.pop(tag))} if tag else set()
     found = set(kinds)

@@ -97,6 +97,15 @@ class Chat:
         return self._vision is not None
 
     @property
+    def calls_tools(self) -> bool:
+        """Whether the model can choose to. Any model can be made to."""
+        return self._detected.shows_tools and self._detected.format.calls is not None
+
+    @property
+    def reasons(self) -> bool:
+        return self._detected.format.reasoning is not None
+
+    @property
     def format_name(self) -> str | None:
         """None if the model has no known way to write calls or reasoning."""
         name = self._detected.format.name
@@ -147,7 +156,7 @@ class Chat:
                     request.constraint.kind, "cannot be combined with ", FieldName("tools"), " in a forced call."
                 )
             request = replace(request, json_schema=None)  # it describes content, and a forced call has none
-        own = self._detected.format.calls if self._detected.shows_tools else None
+        own = self._detected.format.calls if self.calls_tools else None
         if use.mode == "auto" and own is None:
             self._refuse_auto()
         if not use.forced:

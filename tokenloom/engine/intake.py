@@ -265,6 +265,7 @@ class Intake:
             repetition_penalty=request.repetition_penalty or 1.0,
             presence_penalty=request.presence_penalty or 0.0,
             frequency_penalty=request.frequency_penalty or 0.0,
+            penalty_window=request.penalty_window,
             logit_bias=bias | self._suppressed,
             logprobs=request.top_logprobs if request.logprobs or request.prompt_logprobs else -1,
         )

@@ -26,6 +26,7 @@ class Request(Settings):
     default_do_sample: bool = False  # stands in for do_sample; other protocols set it, and get the makers' settings
     compiled: CompiledConstraint | None = None
     line_limits: LineLimits | None = None
+    penalty_window: int | None = None  # as in `Sampler`
     stands_alone: bool = False  # the answer's text is what the tokenizer decodes, not what its tokens add to the prompt
     tenant: str = ""  # whose request this is, if what it leaves in caches is kept from others
 

@@ -14,6 +14,7 @@ from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.faults import loading, reading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
 from tokenloom.models.checkpoints.network import read_adapters, read_network
+from tokenloom.models.checkpoints.summary import summarize
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback, HiddenStates
 from tokenloom.models.model import EngineModel, LoadedModel
@@ -34,6 +35,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
         checkpoint = plan.checkpoint
         network = _decoder(plan, plan.architecture) if plan.architecture else _fallback(plan)
         model = PooledModel(network, plan.pipeline) if plan.pipeline else network
+        digest, adapter_digests = fingerprints(checkpoint)
         return LoadedModel(
             model,
             plan.tokenizer,
@@ -41,9 +43,10 @@ def load_model(config: EngineConfig) -> LoadedModel:
             checkpoint.adapter_numbers,
             checkpoint.default_adapter,
             checkpoint.generation_config(),
-            _identities(checkpoint, model, config),
+            _identities(checkpoint, model, config, digest, adapter_digests),
             processor=find_processor(checkpoint, plan.tokenizer, model, config),
             manners=plan.manners,
+            summary=summarize(checkpoint, plan.pipeline, digest),
             has_own_code=plan.has_own_code,
         )
 
@@ -62,8 +65,9 @@ def adopt_network(
     return LoadedModel(Fallback(network.eval(), kernels, context), tokenizer, ends, sampling_defaults=defaults)
 
 
-def _identities(checkpoint: Checkpoint, model: EngineModel, config: EngineConfig) -> dict[int, str]:
-    files, adapters = fingerprints(checkpoint)
+def _identities(
+    checkpoint: Checkpoint, model: EngineModel, config: EngineConfig, files: str, adapters: dict[str, str]
+) -> dict[int, str]:
     base = f"{files} {model.kernels.name} {config.dtype} {config.quantize} {config.context_length}"
     tuned = {checkpoint.adapter_numbers[name]: f"{base} {digest}" for name, digest in adapters.items()}
     return {checkpoint.default_adapter: base} | tuned

@@ -49,6 +49,20 @@ class Manners:
     sampling_defaults: dict[str, Any]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Of a model's files."""
+
+    family: str  # the config's model_type
+    parameters: int
+    width: int | None  # of its embeddings, or else of its hidden states
+    format: str
+    precision: str  # of most weights, such as "bfloat16" or "4.5 bits"
+    file_bytes: int
+    modified: float  # when the newest file of weights was written, in seconds since 1970
+    digest: str
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     model: EngineModel
@@ -62,4 +76,5 @@ class LoadedModel:
     processor: Processor | None = None  # of pictures, if the model sees
     piece_table: PieceTable | None = None  # the tokenizer's, if it has been worked out
     manners: dict[str, Manners] = field(default_factory=dict)  # of the adapters that have their own, by name
+    summary: Summary | None = None  # a caller's own network has no files
     has_own_code: bool = False  # Python that came with the checkpoint may have had a say

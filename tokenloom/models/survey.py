@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
-from tokenloom.models.model import Task
+from tokenloom.models.model import Summary, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +20,7 @@ class Survey:
     weight_bytes: int  # in memory, with a draft model's
     token_bytes: int  # of KV cache for a position, in the layers that keep them all, with a draft model's
     sequence_bytes: int  # that all layers keep for one sequence of the full context, with a draft model's
-    family: str  # the config's model_type
-    parameters: int
-    precision: str  # of most weights in the files, such as "bfloat16" or "4.5 bits"
-    file_bytes: int
-    modified: float  # when the newest file of weights was written, in seconds since 1970
-    digest: str
+    summary: Summary
     adapter_digests: dict[str, str]  # by the names of --lora
     vocabulary: str  # a digest of the tokens' names
     chat_template: bool

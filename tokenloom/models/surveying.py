@@ -18,11 +18,13 @@ from tokenloom.models.checkpoints.faults import loading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
 from tokenloom.models.checkpoints.outlines import UndecidedError, without_weights
 from tokenloom.models.checkpoints.source import before_weights
+from tokenloom.models.checkpoints.summary import summarize
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.dry_run import NoKernels, Shapes
 from tokenloom.models.planning import Plan, read_plan, refuse_too_large
 from tokenloom.models.survey import Survey
 from tokenloom.models.vision.loading import encoder_bytes
+from tokenloom.tokenizer.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,14 @@ def survey_model(config: EngineConfig) -> Survey:
                 if name.endswith(".py"):
                     plan.checkpoint.file(name)
         return survey_of(plan)
+
+
+def read_vocabulary(config: EngineConfig, adapter: str | None) -> Vocabulary:
+    """As requests for this adapter, or for the model itself, would see it."""
+    with loading(config.model):
+        plan = read_plan(config)
+    vocabulary, own = Vocabulary(plan.tokenizer, plan.tokenizer.size), plan.manners.get(adapter or "")
+    return vocabulary.adapted(own.templates, own.roles, own.end_tokens) if own else vocabulary
 
 
 def checking_first(config: EngineConfig) -> AbstractContextManager[None]:
@@ -60,10 +70,6 @@ def survey_of(plan: Plan) -> Survey:
     checkpoint, config = plan.checkpoint, plan.config
     with loading(config.model):
         device, layout = choose_device(config).type, _cache_layout(plan)
-        files = [path.stat() for path in checkpoint.format.paths]
-        file_bytes = sum(each.st_size for each in files)
-        parameters = sum(stored.count for stored in checkpoint.format.tensors.values())
-        stored = "" if checkpoint.is_quantized() else str(checkpoint.dtype()).removeprefix("torch.")
         encoder = 0 if plan.pipeline else encoder_bytes(checkpoint, config)
         windows = layout.window_token_bytes * min(layout.window, plan.context)
         digest, adapter_digests = fingerprints(checkpoint)
@@ -76,12 +82,7 @@ def survey_of(plan: Plan) -> Survey:
             weight_bytes=plan.weight_bytes + encoder,
             token_bytes=max(1, layout.token_bytes),
             sequence_bytes=layout.token_bytes * plan.context + windows + layout.state_bytes,
-            family=checkpoint.config.model_type,
-            parameters=parameters,
-            precision=stored or f"{8 * file_bytes / parameters:.1f} bits",
-            file_bytes=file_bytes,
-            modified=max(each.st_mtime for each in files),
-            digest=digest,
+            summary=summarize(checkpoint, plan.pipeline, digest),
             adapter_digests=adapter_digests,
             vocabulary=hashlib.sha256(ascii(sorted(plan.tokenizer.names().items())).encode()).hexdigest(),
             chat_template=bool(config.chat_template or plan.tokenizer.templates),

@@ -11,8 +11,9 @@ from tokenloom.models.checkpoints.source import Source, remembering
 
 if TYPE_CHECKING:  # the server opens its port before it imports the engine
     from tokenloom.engine.policy import CacheRoom
-    from tokenloom.models.model import LoadedModel
+    from tokenloom.models.model import LoadedModel, Summary
     from tokenloom.models.survey import Survey
+    from tokenloom.runtime.abilities import Abilities
     from tokenloom.runtime.runtime import Runtime
 
 
@@ -25,6 +26,7 @@ class Offer:
     make: "Callable[[], Runtime] | None" = None  # in place of a load from the config's files
 
     surveyed: "Survey | None" = None
+    summary: "Summary | None" = None  # from its survey or its latest load
     room: "CacheRoom | None" = None  # for its cache, if it shares the memory with other models
     footprint: int = 0  # bytes of its weights and its full cache: an estimate, until it has been loaded once
     crowded_by: int | None = None  # the footprints of others, if these proved too much in its latest load
@@ -35,6 +37,7 @@ class Offer:
     borrowers: int = 0
     waiters: "list[Future[Runtime]]" = field(default_factory=list)
     leaving: bool = False  # it is lent to nobody new, so that it comes to be idle and can make room
+    dismissed: bool = False  # it is unloaded as soon as it is idle, unless it is lent again first
     last_used: float = 0.0  # like the next two, by time.monotonic
     stays_until: float = 0.0
     failed_at: float | None = None
@@ -42,6 +45,7 @@ class Offer:
     counts: Counter[str] = field(default_factory=Counter)  # of loads, and what its earlier engines had counted
     load_seconds: float = 0.0
     _repositories: dict[tuple[str, str | None], Source] = field(default_factory=dict, init=False)
+    _abilities: "dict[str | None, Abilities]" = field(default_factory=dict, init=False)
     _ahead: "Future[LoadedModel | None] | None" = field(default=None, init=False)
 
     @property
@@ -72,6 +76,7 @@ class Offer:
             "draft_model": self.config.draft_model,
             "adapters": self.adapters,
             "chat_template": self.surveyed and self.surveyed.chat_template,
+            "pictures": self.surveyed and self.surveyed.pictures,
             "limits": {"context_length": self.context, "max_waiting": self.config.max_waiting},
         }
         return {"model": name} | known | {"model": name, "loaded": self.runtime is not None}
@@ -84,7 +89,23 @@ class Offer:
 
             with remembering(self._repositories):
                 self.surveyed = with_draft(self.config, open_survey(self.config), open_survey)
+            self.summary = self.surveyed.summary
         return self.surveyed
+
+    def abilities(self, adapter: str | None = None) -> "Abilities":
+        """The first call reads the tokenizer's files, unless the model is loaded."""
+        from tokenloom.runtime.abilities import Abilities
+
+        if adapter not in self._abilities:
+            if runtime := self.runtime:
+                vocabulary = runtime.adapted(adapter).vocabulary
+            else:
+                from tokenloom.models.surveying import read_vocabulary
+
+                with remembering(self._repositories):
+                    vocabulary = read_vocabulary(self.config, adapter)
+            self._abilities[adapter] = Abilities.of(vocabulary, self.config)
+        return self._abilities[adapter]
 
     def fetch_ahead(self) -> None:
         """Begin to read its prepared weights, if it has any, for the next `load`."""

@@ -90,9 +90,18 @@ class Registry:
 
     def idle_left(self, offer: Offer) -> float | None:
         """Seconds until a loaded model is unloaded for being idle, if it ever is."""
+        if offer.dismissed and not offer.borrowers:
+            return 0
         if self._idle_seconds is None:
             return None
         return self._idle_seconds - (0 if offer.borrowers else time.monotonic() - offer.last_used)
+
+    def dismiss(self, offer: Offer) -> bool:
+        """Unload the model once it is idle. False if nothing could load it again, so that it must stay."""
+        with self._changed:
+            offer.dismissed = self._keeper.is_alive()
+            self._changed.notify()
+            return offer.dismissed
 
     def counts(self, offer: Offer) -> Counter[str]:
         """Its loads, and the counts of all the engines that it has had, so that none goes back at an unload."""
@@ -163,6 +172,7 @@ class Registry:
         assert offer.runtime
         loans, offer.waiters = offer.waiters, []
         offer.borrowers += len(loans)
+        offer.dismissed = False
         offer.last_used = time.monotonic()
         self._queue.pop(offer, None)
         for loan in loans:
@@ -184,7 +194,7 @@ class Registry:
             elif not loan.exception():
                 offer.borrowers -= 1
                 offer.last_used = time.monotonic()
-                if not offer.borrowers and (self._queue or self._idle_seconds):
+                if not offer.borrowers and (self._queue or self._idle_seconds or offer.dismissed):
                     self._changed.notify()
 
     def _keep(self) -> None:
@@ -258,7 +268,8 @@ class Registry:
         left = {offer: seconds for offer in loaded if (seconds := self.idle_left(offer)) is not None}
         for offer, seconds in left.items():
             if seconds <= 0:
-                return partial(self._unload, offer, self._withdraw(offer), f"after {self._idle_seconds:g} s idle")
+                reason = "on request" if offer.dismissed else f"after {self._idle_seconds:g} s idle"
+                return partial(self._unload, offer, self._withdraw(offer), reason)
         return min(left.values(), default=math.inf)
 
     def _withdraw(self, offer: Offer) -> "Runtime":
@@ -301,7 +312,7 @@ class Registry:
         try:
             runtime.worker.turns = turns
             self._prepare(offer, runtime)
-            offer.about = runtime.info()
+            offer.about, offer.summary = runtime.info(), runtime.summary
             offer.about_adapters = {name: runtime.adapted(name).info() for name in offer.adapters}
         except BaseException:
             runtime.unload()

@@ -35,7 +35,7 @@ class Runtime:
         loaded = loaded or open_model(config)
         self.config = config
         model = loaded.model
-        self.task = model.task
+        self.task, self.summary = model.task, loaded.summary
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens, loaded.piece_table)
         self.vision = sight_of(loaded, config)
         draft = _load_draft(config, loaded) if config.draft_model else None

@@ -49,12 +49,14 @@ class Sampler:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # all three then count so many of the last tokens, the prompt's among them
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int = -1  # as in SamplingRow
 
     def __post_init__(self) -> None:
         self.random = self.temperature >= _COLDEST
-        self.penalized = bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        penalties = bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        self.penalized = penalties and self.penalty_window != 0
         row = SamplingRow(
             bias_count=len(self.logit_bias),
             repetition_penalty=self.repetition_penalty,
@@ -102,10 +104,11 @@ class SamplingBuilder:
             table[_UNIFORM] = sampler.uniform(length - prompt_length)
         if sampler.penalized:
             sampler.history.extend(tokens[len(sampler.history) :])
-            table[_HISTORY], table[_LENGTH], table[_PROMPT_LENGTH] = len(self._history), length, prompt_length
-            self._history += sampler.history
-            if draft:
-                self._history.extend(draft)
+            counted, window = sampler.history + array("i", draft) if draft else sampler.history, sampler.penalty_window
+            if window:
+                counted, prompt_length = counted[-window:], 0
+            table[_HISTORY], table[_LENGTH], table[_PROMPT_LENGTH] = len(self._history), len(counted), prompt_length
+            self._history += counted
         if sampler.logit_bias:
             table[_BIASES] = len(self._bias_ids)
             self._bias_ids += sampler.bias_ids

@@ -46,7 +46,7 @@ async def ready(service: TheService) -> dict[str, str]:
 @router.get("/info")
 async def info(request: Request, service: TheService, model: str | None = None) -> dict[str, Any]:
     """A model, how it runs, and the limits. Asking loads nothing."""
-    about, config = service.find(model).info(model), service.config
+    about, config = service.find(model).info(service.spelt(model)), service.config
     limits = about["limits"] | {"max_body_bytes": config.max_body_bytes, "request_timeout": config.request_timeout}
     limits["max_picture_bytes"] = config.max_picture_bytes
     return about | {"limits": limits, "models": list(service.registry.offers), "version": request.app.version}

@@ -1,4 +1,4 @@
-"""Writing a job's answers, whole or as server-sent events. Errors rise to the gate, which writes them."""
+"""Writing a job's answers, whole or as a stream of events. Errors rise to the gate, which writes them."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,11 +15,7 @@ from tokenloom.server.job import Job
 KEEP_ALIVE_SECONDS = 5.0
 WRITER = "tokenloom.writer"  # in an ASGI scope: our own server's way to write part of a body without awaiting
 
-_EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-)
+_UNBUFFERED = ((b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no"))
 
 
 def json_response(value: Any) -> Response:
@@ -52,15 +48,17 @@ class EventResponse(Response):
         write: Callable[[int, Output], bytes],
         end: Callable[[], bytes],
         heartbeat: Callable[[], bytes] = lambda: b": keep-alive\n\n",
+        media_type: str = "text/event-stream; charset=utf-8",
     ) -> None:
         super().__init__()
+        self._head = [(b"content-type", media_type.encode()), *_UNBUFFERED]
         self.job, self._write, self._end, self._heartbeat = job, write, end, heartbeat
         self._backlog = b""
         self._silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, self._writer = self.job, scope.get(WRITER)
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": self._head})
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)
         try:
             while not job.over:

@@ -68,10 +68,15 @@ class Service:
         """All that a request may ask for: each model, with its adapters after it."""
         return [name for offer in self.registry.offers.values() for name in (offer.name, *offer.adapters)]
 
+    def spelt(self, model: str | None) -> str | None:
+        """As the operator spells it. Ollama's clients add a tag to a name that has none, on any protocol's routes."""
+        untagged = model and model.removesuffix(":latest")
+        return model if untagged == model or model in self.names else untagged
+
     def find(self, model: str | None, task: str | None = None) -> Offer:
         """The model that has this name or this adapter or, with no name, the first that can do the task."""
         self._check_started()
-        return find_offer(self.registry.offers, model, task)
+        return find_offer(self.registry.offers, self.spelt(model), task)
 
     async def borrow(self, model: str | None, task: str | None = None, timeout: float | None = None) -> None:
         """Hold the runtime that `find` names until the current request has ended. It may have to be loaded first."""
@@ -129,7 +134,7 @@ class Service:
 
     def adapter_for(self, model: str | None) -> str | None:
         """The adapter that the borrowed model has of this name, or None for the model itself."""
-        return model if model in self.offer.adapters else None
+        return name if (name := self.spelt(model)) in self.offer.adapters else None
 
     def check_ready(self) -> None:
         """A request that began to wait for its model before the shutdown still has the grace period."""

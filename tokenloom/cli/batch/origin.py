@@ -21,7 +21,7 @@ def origin_of(engine: EngineConfig) -> dict[str, Any]:
     from tokenloom.models.prepared import open_survey
 
     survey = open_survey(engine)
-    origin: dict[str, Any] = {"model": survey.digest}
+    origin: dict[str, Any] = {"model": survey.summary.digest}
     origin |= {_ADAPTER + name: each for name, each in survey.adapter_digests.items()}
     if engine.chat_template:
         from tokenloom.models.checkpoints.faults import reading

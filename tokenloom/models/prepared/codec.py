@@ -11,7 +11,7 @@ from tokenloom.kernels.cache import CacheLayout, CacheSpec
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import Image
 from tokenloom.kernels.precision import Precision
-from tokenloom.models.model import LoadedModel, Manners
+from tokenloom.models.model import LoadedModel, Manners, Summary
 from tokenloom.models.pooling import heads
 from tokenloom.models.pooling.inputs import PlainInputs, TemplatedInputs
 from tokenloom.models.pooling.model import PooledModel
@@ -29,7 +29,7 @@ KINDS = {
         *(LoadedModel, Survey, Manners, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
         *(PooledModel, Pipeline, SpelledPads, PlainInputs, TemplatedInputs),
         *(heads.Activation, heads.Dense, heads.LayerNorm, heads.Normalize, heads.Truncate),
-        *PROCESSORS,
+        *(Summary, *PROCESSORS),
     )
 }
 

@@ -79,8 +79,8 @@ async def embeddings(body: EmbeddingsBody, service: TheService) -> Response:
     """A vector for each text."""
     several = isinstance(body.input, list) and not (body.input and isinstance(body.input[0], int))
     inputs: list[Any] = list(body.input) if several else [body.input]
-    pooler = _pooler(body, service, dimensions=body.dimensions)
-    job = await _start(body, service, "input", len(inputs), lambda: pooler.embedding_requests(inputs))
+    pooler = pooler_for(body, service, dimensions=body.dimensions)
+    job = await start_pooling(body, service, "input", len(inputs), lambda: pooler.embedding_requests(inputs))
 
     def spell(output: Output) -> Any:
         vector = pooler.vector(output)
@@ -103,12 +103,12 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     """Score each document against a query, best first."""
     if body.max_chunks_per_doc not in (None, 1):
         raise RequestError("max_chunks_per_doc", "must be 1, since documents are not split. Send the chunks as such.")
-    pooler = _pooler(body, service, cuts=bool(body.max_tokens_per_doc or body.max_chunks_per_doc))
+    pooler = pooler_for(body, service, cuts=bool(body.max_tokens_per_doc or body.max_chunks_per_doc))
 
     def build() -> list[PoolingRequest]:
         return pooler.rerank_requests(body.query, body.texts(), body.max_tokens_per_doc)
 
-    job = await _start(body, service, "documents", len(body.documents), build)
+    job = await start_pooling(body, service, "documents", len(body.documents), build)
 
     def render(outputs: list[Output]) -> dict[str, Any]:
         results = pooler.ranking(outputs, body.top_n)
@@ -121,7 +121,7 @@ async def rerank(body: RerankBody, service: TheService) -> Response:
     return WholeResponse(job, render)
 
 
-def _pooler(body: PoolingBody, service: Service, *, dimensions: int | None = None, cuts: bool = False) -> Pooler:
+def pooler_for(body: PoolingBody, service: Service, *, dimensions: int | None = None, cuts: bool = False) -> Pooler:
     """`cuts` says that another field of the body asks for long texts to be cut."""
     runtime, cut = service.runtime, body.truncate_prompt_tokens
     if cut is not None and body.truncate is not None:
@@ -147,7 +147,7 @@ def _model_name(body: PoolingBody, service: Service) -> str:
     return service.adapter_for(body.model) or service.model_name
 
 
-async def _start(
+async def start_pooling(
     body: PoolingBody, service: Service, param: str, count: int, build: Callable[[], list[PoolingRequest]]
 ) -> Job:
     """However many texts a request has, it takes no more places in the queue than can run at once."""

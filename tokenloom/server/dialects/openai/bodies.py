@@ -108,6 +108,7 @@ if TYPE_CHECKING:
         tool_choice: str | dict[str, Any] | None
         reasoning_effort: str | None
         thinking_token_budget: int | None
+        add_generation_prompt: bool | None
         add_special_tokens: bool | None
 
 else:
