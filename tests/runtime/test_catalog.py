@@ -42,7 +42,7 @@ def test_models_come_from_the_command_line_among_flags_or_else_from_the_variable
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_wins_over_the_flags_and_its_paths_start_at_the_file(tmp_path, encoding):
     (tmp_path / "near").mkdir()
-    text = """["zoë/v1.5"]\r\nmodel = "near"\r\nmax-running = 2\r\nno_prefix_cache = true\r\nlora = { x = "./x" }
+    text = """["zoë/v1.5"]\r\nmodel = "near"\rmax-running = 2\r\nno_prefix_cache = true\r\nlora = { x = "./x" }
     [far]\nmodel = " owner/far "\nspeculation = false\ngpu_memory_fraction = 1"""
     flags = ("--max-running", 7, "--draft-model", "d")
     (name, near), (_, far) = offered(*file_of(tmp_path, text, encoding), *flags, examine=False).items()
@@ -60,6 +60,10 @@ def test_a_table_wins_over_the_flags_and_its_paths_start_at_the_file(tmp_path, e
         ("threads = 0", "[b] threads: must be from 1 to 256"),
         ('quantize = "q4"', "[b] quantize: must be one of int8, int4"),
         ("quantize = int4", "[b] quantize: Invalid value (at line 5"),
+        (
+            "quantize = \u201cint4\u201d",
+            "[b] quantize: Invalid value (at line 5, column 12). That is U+201C LEFT DOUBLE",
+        ),
         ("port = 1", "[b] port: is a setting of the whole server"),
         ("prefix_cache = true\nno-prefix-cache = true", "[b] no-prefix-cache: the table sets prefix_cache twice"),
         ("lora = [1]", "[b] lora: must be like"),

@@ -19,6 +19,7 @@ from tests.server.serving import serving
 from tests.server.watching import braked, content, generate, metrics, post, read, refusal, until
 from tests.tiny import save, tiny_network
 from tokenloom.config import EngineConfig
+from tokenloom.kernels.cache import CacheLayout
 from tokenloom.runtime.offer import Offer
 
 SAMPLED = {"max_length": 24, "eos": [], "do_sample": True, "logprobs": True}
@@ -160,7 +161,8 @@ def test_a_request_asks_the_hub_nothing_and_gets_the_commit_of_the_start(models,
         assert (answer.status_code, asked.mock_calls) == (200, [])
 
 
-def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch):
+def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tokenloom")
     for place in ("kernels.cpu", "runtime.memory"):
         monkeypatch.setattr(f"tokenloom.{place}.free_memory", lambda: 4 * 10**7)
     long = save(tiny_network(max_position_embeddings=2**16), tmp_path / "a")
@@ -174,12 +176,15 @@ def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch)
         }
         assert len(contexts) == 1 and contexts.pop() == pytest.approx(alone, rel=0.03) and alone < 2**16
         assert len(loaded(server)) == 2
-    monkeypatch.setattr("tokenloom.models.surveying._cached_values", lambda config: 1)  # so all three seem to fit
+    monkeypatch.setattr(
+        "tokenloom.models.surveying._cache_layout", lambda plan: CacheLayout(1)
+    )  # all three seem to fit
     with serving(names, cache_tokens=None, threads=1) as server:
         for name in names:
             answer = server.client.post("/tokenize", json={"model": name, "prompt": ""}).json()
             assert answer["max_model_len"] == pytest.approx(alone, rel=0.03)
         assert loaded(server) == names[1:]
+    assert "more memory than was estimated" in caplog.text
 
 
 def test_a_step_that_hangs_in_a_model_that_is_being_unloaded_ends_the_server(models):

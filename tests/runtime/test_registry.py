@@ -58,7 +58,9 @@ class Machine:
             return runtime
 
         runtimes = []
-        survey = SimpleNamespace(task="generate", device="cpu", context=16, weight_bytes=size, token_bytes=1)
+        survey = SimpleNamespace(
+            task="generate", device="cpu", context=16, weight_bytes=size, token_bytes=1, sequence_bytes=16
+        )
         return Offer(name, EngineConfig(model=name), make, survey)
 
     async def use(self, name, seconds=0):

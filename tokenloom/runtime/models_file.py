@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from dataclasses import Field, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -26,8 +27,7 @@ _EXAMPLE = 'Each model is a table, such as [chat] with model = "OWNER/REPO" belo
 def read_models_file(path: Path) -> dict[str, dict[str, Any]]:
     """By served name, the settings of its table, as arguments of EngineConfig."""
     try:
-        saved = path.read_bytes()
-        text = saved.decode(json.detect_encoding(saved))
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
         tables = tomllib.loads(text)
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--models-file {path}: {getattr(error, 'strerror', None) or error}.") from None
@@ -49,16 +49,17 @@ def _spelt(name: str) -> str:
 
 def _syntax_error(path: Path, text: str, error: Exception) -> str:
     """The parser gives a line's number. The table and the key are read off the lines up to it."""
-    number = re.search(r"at line (\d+)", str(error))
+    number = re.search(r"at line (\d+), column (\d+)", str(error))
     *earlier, line = text.split("\n")[: int(number[1])] if number else text.rstrip().split("\n")
     if line.lstrip().startswith("["):
         return f'{path}: {line.strip():.80}: {error}. Name each table once, and quote a name such as ["owner/name:1"].'
     table = next((found[0] for each in earlier[::-1] if (found := re.match(r"\s*\[[^]]*]", each))), "")
     key = re.match(r"\s*([\w-]*)", line)
     where = f"{table.strip()} {key[1] if key else ''}".strip()
-    return (
-        f"{path}: {where + ': ' if where else ''}{error}. Write key = \"text\", or a Windows path in 'single quotes'."
-    )
+    advice = """Write key = "text", or a Windows path in 'single quotes'."""
+    if number and not (odd := line[int(number[2]) - 1 :][:1]).isascii():  # as a word processor or a web page leaves
+        advice = f"That is U+{ord(odd):04X} {unicodedata.name(odd, '')}, where TOML wants plain ASCII."
+    return f"{path}: {where + ': ' if where else ''}{error}. {advice}"
 
 
 def _settings(path: Path, name: str, table: Any) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class MemoryPlan:
         left, on_host = memory - survey.weight_bytes, device == "cpu"
         spare = max(left - sum(beside), left // 2) * (HOST_CACHE_SHARE if on_host else _CARD_CACHE_SHARE)
         offer.room = room = CacheRoom(int(spare / shares), int(left * HOST_CACHE_SHARE) if on_host else left)
-        one, running = survey.context * survey.token_bytes, config.max_running or usual_max_running(device)
+        one, running = survey.sequence_bytes, config.max_running or usual_max_running(device)
         offer.footprint = survey.weight_bytes + (stated or max(min(room.share, running * one), min(room.alone, one)))
 
     def free(self, offer: Offer) -> int:

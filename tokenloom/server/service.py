@@ -212,8 +212,9 @@ class Service:
             raise StartupError(
                 f"--lora names an adapter {offer.name!r}, which would hide the model of that name. Rename it."
             )
-        if runtime.task == "generate":
-            runtime.intake.compiler()  # now, so that the first constraint does not pay for its tables
+        # The first constraint would pay for these tables. They would double a load that a request waits for.
+        if runtime.task == "generate" and not self.registry.started:
+            runtime.intake.compiler()
         runtime.worker.on_step = self.metrics.of(offer).iteration_tokens.observe
         runtime.worker.watch(self.config.step_timeout)
 
