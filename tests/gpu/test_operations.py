@@ -10,7 +10,7 @@ import torch
 from tests.gpu.cards import DEVICE, DTYPES, assert_close, make_card, noise
 from tests.gpu.weights import FORMATS, random_weight
 from tokenloom.errors import StartupError
-from tokenloom.kernels import packed, reference
+from tokenloom.kernels import packed, reference, reference_math
 from tokenloom.kernels.cuda import cublas, experts, products
 from tokenloom.kernels.cuda.batch import Capacity
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
@@ -186,7 +186,7 @@ def test_routing_matches_and_the_lowest_number_wins_a_tie(kind):
     routing = ROUTINGS[kind]()
     logits = (noise(70, routing.experts) * 2).round()
     choices, weights = experts.route(logits, routing, ours(logits).adapters.numbers)
-    expected = reference.route(logits, routing)
+    expected = reference_math.route(logits, routing)
     assert choices.long().equal(expected[0])
     assert_close(weights, expected[1], F32)
 

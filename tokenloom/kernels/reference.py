@@ -1,10 +1,8 @@
 """The operations in plain torch: what the tuned kernels are tested against, and what serves without them."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +15,6 @@ from tokenloom.kernels import packed
 from tokenloom.kernels.cache import CacheSize, CacheSpec, State
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
-    SWIGLU_ALPHA,
-    SWIGLU_LIMIT,
     Activation,
     Attention,
     Convolution,
@@ -29,21 +25,11 @@ from tokenloom.kernels.ops import (
     StateSpace,
 )
 from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.reference_math import ACTIVATIONS, activate, mix, normalize, rotate, route
 from tokenloom.kernels.reference_sampler import sample
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import AXES, BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear, precision_of
-
-ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x).square(),
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 
 
 @dataclass(frozen=True)
@@ -85,47 +71,6 @@ def _slots(chunk: Chunk, window: int, start: int, stop: int) -> Tensor:
     return (torch.tensor(table)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[start:stop]
 
 
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    """Over each run of values as long as the norm's weight."""
-    if norm is None:
-        return x
-    size = norm.weight.shape
-    runs = x.unflatten(-1, (-1, *size))
-    if norm.centered:
-        return functional.layer_norm(runs, size, norm.weight, norm.bias, norm.eps).flatten(-2)
-    return functional.rms_norm(runs, size, norm.weight, norm.eps).flatten(-2)
-
-
-def activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
-    if not gated:
-        return ACTIVATIONS[activation](y)
-    gate, up = y.chunk(2, -1)
-    if activation == "clamped_swiglu":
-        gate = gate.clamp(max=SWIGLU_LIMIT)
-        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-    return ACTIVATIONS[activation](gate) * up
-
-
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights, [rows, top_k], best first."""
-
-    def best(values: Tensor, count: int) -> Tensor:
-        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
-
-    scores = logits.softmax(-1) if routing.scores == "softmax" else logits.sigmoid()
-    ranking = scores if routing.bias is None else scores + routing.bias
-    if routing.top_groups < routing.groups:
-        grouped = ranking.unflatten(1, (routing.groups, -1))
-        group_scores = grouped.topk(2).values.sum(-1)
-        kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, best(group_scores, routing.top_groups), True)
-        ranking = grouped.masked_fill(~kept[..., None], -math.inf).flatten(1)
-    chosen = best(ranking, routing.top_k)
-    weights = scores.gather(1, chosen)
-    if routing.normalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
-
-
 def overlay(step: Step, x: Tensor, part: int, parts: int) -> Tensor:
     if not step.embedded_rows:
         return x
@@ -141,32 +86,11 @@ def _angles(batch: RaggedBatch, rotary: Tensor, axes: Tensor | None = None, peri
     return rotary.gather(0, rows[axes].T[:, None].expand(-1, 2, -1))
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].unbind(2)  # [rows, 1, r / 2]
-    half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
-
-
 def _heads(batch: RaggedBatch, x: Tensor, attention: Attention, norm: Norm | None, rotated: bool = True) -> Tensor:
     x = normalize(x, norm).unflatten(1, (-1, attention.head_size))
     if not rotated or attention.rotary is None:
         return x
-    return _rotate(x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window))
-
-
-def _mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention) -> Tensor:
-    """One chunk's attention, from tensors [1, heads, rows or positions, head size]."""
-    if not attention.soft_cap and attention.sinks is None:
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=attention.scale, enable_gqa=True)
-    k, v = (each.repeat_interleave(attention.heads // attention.kv_heads, 1).float() for each in (k, v))
-    scores = q.float() @ k.mT * attention.scale
-    if attention.soft_cap:
-        scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
-    scores = scores.masked_fill(~visible, -math.inf)
-    if attention.sinks is not None:
-        scores = torch.cat([scores, attention.sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    return scores.softmax(-1)[..., : v.shape[2]] @ v
+    return rotate(x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window))
 
 
 def _adapters(matrix: Matrix) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -329,7 +253,7 @@ class ReferenceKernels:
             if window:
                 visible &= j >= i - i % window if attention.chunked else j > i - window
             keys, values = cache[:, _slots(chunk, window, oldest, end).to(self.device)].transpose(1, 2)[:, None]
-            mixed = _mix(query.transpose(0, 1)[None], keys, values, visible, attention)
+            mixed = mix(query.transpose(0, 1)[None], keys, values, visible, attention)
             results.append(mixed[0].transpose(0, 1).flatten(1))
         return qkv.like(torch.cat(results).float())
 
@@ -351,9 +275,9 @@ class ReferenceKernels:
         heads, size, angles = attention.heads, attention.size, _angles(batch, attention.rotary)
         parts = queries.values.tensor_split([-heads * attention.rotated], 1)
         plain, turning = (part.unflatten(1, (heads, -1)) for part in parts)
-        q = torch.cat([by_head(plain, key_up), _rotate(turning, angles)], -1).to(self.dtype)
+        q = torch.cat([by_head(plain, key_up), rotate(turning, angles)], -1).to(self.dtype)
         latent, key = latents.values[:, None].tensor_split([size], -1)
-        written = torch.cat([normalize(latent, attention.norm), _rotate(key, angles)], -1)
+        written = torch.cat([normalize(latent, attention.norm), rotate(key, angles)], -1)
         cache[0, batch.slots(0)] = written.to(self.dtype)
         results = []
         for (chunk, query), ends in zip(batch.split(q), batch.ends.split(batch.counts), strict=True):
