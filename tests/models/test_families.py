@@ -9,7 +9,9 @@ from tests.families import TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_after, logits_in_steps, model_of, random_tokens
 from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network
 from tokenloom.errors import StartupError
+from tokenloom.kernels.quantize import quantize_int8
 from tokenloom.kernels.step import Chunk
+from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.families import FAMILIES, MULTIMODAL
 
 STOPS = [1, 2, 19, 32, 33, 69, 70]
@@ -99,6 +101,18 @@ def test_experts_may_be_stored_stacked(case, tmp_path):
     family, options = TINY[case]
     network = tiny_network(family, **options)
     assert_like_transformers(network, save(network, tmp_path, save_original_format=False), ["auto"])
+
+
+def test_latent_attention_takes_a_quantized_up_projection_and_caches_only_its_latent(tmp_path, monkeypatch):
+    """DeepSeek's own files are quantized, and half of that matrix is needed transposed."""
+    family, options = TINY["deepseek_v3"]
+    network, read = tiny_network(family, **options), Checkpoint.weight
+    save(network, tmp_path)
+    stored = {name: quantize_int8(each) for name, each in network.state_dict().items() if "_b_proj" in name}
+    monkeypatch.setattr(Checkpoint, "weight", lambda self, name: stored.get(name, read(self, name)))
+    network.load_state_dict({name: weight.dequantize() for name, weight in stored.items()}, strict=False)
+    assert_like_transformers(network, tmp_path, ["reference", "auto"])
+    assert model_of(tmp_path).token_bytes == 2 * (options["kv_lora_rank"] + options["qk_rope_head_dim"]) * 4
 
 
 def test_gpt_oss_clamps_its_experts(tmp_path):
