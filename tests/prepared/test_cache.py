@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 from tests.checkpoints.files import edit_config, edit_weights, hub
@@ -21,6 +22,7 @@ from tests.tiny import save, tiny_network
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.models import loading
+from tokenloom.models.checkpoints.source import remembering
 from tokenloom.models.prepared import cache, open_survey, validity
 from tokenloom.models.prepared.entry import Layout
 
@@ -85,6 +87,40 @@ def test_a_model_on_the_hub_costs_one_request_and_follows_a_new_commit(start, mo
     CHANGES["a weight"](model)
     with hub(model, monkeypatch, commit="2" * 40):
         assert before != bits(start("owner/model")) == bits(start.plainly(model))
+
+
+@pytest.fixture
+def seeing_repository(tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    for name in ("gemma3.gguf", "mmproj-gemma3.gguf"):
+        shutil.copy(Path(__file__).parents[1] / "data/mmproj" / name, folder)
+    return folder
+
+
+def test_an_encoder_that_the_hub_once_failed_to_give_is_found_at_the_next_start(start, seeing_repository, monkeypatch):
+    with hub(seeing_repository, monkeypatch, failing=["mmproj-gemma3.gguf"]):
+        assert start("owner/model").processor is None
+    with hub(seeing_repository, monkeypatch):
+        assert start("owner/model").processor and start("owner/model").processor
+    assert start.loads == 2
+
+
+def test_a_download_that_failed_at_the_start_is_not_left_to_a_request(start, seeing_repository, monkeypatch):
+    download, known = huggingface_hub.hf_hub_download, {}
+
+    def until_full(repository, name, **options):
+        if "mmproj" in name:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return download(repository, name, **options)
+
+    with hub(seeing_repository, monkeypatch) as asked:
+        with remembering(known), monkeypatch.context() as patch:
+            patch.setattr("huggingface_hub.hf_hub_download", until_full)
+            assert not open_survey(start.config("owner/model")).pictures
+        asked.clear()
+        with remembering(known):
+            assert (start("owner/model").processor, asked) == (None, [])
+        assert open_survey(start.config("owner/model")).pictures and start("owner/model").processor
 
 
 def test_only_settings_that_bear_on_the_weights_get_entries_of_their_own(start, model):

@@ -161,6 +161,15 @@ def test_a_request_asks_the_hub_nothing_and_gets_the_commit_of_the_start(models,
         assert (answer.status_code, asked.mock_calls) == (200, [])
 
 
+def test_a_folder_that_has_gone_is_not_looked_for_on_the_hub(models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = Path(shutil.copytree(models.llama, tmp_path / "models/mine"))
+    with hub(folder.with_name("moved"), monkeypatch) as asked, serving(["models/mine", models.qwen]) as server:
+        folder.rename(folder.with_name("moved"))
+        answer = server.client.post("/tokenize", json={"prompt": "a"})
+        assert (answer.status_code, asked) == (503, []) and "no such folder" in answer.text
+
+
 def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tokenloom")
     for place in ("kernels.cpu", "runtime.memory"):

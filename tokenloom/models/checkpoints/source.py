@@ -79,7 +79,10 @@ class Source:
         self.name = name
         self.revision = revision
         self._folder = Path(name) if Path(name).is_dir() else None
-        if not self._folder and (Path(name).is_absolute() or name.startswith(".")):
+        repositories = _earlier.get()
+        earlier = repositories.get((name, revision)) if repositories else None
+        # A folder that has gone, such as models/mine, may well be somebody's repository on the Hub.
+        if not self._folder and (Path(name).is_absolute() or name.startswith(".") or (earlier and earlier._folder)):
             raise StartupError(f"Cannot load {name}: there is no such folder.")
         self._found: dict[str, Path | None] = {}
         self._known_listing: list[str] | None = None
@@ -92,18 +95,20 @@ class Source:
         if (sources := _opened.get()) is not None:
             sources.append(self)
         self._is_repeat = False
-        if not self._folder and (repositories := _earlier.get()) is not None:
-            if earlier := repositories.get((name, revision)):
-                self._found, self._outage, self.is_pinned = earlier._found, earlier._outage, earlier.is_pinned
-                self._known_listing, self._is_repeat = earlier._known_listing, bool(earlier._found)
+        if earlier and not self._folder:
+            self._found, self._outage, self.is_pinned = earlier._found, earlier._outage, earlier.is_pinned
+            self._known_listing, self._is_repeat = earlier._known_listing, bool(earlier._found)
+        if repositories is not None:
             repositories[name, revision] = self
 
     def file(self, name: str, *, expected: bool = False) -> Path | None:
         """The file, downloaded if need be, or None if there is none. In an outage, an `expected` one is an error."""
-        path = self._file(name, expected)
-        if name not in self.stamps:
-            self.stamps[name] = Stamp.of(path) if path else None
-        return path
+        path = None
+        try:
+            return (path := self._file(name, expected))
+        finally:  # after an error too, since a load may go on without the file, and a later one may get it
+            if name not in self.stamps:
+                self.stamps[name] = Stamp.of(path) if path else None
 
     def _file(self, name: str, expected: bool) -> Path | None:
         if self._folder:
@@ -257,6 +262,7 @@ class Source:
         except EntryNotFoundError:
             pass
         except (OSError, HFValidationError) as error:
+            self._outage, self.is_pinned = self._outage or error, False
             raise self._unavailable(error, name) from error
         return None
 
