@@ -1,6 +1,8 @@
 """A request's log line says why it failed and how it went, and holds none of its text."""
 
 import logging
+import subprocess
+import sys
 
 import pytest
 
@@ -67,3 +69,18 @@ def test_a_client_that_gives_up_waiting_still_leaves_what_was_cached_in_the_log(
         logged = line("gone")
     assert (logged["outcome"], logged["cached_tokens"]) == ("aborted", usage["cached_tokens"])
     assert "finish_reason" not in logged
+
+
+def test_a_picture_with_damaged_exif_data_writes_nothing_to_the_log():
+    script = r"""
+import io, struct
+from PIL import Image
+from tokenloom.chat.pictures.files import read_file
+from tokenloom.server.logs import configure_logging
+
+configure_logging("text")
+tags = b"".join(struct.pack("<HHII", 1000 + each, 7, 10**6, 8) for each in range(50))
+Image.new("L", (8, 8)).save(file := io.BytesIO(), "PNG", exif=b"II*\0\x08\0\0\0\x32\0" + tags)
+print(read_file(file.getvalue(), "it").width)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], stderr=subprocess.STDOUT, text=True) == "8\n"

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import warnings
 from datetime import UTC, datetime
 
 
@@ -33,4 +34,5 @@ def configure_logging(log_format: str) -> None:
     if log_format == "json":
         os.environ.setdefault("TQDM_DISABLE", "1")  # a progress bar is not a JSON line
     logging.captureWarnings(True)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # a client's picture can cause thousands, one for each EXIF tag
     logging.getLogger("tokenloom").setLevel(logging.INFO)

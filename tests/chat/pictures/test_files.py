@@ -3,6 +3,7 @@
 import base64
 import io
 import struct
+import tracemalloc
 from unittest import mock
 from urllib.parse import quote
 
@@ -90,6 +91,26 @@ def test_each_way_to_write_a_file_as_text_gives_the_same_picture(tmp_path):
     assert len({picture.digest for picture in pictures}) == 1
 
 
+def test_percent_escapes_take_little_more_memory_than_their_text():
+    data = saved(NOISE) + b"\xff%" * 2**17
+    url, expected = f"data:image/png,{quote(data)}", opened(data)[0].digest
+    tracemalloc.start()
+    try:
+        assert opened(url)[0].digest == expected
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(url)
+    finally:
+        tracemalloc.stop()
+
+
+def with_more_scans(count):
+    data = saved(NOISE, "JPEG", progressive=True)
+    return data[:-2] + data[data.rindex(b"\xff\xda") : -2] * count + data[-2:]
+
+
+def test_a_progressive_jpeg_may_have_many_more_scans_than_encoders_write():
+    assert pixels(with_more_scans(60)).shape == (24, 40, 3)
+
+
 def test_images_with_the_same_bytes_in_another_shape_have_another_digest():
     assert len({picture.digest for picture in opened(plain("red", (2, 3)), plain("red", (3, 2)), NOISE)}) == 3
 
@@ -98,6 +119,9 @@ def test_images_with_the_same_bytes_in_another_shape_have_another_digest():
     ("values", "problem"),
     [
         ([png(9000, 9000)], "picture 1 has 9,000 by 9,000 pixels"),
+        ([png(1, 2**26)], "picture 1 has 1 by 67,108,864 pixels"),
+        ([with_more_scans(200)], "more than 100 scans"),
+        ([saved(NOISE, "JPEG").replace(b"\xff\xdb", b"\xff\xe1\0\x08Exif\0\0" * 200 + b"\xff\xdb", 1)], "EXIF"),
         ([png(8064, 6048)] * 23, "pixels in all"),
         ([png(1, 1)] * 257, "257 pictures, and at most 256"),
         ([png(1, 1), b"Hello"], "picture 2 is no picture"),

@@ -17,6 +17,8 @@ from tokenloom.errors import RequestError
 from tokenloom.models.vision.picture import Picture
 
 MAX_PIXELS = 2**26  # as decoded. A phone's sensor has 12, 48, 50 or 64 million, or is read at half size.
+MAX_SIDE = 2**16 - 1  # as in JPEG and GIF. A row or a column costs as much as many pixels.
+MAX_JPEG_PARTS = 100  # scans, or segments of EXIF data. One of a few bytes can cost a pass over the whole picture.
 LOW_DETAIL = 512  # the longest side, as in OpenAI's API
 
 # By a file's first bytes, since media types are often wrong. No other of Pillow's readers ever sees a request.
@@ -87,6 +89,9 @@ def _open(data: bytes, name: str) -> Image.Image:
     if reader is None:
         kind = next((kind for start, kind in _OTHER_FILES.items() if re.match(start, data[:256], re.S)), "no picture")
         raise RequestError("messages", f"{name} is {kind}. This server reads PNG, JPEG, WebP and GIF.")
+    if data.startswith(b"\xff") and max(data.count(b"\xff\xda\0"), data.count(b"Exif\0\0")) > MAX_JPEG_PARTS:
+        problem = f"has more than {MAX_JPEG_PARTS} scans or segments of EXIF data. Save it again as a plain JPEG."
+        raise RequestError("messages", f"{name} {problem}")
     image = reader(io.BytesIO(data))
     # JPEG can be decoded at half size in a quarter of the memory, unless it is progressive.
     if MAX_PIXELS < image.width * image.height <= 4 * MAX_PIXELS and not image.info.get("progressive"):
@@ -96,9 +101,10 @@ def _open(data: bytes, name: str) -> Image.Image:
 
 
 def _check_size(image: Image.Image, name: str) -> None:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
+    if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
         size = f"{image.width:,} by {image.height:,} pixels"
-        raise RequestError("messages", f"{name} has {size}, and may have from 1 to {MAX_PIXELS:,}. Scale it down.")
+        limits = f"from 1 to {MAX_PIXELS:,}, with at most {MAX_SIDE:,} along a side"
+        raise RequestError("messages", f"{name} has {size}, and may have {limits}. Scale it down.")
 
 
 def _orientation(image: Image.Image) -> int:

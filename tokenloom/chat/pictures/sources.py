@@ -25,6 +25,7 @@ _DATA_URL = re.compile(r"\s{0,16}data:[^,]{0,256}?(?P<base64>;\s?base64)?,", re.
 _BARE_BASE64 = ("iVBOR", "/9j/", "_9j_", "UklGR", "R0lGOD")  # as PNG, JPEG, WebP and GIF begin
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _SLICE = 2**20  # characters to decode before other threads get the interpreter
+_WHOLE_ESCAPES = re.compile(rb".{1,8192}[^%]{0,2}", re.S)  # unquoting takes about 200 bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _inline(text: str, name: str) -> bytes:
         )
     data = text[head.end() if head else 0 :].encode(errors="replace")
     if b"%" in data:
-        data = unquote_to_bytes(data)
+        data = b"".join(unquote_to_bytes(each[0]) for each in _WHOLE_ESCAPES.finditer(data))
     if head and not head["base64"]:
         return data
     # Encoders differ in their line breaks, their padding and two of their letters.
