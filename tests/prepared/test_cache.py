@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+import tokenloom
 from tests.checkpoints.files import edit_config, edit_weights, hub
 from tests.embeddings.tiny import save_network
 from tests.prepared.bits import bits
@@ -121,6 +122,15 @@ def test_a_download_that_failed_at_the_start_is_not_left_to_a_request(start, see
         with remembering(known):
             assert (start("owner/model").processor, asked) == (None, [])
         assert open_survey(start.config("owner/model")).pictures and start("owner/model").processor
+
+
+def test_a_program_s_first_picture_asks_the_hub_nothing(start, seeing_repository, monkeypatch):
+    settings = {"device": "cpu", "cache_tokens": 512, "weight_cache": True, "weight_cache_dir": str(start.folder)}
+    for _ in ("from the checkpoint", "from its entry"):
+        with hub(seeing_repository, monkeypatch) as asked, tokenloom.load("owner/model", **settings) as loaded:
+            asked.clear()
+            assert loaded._loaded.vision.encoder() and asked == []
+    assert start.loads == 1
 
 
 def test_only_settings_that_bear_on_the_weights_get_entries_of_their_own(start, model):

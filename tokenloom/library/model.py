@@ -26,6 +26,7 @@ from tokenloom.library.arguments import (
     plain,
 )
 from tokenloom.library.running import outputs_of, request_of, whole_answers
+from tokenloom.models.checkpoints.source import remembering
 from tokenloom.runtime.runtime import Runtime
 
 Json = dict[str, Any]
@@ -35,7 +36,8 @@ _EVENT_TYPES = {Text: "text", Reasoning: "reasoning", ToolCall: "tool_call"}
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> "Model":
     """Load whatever `tokenloom serve` can. `settings` are that command's flags for the model, as in dtype="float32"."""
-    return Model(Runtime(EngineConfig(model=os.fspath(model), **settings)))
+    with remembering({}):  # an encoder of pictures is read at the first picture, and must be of this commit
+        return Model(Runtime(EngineConfig(model=os.fspath(model), **settings)))
 
 
 class Model:

@@ -68,7 +68,7 @@ def sources_in(messages: object) -> list[Source]:
                 value = next((part[key] for key in (kind, "url", "path") if key in part), None)
                 detail = part.get("detail")
                 if isinstance(value, Mapping):
-                    value, detail = value.get("url"), value.get("detail")
+                    detail, value = value.get("detail"), value.get("url")
                 if not isinstance(value, Picture):
                     sources.append(Source(f"picture {len(sources) + 1}", index, at, value, detail))
     return sources
