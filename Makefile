@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint test-gpu test-deploy test-clients test-coding-agents test-install test-ray test-arm bench soak
+.PHONY: install serve test lint test-gpu test-deploy test-clients test-coding-agents test-llama-cpp test-install test-ray test-arm bench soak
 
 # Make the environment that the target lies in, with the packages of the first prerequisite.
 define environment
@@ -67,6 +67,10 @@ test-clients: install .venv-clients/.requirements
 
 test-coding-agents: install $(VENV)/.with-dev .venv-coding-agents/.installed
 	PATH="$(abspath .venv-coding-agents/node_modules/.bin):$$PATH" $(BIN)/pytest tests/clients/coding_agents $(ARGS)
+
+# LLAMA_CPP names llama.cpp's source, built in build/. MODELS may name a folder of OWNER/NAME/config.json.
+test-llama-cpp: install $(VENV)/.with-dev $(VENV)/.with-llama-cpp
+	$(BIN)/pytest tests/llama_cpp $(ARGS)
 
 test-install: install $(VENV)/.with-dev
 	$(BIN)/pytest tests/install $(ARGS)

@@ -31,7 +31,7 @@ from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_to
 
 DATA = Path(__file__).parents[1] / "data/gguf"
 LOGITS = load_file(DATA / "logits.safetensors")
-TOKENS = LOGITS.pop("tokens").tolist()
+TOKENS, PAIRS_LOGIT = LOGITS.pop("tokens").tolist(), LOGITS.pop("bert")[0]
 
 
 def contents(path):
@@ -44,7 +44,8 @@ def write(path, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, np.array(data), raw_dtype=kind)
     writer.write_header_to_file()
@@ -108,6 +109,20 @@ def test_qwen35s_value_heads_are_put_in_order_in_a_quantized_matrix_too(size, tm
         write(tmp_path / f"{form[1].name}.gguf", metadata, table | {"blk.0.ssm_out.weight": form}) for form in forms
     ]
     assert Checkpoint(str(paths[0])).tensor(name).equal(Checkpoint(str(paths[1])).tensor(name))
+
+
+def test_an_nvfp4_matrix_or_expert_is_multiplied_by_the_scale_beside_it(tmp_path):
+    metadata, tensors = contents(DATA / "mixtral.gguf")
+    single, stacked = random_blocks("NVFP4", (32, 64)), random_blocks("NVFP4", (3, 24, 64))
+    scales = np.array([0.3, 0.02, 7.0], np.float32)
+    for module, data, scale in (("attn_output", single, scales[:1]), ("ffn_up_exps", stacked, scales)):
+        tensors[f"blk.0.{module}.weight"] = (data, Type.NVFP4)
+        tensors[f"blk.0.{module}.scale"] = tensors[f"blk.0.{module}.input_scale"] = (scale, Type.F32)
+    checkpoint = Checkpoint(str(write(tmp_path / "model.gguf", metadata, tensors)))
+    assert not any(name.endswith("scale") for name in checkpoint.names())
+    for name, data, scale in (("self_attn.o_proj", single, 0.3), ("block_sparse_moe.experts.2.w3", stacked[2], 7.0)):
+        expected = gguf.dequantize(data, Type.NVFP4) * scale
+        np.testing.assert_allclose(checkpoint.tensor(f"model.layers.0.{name}.weight"), expected, rtol=1e-6)
 
 
 def test_a_split_file_is_read_from_any_part_and_a_missing_part_is_named(tmp_path):
@@ -284,6 +299,11 @@ def test_a_file_with_a_pooling_type_embeds_a_text_between_its_start_and_end_toke
     expected = hidden([1, *tokenizer.encode("a b", framed=False), 2])[rows].mean(0)
     with tokenloom.load(path, device="cpu", dtype="float32", cache_tokens=256) as model:
         assert_close(torch.tensor(model.embed("a b")), expected / expected.norm())
+
+
+def test_an_encoder_with_a_classifier_scores_a_pair_of_word_pieces_as_in_transformers():
+    with tokenloom.load(DATA / "bert.gguf", device="cpu", cache_tokens=256) as model:
+        assert model.rerank("Ab", ["a"])[0]["relevance_score"] == pytest.approx(PAIRS_LOGIT.sigmoid().item(), abs=1e-5)
 
 
 def test_a_file_that_ranks_scores_its_template_by_the_probability_of_yes(tmp_path):

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from tests.tiny import save, tiny_network
+from tests.tiny import random_network, save, tiny_network
 
 HERE = Path(__file__).parent
 TOKENS = [(7 * i * i + 3) % 64 for i in range(24)]
@@ -139,13 +140,34 @@ def write_vocabulary(converter):
     converter.gguf_writer.add_eos_token_id(2)
 
 
+def write_bert(converter, precision):
+    """A reranker, and its logit for a pair. It is a RoBERTa, as the converter leaves out BERT's pooler."""
+    shape = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4}
+    config = AutoConfig.for_model("roberta", **shape, num_hidden_layers=2, max_position_embeddings=34, num_labels=1)
+    network = random_network(config, AutoModelForSequenceClassification)
+
+    def write_pieces(self):
+        self.gguf_writer.add_tokenizer_model("bert")
+        self.gguf_writer.add_token_list(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "▁a", "b", *map(str, range(58))])
+        self.gguf_writer.add_token_types([3] * 4 + [1] * 60)
+
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        network.save_pretrained(folder)
+        converter.set_vocab = write_pieces
+        converter(Path(folder), precision, HERE / "bert.gguf", model_name="bert").write()
+        # "Ab" and "a", as a pair
+        return network(torch.tensor([[2, 4, 5, 3, 4, 3]]), token_type_ids=torch.tensor([[0] * 4 + [1] * 2])).logits[0]
+
+
 def main(llama_cpp, *names):
     sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
     import gguf
     from conversion import get_model_class
 
     logits = {name: each.clone() for name, each in load_file(HERE / "logits.safetensors").items()} if names else {}
-    for name in names or MODELS:
+    if not names or "bert" in names:
+        logits["bert"] = write_bert(get_model_class("RobertaForSequenceClassification"), gguf.LlamaFileType.ALL_F32)
+    for name in [name for name in names or MODELS if name != "bert"]:
         family, options = MODELS[name]
         network = tiny_network(family, **SHAPE | options)
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,7 @@ from tokenloom.tokenizer import Tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _RESIDENT_SHARE = 0.05  # of a pickle
+_RESIDENT_BYTES = 2**24  # of a safetensors file, which for quantized experts may list 20,000 small tensors
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -122,10 +123,11 @@ def has_weights(source: Source) -> bool:
 
 
 class TensorFiles:
-    """Safetensors files and pickles. A pickle can only be opened whole, so the latest one is kept for a while."""
+    """Safetensors files and pickles. Opening either parses its whole index, so the latest one is kept for a while."""
 
     def __init__(self) -> None:
         self._pickle: tuple[Path, dict[str, Tensor]] | None = None
+        self._safetensors: tuple[Path, Any] | None = None
         self._touched = 0  # bytes read from it since it was opened
         self._checked: set[Path] = set()
 
@@ -158,8 +160,12 @@ class TensorFiles:
         if path not in self._checked:  # not before, so that a model that cannot fit is refused with nothing read
             refuse_unfinished(path, _extents(path))
             self._checked.add(path)
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        if self._safetensors is None or self._safetensors[0] != path:
+            self._safetensors, self._touched = (path, safe_open(path, "pt")), 0
+        tensor: Tensor = self._safetensors[1].get_tensor(name)
+        self._touched += tensor.nbytes
+        if self._touched > _RESIDENT_BYTES:
+            self._safetensors = None
         return tensor
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:

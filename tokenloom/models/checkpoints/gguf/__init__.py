@@ -30,7 +30,8 @@ class Gguf:
         with reading(self._path):
             self.config = read_config(self._path, self._metadata, tensors)
             self.tensors = rename_tensors(tensors, self._metadata, self.config)
-            self.pooling = _pooling(self._metadata)
+            # An encoder's classifier ranks whatever the file says, as the converter does not always say so.
+            self.pooling = None if "classifier.weight" in self.tensors else _pooling(self._metadata)
 
     def tokenizer(self) -> Tokenizer:
         with reading(f"the tokenizer in {self._path}"):

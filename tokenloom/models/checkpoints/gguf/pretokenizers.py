@@ -14,7 +14,7 @@ class PreTokenizer:
 
 
 _BY_NAMES = {
-    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum trillion": PreTokenizer((words.GPT2,)),
+    "gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum trillion roberta-bpe": PreTokenizer((words.GPT2,)),
     "mpt olmo": PreTokenizer((words.GPT2,), composes=True),
     "smollm starcoder refact command-r minerva-7b": PreTokenizer((r"\p{N}", words.GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 lfm2 midm-2.0": PreTokenizer((words.LLAMA3,), whole_words=True, starts=True),
@@ -23,8 +23,9 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen": PreTokenizer((words.QWEN2,), composes=True),
     "stablelm2 kormo megrez": PreTokenizer((words.QWEN2,)),
     "qwen35": PreTokenizer((words.QWEN35,), composes=True),
-    "pixtral": PreTokenizer((words.LLAMA3,), whole_words=True, starts=True),
-    "tekken": PreTokenizer((words.TEKKEN,), whole_words=True, starts=True),
+    # The converter calls Tekken "pixtral" if it adds no start token, as Nemotron's does not. llama.cpp then takes
+    # Llama 3's pattern, which is not the one that the vocabulary was made with.
+    "tekken pixtral": PreTokenizer((words.TEKKEN,), whole_words=True, starts=True),
     "gpt-4o llama4 minimax-m2 kanana2": PreTokenizer((words.GPT4O,)),
     "kimi-k2": PreTokenizer((words.KIMI,)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")),

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from tokenloom.kernels.weights import BlockWeight, Weight
 from tokenloom.models.checkpoints.gguf.architectures import ARCHITECTURES
-from tokenloom.models.checkpoints.gguf.conversion import LLAMA_NAMES, Names, Tensors
+from tokenloom.models.checkpoints.gguf.conversion import LLAMA_NAMES, Names, Tensors, matching
 from tokenloom.models.checkpoints.gguf.file import GgufTensor
-from tokenloom.models.checkpoints.stored import StoredTensor
+from tokenloom.models.checkpoints.stored import StoredTensor, check_finite
 
 _IN_CONFIG = ("rope_factors_long.weight", "rope_factors_short.weight")
 
@@ -29,9 +31,28 @@ def rename_tensors(tensors: Mapping[str, GgufTensor], metadata: Mapping[str, Any
         if name not in in_config and not any(name.startswith(f"blk.{layer}.") for layer in prediction_layers)
         for new, stored in _rename(name, tensor, names, conversion.layers, config)
     }
+    if any(tensor.type == "NVFP4" for tensor in tensors.values()):
+        _join_overall_scales(renamed)
     for undo in conversion.undo:
         undo(renamed, config)
     return renamed
+
+
+def _join_overall_scales(tensors: Tensors) -> None:
+    """An NVFP4 matrix has one more scale in a tensor beside it. That for its inputs is of no use to our kernels."""
+    for name, stored in matching(tensors, r"\.weight$"):
+        module = name.removesuffix(".weight")
+        tensors.pop(f"{module}.input_scale", None)
+        if scale := tensors.pop(f"{module}.scale", None):
+            tensors[name] = replace(stored, read=partial(_scaled, stored, scale))
+
+
+def _scaled(stored: StoredTensor, scale: StoredTensor) -> Weight:
+    weight, factor = stored.read(), scale.dense()
+    check_finite(factor)
+    if not isinstance(weight, BlockWeight):
+        raise ValueError("it has a scale beside it, and is not quantized")
+    return replace(weight, scale_unit=weight.scale_unit * factor.item())
 
 
 def _rename(

@@ -8,6 +8,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenloom.models.checkpoints.ends import OF_A_GAP, turn_ends
+from tokenloom.models.checkpoints.gguf.encoder_tokenizers import encoder_frame, unigram, wordpiece
 from tokenloom.models.checkpoints.gguf.pretokenizers import PRE_TOKENIZERS
 from tokenloom.models.checkpoints.tokenizer import settle_roles
 from tokenloom.tokenizer import Tokenizer
@@ -30,8 +31,12 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Tokenizer:
         tokenizer = _byte_level(settings, tokens)
     elif kind in ("llama", "gemma4"):
         tokenizer = _sentencepiece(settings, tokens, types, named.get("unk_token"))
+    elif kind == "bert":
+        tokenizer = wordpiece(settings, tokens, types)
+    elif kind == "t5":
+        tokenizer = unigram(settings, tokens, types)
     else:
-        raise ValueError(f"tokenizer.ggml.model is {kind}, and tokenloom reads gpt2, llama and gemma4")
+        raise ValueError(f"tokenizer.ggml.model is {kind}, and tokenloom reads gpt2, llama, gemma4, bert and t5")
     # Phi-3's tokenizer drops the white space after a marker. The file says so only by the model's name.
     strips = kind == "llama" and metadata.get("general.architecture") in ("phi3", "phimoe")
     tokenizer.add_tokens(
@@ -46,6 +51,9 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Tokenizer:
             if own not in (TokenType.NORMAL, TokenType.BYTE)
         ]
     )
+    if metadata.get("general.architecture") == "bert":
+        tokenizer.post_processor = encoder_frame(tokenizer)
+        return Tokenizer(tokenizer, roles=settle_roles(tokenizer, named), has_token_types=kind == "bert")
     starts = settings.get("add_bos_token", kind != "gpt2" or PRE_TOKENIZERS[settings["pre"]].starts)
     # Early files of Gemma 4 wrongly say that it has no start token. An embedding model may pool at its end token.
     added = {"bos": starts or kind == "gemma4", "eos": settings.get("add_eos_token")}

@@ -4,6 +4,7 @@ What llama.cpp's converter leaves out, llama.cpp knows by the architecture's nam
 """
 
 from tokenloom.models.checkpoints.gguf.architectures import (
+    bert,
     deepseek,
     gemma,
     glm,
@@ -24,6 +25,7 @@ from tokenloom.models.checkpoints.gguf.conversion import Conversion
 
 # By general.architecture.
 ARCHITECTURES: dict[str, Conversion] = {
+    "bert": bert.BERT,
     "deepseek2": deepseek.DEEPSEEK,
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,

@@ -1,0 +1,66 @@
+"""What runs in a process of its own, since llama.cpp's converter needs the `gguf` package that comes with it."""
+
+import json
+import logging
+import re
+import sys
+from unittest import mock
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# A trained layer adds little to what is there. Dozens of layers that each replaced it would blow up any rounding.
+_OUTPUTS = re.compile(r"\.(o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj)\b")
+
+
+def start(llama_cpp):
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    logging.disable(logging.WARNING)
+
+
+@torch.no_grad()
+def write_weights(folder, config, tokens):
+    """Save a random language model beside the config as it is spelled. Returns transformers' last logits."""
+    outer = {key: config[key] for key in ("architectures", "tie_word_embeddings") if key in config}
+    text = json.dumps(outer | config.get("text_config", config))
+    (folder / "config.json").write_text(text)
+    torch.manual_seed(0)
+    settings = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # Only the eager attention caps Gemma 2's scores.
+    network = AutoModelForCausalLM.from_config(settings, dtype=torch.float32, attn_implementation="eager").eval()
+    for name, tensor in network.state_dict().items():
+        if tensor.ndim > 1:
+            tensor.normal_(0, (0.1 if _OUTPUTS.search(name) else 0.6) * max(tensor.shape[-1], 16) ** -0.5)
+        else:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        if ".experts." in name and tensor.ndim == 3:
+            tensor[1:].mul_(0.2).add_(tensor[0])  # so that a near tie among them, decided otherwise, changes little
+        if name.endswith("q_norm.weight") and settings.model_type.startswith("gemma4"):
+            tensor.mul_(0.1)  # nothing else scales its scores, and sharp ones would blow up rounding errors
+        tensor.copy_(tensor.bfloat16())
+    logits = network(torch.tensor([tokens]), logits_to_keep=1, use_cache=False).logits[0, -1]
+    network.bfloat16().save_pretrained(folder)
+    (folder / "config.json").write_text(text)
+    return logits.numpy()
+
+
+@torch.inference_mode()
+def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16"):
+    """`vocabulary` is a GGUF file's metadata, which stands in for the tokenizer that the folder lacks."""
+    import gguf
+    from conversion import ModelBase, get_model_class
+    from conversion.base import ModelType, get_model_architecture
+
+    def write_vocabulary():
+        for key, value in vocabulary.items():
+            kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+            converter.gguf_writer.add_key_value(key, value, kind)
+
+    kind = get_model_class(get_model_architecture(config, ModelType.TEXT))
+    # It is written for transformers 4, which keeps a config's own spellings. The random model has no heads that draft.
+    stated = mock.patch.object(ModelBase, "load_hparams", lambda *_, **__: json.loads(json.dumps(config)))
+    with stated, mock.patch.object(kind, "no_mtp", new=True):
+        converter = kind(folder, gguf.LlamaFileType[precision], path, eager=True, model_name=folder.name)
+        if vocabulary:
+            converter.set_vocab = write_vocabulary
+        converter.write()
