@@ -218,7 +218,7 @@ class Seeing:
 
 
 def opened(folder, **settings):
-    config = EngineConfig(model=str(folder), device="cpu", **settings)
+    config = EngineConfig(model=str(folder), device="cpu", threads=1, **settings)
     loaded = load_model(config)
     loaded.model.allocate(CacheSize(64, 64, 4))
     return loaded, sight_of(loaded, config)

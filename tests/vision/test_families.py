@@ -21,7 +21,7 @@ def logits_of(loaded, sight, images=IMAGES, **options):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_pictures_of_several_shapes_give_the_logits_of_transformers(seeing, name):
     model, expected = seeing(name), None
-    for kernels in KERNELS:
+    for kernels in KERNELS if name == "gemma4 small" else KERNELS[:2]:  # that one uses every operation
         tokens, logits = logits_of(*opened(model.folder, kernels=kernels))
         expected = model.expected_logits(tokens, IMAGES) if expected is None else expected
         torch.testing.assert_close(logits, expected, atol=5e-4, rtol=0)

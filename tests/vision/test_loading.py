@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,3 +104,29 @@ def test_picture_tokens_shrinks_a_picture(seeing, name):
     sights = [opened(seeing(name).folder, picture_tokens=limit)[1] for limit in (None, 20)]
     full, shrunk = (sight.processor.grid(300, 200).tokens for sight in sights)
     assert 10 < shrunk <= 20 < full
+
+
+def test_the_names_and_layouts_of_the_makers_own_files_are_read(seeing, tmp_path):
+    def as_released(tensors):
+        for name in list(tensors):
+            if name.startswith("vision_tower."):
+                tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+            elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                tensors[name] = tensors[name].mT.contiguous()
+
+    for name in ("gemma3", "qwen3_vl_moe"):
+        model = seeing(name)
+        folder = copied(model, tmp_path / name, as_released)
+        assert (folder / "model.safetensors").read_bytes() != Path(model.folder, "model.safetensors").read_bytes()
+        loaded, sight = opened(folder)
+        prompt = encode(prompt_of(sight, loaded.tokenizer, PICTURE, "Well?"))
+        logits = logits_after(loaded.model, Chunk(0, prompt.tokens, 0, len(prompt), range(64), prompt.spans))
+        torch.testing.assert_close(logits, model.expected_logits(prompt.tokens, [IMAGE])[-1:], atol=5e-4, rtol=0)
+
+
+def test_an_encoder_is_found_after_the_program_has_moved_to_another_folder(seeing, tmp_path, monkeypatch):
+    folder = Path(seeing("idefics3").folder)
+    monkeypatch.chdir(folder.parent)
+    _, sight = opened(f"./{folder.name}")
+    monkeypatch.chdir(tmp_path)
+    assert sight.encoder().width == 48

@@ -73,7 +73,7 @@ class Encoder:
         self._projectors = [projector.load(read, self._patches) for projector in projectors]
         self.width = sum(projector.outputs for projector in projectors)
         self._scale, self._offset = (
-            np.tile(np.float32(values), processor.patch**2) for values in (processor.scale, processor.offset)
+            np.tile(np.array(values, np.float32), processor.patch**2) for values in (processor.scale, processor.offset)
         )
         kernels.check_stages(self._rehearse)
 

@@ -1,11 +1,13 @@
 """What a chat asks of a model that sees, with each picture decoded and encoded as seldom as can be."""
 
 import hashlib
+import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -47,7 +49,7 @@ class Sight:
         self.processor = processor
         self.placeholder = processor.placeholder
         added = {token.content for token in tokenizer.added.values()}
-        self.markers = [name for name in dict.fromkeys((processor.token, *processor.frame)) if name in added]
+        self.markers: Collection[str] = added & {processor.token, *processor.frame}
         self._token = tokenizer.find(processor.token)
         self._load, self._adapters = load, adapters
         self._room = KEPT_EMBEDDINGS * caching
@@ -76,10 +78,11 @@ class Sight:
         self, tokens: list[int], pictures: Sequence[Picture], scope: str, adapter: str | None = None
     ) -> list[Span]:
         grids = [self.processor.grid(picture.width, picture.height) for picture in pictures]
-        places = np.flatnonzero(np.equal(tokens, self._token))
+        places = np.flatnonzero(np.array(tokens) == self._token)
         if len(places) != sum(grid.tokens for grid in grids):
             raise RequestError("messages", "the chat template did not write each picture once, and nothing like one.")
-        number, spans, at = self._adapters.get(adapter, 0), [], 0
+        number, at = self._adapters.get(adapter, 0), 0
+        spans: list[Span] = []
         for picture, grid in zip(pictures, grids, strict=True):
             embeddings, encoding = self._embeddings((scope, number, picture.digest), picture, grid)
             digest = hashlib.sha256(picture.digest + repr(self.processor).encode()).digest()
@@ -131,7 +134,7 @@ def sight_of(loaded: LoadedModel, config: EngineConfig) -> Sight | None:
         return None
     # In this load's context, which may remember the Hub's answers, so that no picture causes a download.
     identity = loaded.identities[loaded.default_adapter]
-    load = partial(copy_context().run, _load, config, processor, identity, loaded.model.context)
+    load = partial(copy_context().run, _load, _anchored(config), processor, identity, loaded.model.context)
     adapters: dict[str | None, int] = {None: loaded.default_adapter}
     adapters.update(loaded.adapters.items())
     sight = Sight(processor, loaded.tokenizer, load, adapters, caching=config.prefix_cache)
@@ -139,6 +142,16 @@ def sight_of(loaded: LoadedModel, config: EngineConfig) -> Sight | None:
     if config.mmproj or loaded.model.kernels.device_type == "cuda":
         sight.encoder()
     return sight
+
+
+def _anchored(config: EngineConfig) -> EngineConfig:
+    """With paths that hold if the program changes its working folder before its first picture."""
+
+    def whole(name: str) -> str:
+        return os.path.abspath(name) if os.path.exists(name) or os.path.isdir(name.rpartition(":")[0]) else name
+
+    adapters = (each.partition("=") for each in config.lora)
+    return replace(config, model=whole(config.model), lora=tuple(f"{a}={whole(path)}" for a, _, path in adapters))
 
 
 def _load(config: EngineConfig, processor: Processor, identity: str, context: int) -> "Encoder":
