@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.models.steps import KERNELS, logits_in_steps
-from tests.vision.seeing import FAMILIES, encode, noise, opened, picture_of, prompt_of
+from tests.vision.seeing import FAMILIES, Seeing, encode, noise, opened, picture_of, prompt_of
 
 IMAGES = [noise(90, 37), noise(11, 29, 1), noise(45, 45, 2)]
 
@@ -35,3 +35,15 @@ def test_a_picture_of_any_size_is_written_as_its_processor_writes_it(seeing, nam
     for image in (noise(*size) for size in sizes):
         assert sight.text(picture_of(image)) == model.expected_text(image), image.size
         assert sight.processor.grid(*image.size)._replace(tiles=1).tokens <= sight.processor.most_tile_tokens
+
+
+def test_pictures_of_thousands_of_patches_take_turns_in_the_encoder_and_give_the_logits_of_transformers(tmp_path):
+    model = Seeing("qwen2_5_vl", tmp_path, pixels={"size": {"shortest_edge": 64, "longest_edge": 600 * 64}})
+    (loaded, sight), images = opened(model.folder), [noise(330, 250), noise(120, 170, 1)]
+    prompt = prompt_of(sight, loaded.tokenizer, picture_of(images[0]), "and", picture_of(images[1]), "?")
+    while not all(span.encoding.done for span in prompt.spans):
+        for span in prompt.spans:
+            span.encoding.advance(1)
+    logits = logits_in_steps(loaded.model, prompt.tokens, [len(prompt)], prompt.spans)
+    assert len(prompt) > 850
+    torch.testing.assert_close(logits, model.expected_logits(prompt.tokens, images), atol=5e-4, rtol=0)
