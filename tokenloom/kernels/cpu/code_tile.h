@@ -57,7 +57,9 @@ INLINE const void *beside(const int32_t *start, int rows, size_t field) {
 // Add the products of four inputs to the sums. Meanwhile it asks for a step's share of `reach` bytes of memory.
 INLINE void add_step(Cursor *at, vi sums[][VECTORS], const int rows, const int step, const int reach, KIND) {
     const int width = vectors_at_once(rows), first = CEIL_DIV(step * reach, 64), end = CEIL_DIV((step + 1) * reach, 64);
-    prefetch_bytes(at->ahead + 64 * first, 64 * (end - first));  // requests that come in a burst wait for one another
+    // Requests that come in a burst wait for one another, and the compiler would gather them at the top of the loop.
+    if (rows <= 3) __asm__ volatile("");
+    prefetch_bytes(at->ahead + 64 * first, 64 * (end - first));
     vi codes[VECTORS];
     UNROLLED for (int v = 0; v < width; v++) codes[v] = read_codes(at->unit + v * sizeof(vi), at->levels, step, stored);
     EACH(r, v) {
@@ -99,7 +101,7 @@ INLINE void add_paired_span(Cursor *at, vi sums[][VECTORS], const int rows, cons
 // Add a span that starts at the `first` step of a unit to the totals.
 INLINE void add_span(Cursor *at, vf totals[][VECTORS], size_t ahead_step, const int rows, const int first, KIND) {
     const int width = vectors_at_once(rows), steps = MIN(span, UNIT) / 4;
-    const int fetched_bits = stored == format ? code_bits(format) + (format == CODES8) : 2;
+    const int fetched_bits = stored == format ? code_bits(format) : 2;
     const int reach = fetched_bits * width * LANES / 2;
     const bool narrow = narrow_sums(format), from_zero = narrow && format == CODES4 && span == 32 && powers;
     vi sums[ROWS][VECTORS];
@@ -108,7 +110,17 @@ INLINE void add_span(Cursor *at, vf totals[][VECTORS], size_t ahead_step, const 
 #if PAIRED_ROWS
         if (stored != format) add_paired_span(at, sums, rows, first, steps);
 #endif
-#define STEP(i) if (i < steps && !(PAIRED_ROWS && stored != format)) add_step(at, sums, rows, first + i, reach, SAME_KIND);
+        // Few rows wait for memory. With wide panels, a loop over single words reads it faster than an unrolled one.
+        const int bits = code_bits(format), word_steps = 8 / bits;
+        const bool rolled = LANES == 16 && rows <= 3 && stored == format && span > 16 && (bits == 8 || bits == 4);
+        const bool unrolled = !rolled && !(PAIRED_ROWS && stored != format);
+        Cursor moving = *at;
+        for (int word = 0; word < rolled * bits; word++) {
+            UNROLLED for (int step = 0; step < word_steps; step++) add_step(&moving, sums, rows, step, reach, SAME_KIND);
+            moving.unit += 4 * COLUMNS, moving.ahead += ahead_step / bits, moving.values += 4 * word_steps;
+            OPAQUE(word);
+        }
+#define STEP(i) if (unrolled && i < steps) add_step(at, sums, rows, first + i, reach, SAME_KIND);
         STEP(0) STEP(1) STEP(2) STEP(3) STEP(4) STEP(5) STEP(6) STEP(7)
 #undef STEP
         if (first + steps < UNIT_STEPS) break;

@@ -4,7 +4,7 @@ enum {
     TASK_ROWS = 96,  // at most, in a block
     SLICE = 1024,    // inputs at a time, so that a panel of any height is reused from the cache
     LEAD = 4096,     // bytes by which prefetching leads a lone tile
-    CODE_LEAD = 6144,
+    CODE_LEAD = 8192,  // the same for quantized weights, as measured on Zen 5
 };
 
 // Rows that were staged together. Tile i of this block has those from bounds[i] up to bounds[i + 1].
@@ -89,7 +89,8 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     // The passes over a superblock share the prefetching, and the first must find all of it there.
     int passes = tiles * VECTORS / vectors_at_once(rows / tiles);
     int lead = CODE_LEAD + superblock_size - superblock_size / passes;
-    int left = superblock_size - header_prefetch(part), share = CEIL_DIV(left, tiles);
+    int with_header = MIN(header_prefetch(part), superblock_size);
+    int left = superblock_size - with_header, share = CEIL_DIV(left, tiles);
     const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
     CodeLoop *loop = part->widened ? NULL : packed_loop(part, rows, tiles);
     Header header;
@@ -104,7 +105,7 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     for (int column = 0; column < GROUP; column += COLUMNS)
         for (int k = 0; k < inputs; k += SUPERBLOCK) {
             int count = MIN(SUPERBLOCK, inputs - k);
-            const char *codes = b + header_size, *ahead = b + lead + header_prefetch(part);
+            const char *codes = b + header_size, *ahead = b + lead + with_header;
             read_header(part, b, &header, b + lead);
             b = codes + count / UNIT * unit_size;
             if (part->widened) {

@@ -31,7 +31,8 @@ typedef struct {
 } Header;
 
 // Memory would stand idle while a header is read, so each span of it asks for this much of what lies `ahead`.
-enum { SPAN_PREFETCH = 2 * COLUMNS };
+// It is at least the span's own share of the header, which leaves the tiles no more than their codes to ask for.
+INLINE int span_prefetch(int format) { return (format == F32 ? 4 : 2) * COLUMNS; }
 
 INLINE void read_coarse(const Scales *scales, const char *from, int spans, float to[][COLUMNS], const char *ahead,
                         const int format) {
@@ -41,7 +42,7 @@ INLINE void read_coarse(const Scales *scales, const char *from, int spans, float
         UNROLLED for (int v = 0; v < VECTORS; v++, from += LANES * number_bytes(format))
             coarse[v] = read_floats(from, format) * unit;
         for (int end = i + repeats; i < end; i++) {
-            prefetch_bytes(ahead + i * SPAN_PREFETCH, SPAN_PREFETCH);
+            prefetch_bytes(ahead + i * span_prefetch(format), span_prefetch(format));
             UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(to[i] + v * LANES, coarse[v]);
         }
     }
@@ -68,7 +69,7 @@ INLINE void read_fine(const Scales *scales, const char *from, int spans, float t
     UNROLLED for (int v = 0; v < VECTORS; v++)
         coarse[v] = read_floats(from + v * LANES * number_bytes(scales->format), scales->format) * scales->unit;
     for (int i = 0; i < spans; i++) {
-        prefetch_bytes(ahead + i * SPAN_PREFETCH, SPAN_PREFETCH);
+        prefetch_bytes(ahead + i * span_prefetch(F16), span_prefetch(F16));
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             vi factors = from_int8((const int8_t *)fine + i * COLUMNS + v * LANES);
             WRITE(to[i] + v * LANES, coarse[v] * __builtin_convertvector(factors, vf));
@@ -85,16 +86,19 @@ static void read_scales(const Scales *scales, const char *from, int spans, float
     else read_coarse(scales, from, spans, to, ahead, FP8_E4M3);
 }
 
-// The bytes that `read_header` asks for.
+// The bytes that `read_scales` asks for.
+INLINE int scales_prefetch(const Part *part, const Scales *scales) {
+    return scales->count ? spans_in(part, SUPERBLOCK) * span_prefetch(scales->fine_bits ? F16 : scales->format) : 0;
+}
 INLINE int header_prefetch(const Part *part) {
-    return spans_in(part, SUPERBLOCK) * SPAN_PREFETCH * (part->offsets.count ? 2 : 1);
+    return scales_prefetch(part, &part->scales) + scales_prefetch(part, &part->offsets);
 }
 
 // Afterwards a weight is scale * (level - center) + offset.
 static void read_header(const Part *part, const char *from, Header *to, const char *ahead) {
     int spans = spans_in(part, SUPERBLOCK);
     read_scales(&part->scales, from, spans, to->scales, ahead);
-    from += scales_bytes(part, &part->scales) * COLUMNS, ahead += spans * SPAN_PREFETCH;
+    from += scales_bytes(part, &part->scales) * COLUMNS, ahead += scales_prefetch(part, &part->scales);
     if (part->offsets.count) read_scales(&part->offsets, from, spans, to->offsets, ahead);
     else if (part->zero) memset(to->offsets, 0, spans * sizeof to->offsets[0]);
     vf shift = splat(-part->zero);

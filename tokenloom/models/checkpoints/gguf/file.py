@@ -46,9 +46,8 @@ class GgufTensor:
 
     def read(self) -> Weight:
         outlines.fill(self.path, self.offset, self.offset + self.size)
-        return blocks.weight(
-            np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size)), self.type, self.shape
-        )
+        mapped = np.memmap(str(self.path), np.uint8, "c", self.offset, self.size)  # numpy resolves a Path, slowly
+        return blocks.weight(np.asarray(mapped), self.type, self.shape)
 
 
 class _Reader(GGUFReader):
