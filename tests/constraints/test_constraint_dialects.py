@@ -146,6 +146,7 @@ def test_required_properties_keep_their_order_and_compact_json_has_no_whitespace
         ("json_schema", {"$ref": "#/$defs/gone"}, "nothing"),
         ("json_schema", {"$ref": "#"}, "itself"),
         ("grammar", "start: missing", "missing"),
+        ("grammar", 'start: /a+/ "nam" name nam\nname: "b"', 'line 1, column 24: unknown name: "nam"'),
         ("grammar", "start: <[0]>", "special token"),
         ("grammar", "start: %json {}", "%json"),
         ("grammar", "start: /a(?!b)/", "lookahead"),

@@ -111,10 +111,14 @@ def is_terminal(name: str) -> bool:
 
 def located(source: str, problem: str) -> str:
     """llguidance's complaint about a translated grammar, with its place as the caller wrote it."""
-    lines = _OPAQUE.sub(_stand_in, source).split("\n")
+    translated = _OPAQUE.sub(_stand_in, source)
+    lines, unknown = translated.split("\n"), re.search(r'unknown name: "([\w-]+)"', problem)
 
     def place(found: re.Match[str]) -> str:
         offset = sum(len(line) + 1 for line in lines[: int(found["line"]) - 1]) + int(found["column"]) - 1
+        if unknown:  # llguidance gives the place of the definition or the group that holds it
+            tokens = re.compile(rf"{_OPAQUE.pattern}|[\w-]+", re.S).finditer(translated, offset)
+            offset = next((token.start() for token in tokens if token[0] == unknown[1]), offset)
         return f"at {_place_before(source, offset)}:"
 
     return re.sub(r"(?:at )?(?P<line>\d+)\((?P<column>\d+)\):", place, problem, count=1)

@@ -18,6 +18,7 @@ from tokenloom.server.dialects import error_format
 from tokenloom.server.events import body_part
 from tokenloom.server.job import Ticket, current_ticket
 from tokenloom.server.metrics import failure_reason
+from tokenloom.server.playground import MARKDOWN_PATH
 from tokenloom.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -125,6 +126,8 @@ class _Exchange:
 
     def _record(self, outcome: str) -> None:
         if self.path in PROBES and self.scope["method"] != "POST":
+            return
+        if self.path == MARKDOWN_PATH and not self.error:  # several a second, for one answer
             return
         job, method = self.ticket.job, self.scope["method"]
         if method == "POST":

@@ -57,3 +57,14 @@ NUMBER: /[0-9]{1,3}/`,
     chat: "What is the weather in Paris?",
   },
 };
+
+const SEARCH_EXAMPLES = {
+  embed: { prompt: "A cat sleeps on the sofa.\nA kitten is napping.\nThe train leaves at noon." },
+  rerank: {
+    query: "How do plants make food?",
+    prompt: "The train leaves at noon.\nPhotosynthesis turns sunlight, water and air into food for a plant.\nMany plants are grown in pots.",
+  },
+};
+
+// Whether a text is empty or the page's own, so that an example may take its place unasked.
+const isExample = (text) => !text || Object.values({ ...EXAMPLES, ...SEARCH_EXAMPLES }).flatMap(Object.values).includes(text);

@@ -49,6 +49,10 @@ class OutputConfig(Part):
 class CountBody(DialectBody):
     """All that goes into the prompt."""
 
+    model_config = ConfigDict(
+        extra="allow", json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+
     TAKES_PICTURES = True
     IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"})
     IGNORED |= {"user_profile_id", "workspace_id", "betas", "max_tokens"}

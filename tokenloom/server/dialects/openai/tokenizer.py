@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastapi import Response
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from tokenloom.chat.messages import LIMITS
 from tokenloom.engine.request import Request
@@ -21,6 +21,8 @@ router = Router()
 
 
 class TokenizeBody(TurnFields, FormatFields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is"}]})
+
     TASK = None
 
     model: str | None = None
@@ -31,6 +33,8 @@ class TokenizeBody(TurnFields, FormatFields):
 
 
 class DetokenizeBody(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [100, 101, 102]}]})
+
     TASK = None
 
     model: str | None = None

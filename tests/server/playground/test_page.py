@@ -7,97 +7,28 @@ import re
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.server.playground.browsing import (
+    ENDED,
+    KEY,
+    MARKUP,
+    answer_with,
+    choose,
+    clipboard,
+    constrain,
+    fill,
+    press,
+    run,
+    shades,
+    shown,
+    visiting,
+)
 from tests.server.serving import serving
 from tests.tiny import SMOLLM2, tiny_network
-
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
-
-KEY = "sesame"
-ENDED = re.compile("Finished|Reached the token limit")
-MARKUP = "<img src=x onerror=\"document.title='owned'\"><b>&amp;</b>"
-
-
-@pytest.fixture(scope="module")
-def server(tiny_llama, tmp_path_factory):
-    template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}>")
-    settings = {"served_model_name": "<i>tiny</i>", "api_key": (KEY,)}
-    with serving(tiny_llama, settings, chat_template=str(template), threads=1) as running:
-        running.client.headers["Authorization"] = f"Bearer {KEY}"
-        yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-
-
-@contextmanager
-def visiting(browser, server):
-    """Any script error, or any request that leaves the server, fails the test."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith((server.url, "data:")) or faults.append(request.url))
-        page.goto(server.url)
-        yield page
-        assert not faults
-
-
-@pytest.fixture
-def page(browser, server):
-    """With the key typed in."""
-    with visiting(browser, server) as page:
-        fill(page, {"API key": KEY, "Max new tokens": 12, "Temperature": 0})
-        yield page
-
-
-def fill(page, values):
-    for label, value in values.items():
-        page.get_by_label(re.compile(f"^{label}")).fill(str(value))
-
-
-def constrain(page, kind, pattern):
-    page.get_by_label("Constraint").select_option(label=kind)
-    page.locator("#pattern").fill(pattern)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).click()
-
-
-def run(page):
-    """The body that the page sent, once its answer is over."""
-    with page.expect_request(re.compile("completions$")) as sent:
-        press(page, "Run")
-    expect(page.get_by_role("status")).to_have_text(ENDED)
-    return sent.value.post_data_json
-
-
-def shown(page):
-    return page.locator(".turn").all_text_contents()
-
-
-def shades(page):
-    """Each shaded piece's text, probability and opacity."""
-    read = "e => [e.textContent, +e.style.getPropertyValue('--p'), getComputedStyle(e).backgroundColor]"
-    pieces = page.locator(".token").evaluate_all(f"all => all.map({read})")
-    return [(text, p, float(re.findall(r"[\d.]+", colour)[3])) for text, p, colour in pieces]
-
-
-@pytest.fixture
-def slow(server, monkeypatch):
-    monkeypatch.setattr(server.runtime.worker, "on_step", lambda rows: time.sleep(0.03))
 
 
 def test_a_completion_is_the_servers_answer_with_its_timings(page, server, slow):
@@ -114,7 +45,7 @@ def test_a_completion_is_the_servers_answer_with_its_timings(page, server, slow)
 
 @pytest.mark.parametrize("mode", ["Completion", "Chat"])
 def test_each_character_is_shaded_by_the_probability_of_its_tokens(page, server, mode):
-    page.get_by_text(mode, exact=True).click()
+    choose(page, mode)
     page.locator("#prompt").fill("Hi")
     constrain(page, "Regex", "[a-z]{3}🦩[a-z]")
     run(page)
@@ -135,8 +66,7 @@ def test_shading_follows_text_that_lags_its_tokens_and_is_darker_where_less_like
         chunk("one tw", ["one", "<|pad|>", " two"], [0.9, 0.3, 0.5]),
         chunk("o!", ["!", " end"], [0.1, 1], "stop"),
     ]
-    stream = "".join(f"data: {json.dumps(each)}\n\n: keep-alive\n\n" for each in chunks) + "data: [DONE]\n\n"
-    page.route("**/v1/completions", lambda route: route.fulfill(body=stream))
+    answer_with(page, chunks)
     run(page)
     texts, chances, opacities = zip(*shades(page), strict=True)
     assert texts == ("one", " tw", "o", "!")
@@ -154,13 +84,13 @@ def test_a_stop_string_ends_the_answer(page, server):
 
 
 def test_a_chat_sends_its_history_which_survives_a_change_of_mode_until_it_is_cleared(page):
-    page.get_by_text("Chat", exact=True).click()
+    choose(page, "Chat")
     constrain(page, "Regex", "ok")
     fill(page, {"System message": "Be brief.", "Message": "one"})
     run(page)
-    page.get_by_text("Completion", exact=True).click()
+    choose(page, "Completion")
     assert shown(page) == []
-    page.get_by_text("Chat", exact=True).click()
+    choose(page, "Chat")
     fill(page, {"Message": "two"})
     turns = [(message["role"], message["content"]) for message in run(page)["messages"]]
     assert turns == [("system", "Be brief."), ("user", "one"), ("assistant", "ok"), ("user", "two")]
@@ -180,7 +110,7 @@ def test_a_schema_gives_json_that_fits_within_the_limit(page):
 
 @pytest.mark.parametrize("mode", ["Completion", "Chat"])
 def test_markup_from_the_model_the_user_or_the_server_stays_text(page, mode):
-    page.get_by_text(mode, exact=True).click()
+    choose(page, mode)
     page.locator("#prompt").fill(MARKUP)
     fill(page, {"Max new tokens": 100})
     constrain(page, "Regex", re.escape(MARKUP))
@@ -212,12 +142,12 @@ def test_tokens_show_as_they_come_and_stop_ends_the_servers_work(page, server, s
 
 
 def test_errors_are_shown_and_cost_no_message(page):
-    page.get_by_text("Chat", exact=True).click()
+    choose(page, "Chat")
     fill(page, {"Message": "keep me"})
     for change, said in [
         (lambda: fill(page, {"API key": "wrong"}), "key"),
-        (lambda: fill(page, {"API key": KEY, "Max new tokens": 5000}), "1,024"),
-        (lambda: (fill(page, {"Max new tokens": 5}), constrain(page, "Regex", "(")), "regex: "),
+        (lambda: fill(page, {"API key": KEY, "Top k": 2**32}), "Top k: must be from"),
+        (lambda: (fill(page, {"Top k": ""}), constrain(page, "Regex", "(")), "Regex: "),
         (lambda: constrain(page, "JSON schema", "{oops"), "JSON schema: "),
         (lambda: constrain(page, "Regex", ""), "the box is empty"),
     ]:
@@ -241,11 +171,11 @@ def test_a_stream_that_breaks_says_so(page, stream, said):
 @pytest.mark.skipif(shutil.which("curl") is None, reason="no curl on PATH")
 def test_the_copied_command_gets_the_same_answer_in_a_shell_and_holds_no_key(page, tmp_path):
     prompt = 'it\'s "$(touch owned)" `touch owned` \\ !!\né'
-    fill(page, {"Prompt": prompt, "Temperature": 1, "Seed": 2})
+    fill(page, {"Prompt": prompt, "Temperature": 1})
     run(page)
     press(page, "Copy as curl")
     expect(page.get_by_role("status")).to_have_text("Copied.")
-    command = page.evaluate("navigator.clipboard.readText()")
+    command = clipboard(page)
     environment = {"PATH": os.environ["PATH"], "TOKENLOOM_API_KEY": KEY}
     printed = subprocess.run(["sh", "-c", command], env=environment, cwd=tmp_path, capture_output=True, timeout=60)
     assert shown(page) == [prompt + json.loads(printed.stdout)["choices"][0]["text"]]
@@ -262,9 +192,11 @@ def test_a_chat_can_be_held_by_keyboard_alone(page):
         pytest.fail(f"Tab never reaches {name}")
 
     page.reload()
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type(KEY)
     tab_to("mode")
-    page.keyboard.press("ArrowRight")
-    for name, typed in {"prompt": "Hi", "kind": "R", "pattern": "yes", "key": KEY}.items():
+    page.keyboard.press("ArrowLeft")
+    for name, typed in {"prompt": "Hi", "kind": "R", "pattern": "yes"}.items():
         tab_to(name)
         page.keyboard.press("Control+a")
         page.keyboard.type(typed)
@@ -273,7 +205,7 @@ def test_a_chat_can_be_held_by_keyboard_alone(page):
     assert shown(page) == ["Hi", "yes"]
     tab_to("clear")
     page.keyboard.press("Enter")
-    assert shown(page) == []
+    expect(page.locator(".turn")).to_have_count(0)
 
 
 def test_nothing_overflows_a_phones_width(page):
@@ -314,7 +246,7 @@ def test_every_example_gets_the_right_answer_from_the_default_model(browser):
     }
     with serving(SMOLLM2, threads=1) as server, visiting(browser, server) as page:
         for mode, free in {"Completion": "evaporation, condensation, and precipitation", "Chat": "Paris"}.items():
-            page.get_by_text(mode, exact=True).click()
+            choose(page, mode)
             for kind, right in answers.items():
                 page.get_by_label("Constraint").select_option(label=kind)
                 text = run(page).get("prompt", "")
@@ -345,6 +277,7 @@ def test_an_error_in_a_constraint_is_pointed_at(page):
         ("JSON schema", '{\n "type": oops\n}', ' "type": oops\n         ^'),
         ("JSON schema", '{\n "type": "string",\n}', "}\n^"),
         ("Grammar", 'start: word\nword: "a" ) "b"', 'word: "a" ) "b"\n          ^'),
+        ("Grammar", 'start: "hello " x nam\nx: "a"', 'start: "hello " x nam\n' + " " * 18 + "^"),
         ("JSON schema", '{"enum": [', '{"enum": [\n          ^'),
     ]:
         constrain(page, kind, value)
@@ -361,9 +294,8 @@ def test_reasoning_calls_and_warnings_stand_apart_from_the_text_and_calls_get_th
     deltas += [call(0, '{"a"', name="first"), call(0, ": 1}"), call(1, "{}", name="<b>second</b>")]
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
     chunks.append({"choices": [{"delta": {}, "finish_reason": "tool_calls"}], "warnings": ["Mind <b>this</b>."]})
-    stream = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n"
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=stream))
-    page.get_by_text("Chat", exact=True).click()
+    answer_with(page, chunks)
+    choose(page, "Chat")
     run(page)
     assert page.locator(".reasoning").all_text_contents() == ["ReasoningHmm."]
     assert page.locator(".call").all_text_contents() == ['{"a": 1}', "{}"]
@@ -391,7 +323,7 @@ def test_without_a_chat_template_the_page_leads_to_completion_and_an_adapter_can
     get_peft_model(tiny_network(), config).save_pretrained(tmp_path)
     with serving(tiny_llama, lora={"mine": tmp_path}, threads=1) as server, visiting(browser, server) as page:
         expect(page.get_by_role("note")).to_contain_text("no chat template")
-        page.get_by_text("Chat", exact=True).click()
+        expect(page.get_by_role("radio")).to_have_count(1)
         expect(page.get_by_role("radio", name="Completion")).to_be_checked()
         fill(page, {"Prompt": "Hello", "Max new tokens": 12})
         page.get_by_label("Adapter").select_option(label="mine")
