@@ -11,23 +11,22 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tokenloom.kernels import reference
+from tokenloom.kernels.comparing import TOLERANCES, check_sampling, require_close
+from tokenloom.kernels.comparing import MismatchError as MismatchError
 from tokenloom.kernels.cuda.batch import DECODE_CHUNK, SPLIT, Batch
 from tokenloom.kernels.cuda.graphs import Graphs
 from tokenloom.kernels.cuda.tuned import Rows, Tuned
 from tokenloom.kernels.ops import Attention
 from tokenloom.kernels.packed import Matrix
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
-from tokenloom.kernels.sampling import SamplingBatch, SamplingRow, placeholder
+from tokenloom.kernels.sampling import SampledBatch, SamplingBatch, placeholder
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 
 LENGTH = SPLIT + 8  # enough to need a second split
-# Of an error's norm to the result's. Pythia's scores are so large that even float32 attention is off by 0.1%.
-TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 GRAPH_TOLERANCE = 0.1  # a replay should be exact, but cuBLAS is free to choose another algorithm in a capture
 NAMES = {
     "embed": "the embedding",
@@ -47,10 +46,6 @@ NAMES = {
     "columns": "a choice of columns",
     "outputs": "the choice of output rows",
 }
-
-
-class MismatchError(Exception):
-    """The tuned path computes something else than it should."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +70,6 @@ class Probe:
         """The whole prompt, as many times as fit in a step."""
         copies = max(1, min(rows // len(self.tokens), sequences))
         return Step([self.chunk(0, len(self.tokens), saves=False)] * copies)
-
-
-def _require(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
-    # What overflows in the reference too is the model's doing.
-    finite = expected.isfinite().all(-1)
-    got, expected = got[finite].double(), expected[finite].double()
-    error, size = (got - expected).norm().item(), expected.norm().item()
-    if not error <= tolerance * size:
-        raise MismatchError(f"{what} is off by {error / (size or math.ulp(1)):.2%}, where {tolerance:.1%} is allowed")
 
 
 def _plain(x: Rows) -> Tensor:
@@ -130,7 +116,7 @@ class Comparison:
             theirs[-1] = states
         got: Rows = getattr(self.tuned, operation)(*map(_ours, arguments), **options)
         expected = getattr(self.reference, operation)(*theirs, **their_options)
-        _require(NAMES[operation], _plain(got), expected.values, self.tolerance)
+        require_close(NAMES[operation], _plain(got), expected.values, self.tolerance)
         return got
 
     def project(self, x: Rows, matrix: Matrix, **options: Any) -> Rows:
@@ -152,7 +138,7 @@ class Comparison:
         self.reference.store(batch.theirs, reference.Rows(_plain(kv), kv.adapters.numbers), attention, cache)
         expected, cache[:, slots] = cache[:, slots], math.nan
         self.tuned.store(batch.ours, kv, attention, cache)
-        _require("what is stored in the cache", cache[:, slots], expected, self.tolerance)
+        require_close("what is stored in the cache", cache[:, slots], expected, self.tolerance)
         return kv
 
     def convolve(self, *arguments: Any) -> Rows:
@@ -167,30 +153,17 @@ class Comparison:
     def _compare_states(self, operation: str, *arguments: Any) -> Rows:
         states = arguments[-1][:1].clone()
         got = self._compare(operation, *arguments, states=states)
-        _require(f"the state of {NAMES[operation]}", arguments[-1][:1], states, self.tolerance)
+        require_close(f"the state of {NAMES[operation]}", arguments[-1][:1], states, self.tolerance)
         return got
 
 
 def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None:
-    random = np.random.default_rng(0)
-    mask = random.integers(-(2**31), 2**31, -(-width // 32), np.int32)
-    # A few tokens hold nearly all the weight, so that rounding cannot move a cut from one to the next.
-    row = random.normal(size=width)
-    row[random.permutation(width)[:12]] = np.linspace(24, 20, 12)[:width]
-    best = int(row.argmax())
-    rows = [SamplingRow(logprobs=3), SamplingRow(0, logprobs=0), SamplingRow(mask=0), SamplingRow(bias_count=1)]
-    rows += [SamplingRow(length=2, prompt_length=1, repetition_penalty=1.01, frequency_penalty=0.3)]
-    rows += [SamplingRow(temperature=0.8, top_k=k, top_p=p, uniform=0.77) for k, p in ((0, 1), (4, 0.9), (0, 0.7))]
-    sampling = SamplingBatch.of(rows, history=[0, best], bias_ids=[best], bias_values=[-2], masks=[mask])
-    logits = torch.tensor(row, dtype=torch.float32, device=reference.device).repeat(len(rows), 1)
-    ours, theirs = tuned.sample(logits, width, sampling)(), reference.sample(logits, width, sampling)()
-    for index, draw in enumerate(rows):
-        got, expected = (sampled.token(index, max(0, draw.logprobs)) for sampled in (ours, theirs))
-        tokens = [[pick.token, *(token for token, _ in pick.top)] for pick in (got, expected)]
-        if tokens[0] != tokens[1] or (draw.logprobs >= 0 and not abs(got.logprob - expected.logprob) < 1e-3):
-            raise MismatchError(f"the sampler gives {got} for {expected}")
-    following = tuned.upload(Step([Chunk(0, [placeholder(row)], 0, 1, [0]) for row in range(len(rows))]))
-    if following.tokens.tolist() != ours.tokens.tolist():
+    def sample(logits: Tensor, size: int, sampling: SamplingBatch) -> SampledBatch:
+        return tuned.sample(logits.to(reference.device), size, sampling)()
+
+    picked = check_sampling(sample, width)
+    following = tuned.upload(Step([Chunk(0, [placeholder(row)], 0, 1, [0]) for row in range(len(picked))]))
+    if following.tokens.tolist() != picked:
         raise MismatchError("the next step does not get the tokens that the sampler picked")
 
 
@@ -203,7 +176,7 @@ def check_graphs(graphs: Graphs, probe: Probe) -> None:
         length = min(capacity.rows - len(decodes), before or len(probe.tokens), DECODE_CHUNK + 1)
         step = Step([*decodes, probe.chunk(0, length)])
         got = graphs.replay(step, capacity)
-        _require(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)
+        require_close(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)
 
 
 def repeats(run: Callable[[Step], Tensor], steps: Sequence[Step], crowd: Step) -> bool:
