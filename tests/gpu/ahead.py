@@ -179,6 +179,7 @@ TESTED = {
     "Gemma 3: sampler": partial(sample, 262144),
     "Gemma 4 31B: attention": partial(attend, 32, 4, 512, query_norm=rms(512), key_norm=rms(512), value_norm=rms(512)),
     "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
+    "Qwen3.5 35B: attention": partial(attend, 16, 2, 256, query_norm=rms(256), key_norm=rms(256)),
     "Qwen3-Next: recurrent layers": recurrent,
     "Nemotron 3 Nano: Mamba-2": scan,
     "GLM-4.7-Flash: latent attention": attend_latent,

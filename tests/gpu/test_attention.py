@@ -7,16 +7,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.cards import DEVICE, DTYPES, assert_close, make_card, noise
-from tokenloom.kernels import reference
+from tokenloom.kernels import reference, reference_math
 from tokenloom.kernels.cuda import attention as kernels
-from tokenloom.kernels.cuda.batch import LANES, SPLIT, Capacity, upload
+from tokenloom.kernels.cuda.batch import SPLIT, Capacity, upload
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.reference import RaggedBatch, ReferenceKernels
 from tokenloom.kernels.step import AXES, BLOCK, Chunk, Span, Step
 
 NOWHERE = 2**24  # a block far outside any cache
+FITS_HOPPER = make_card().is_hopper()  # the stand-in takes either kind of tile
 
 
 def rms(size):
@@ -72,6 +75,16 @@ def compare(attention, step, qkv, cache, capacity=None):
     assert_close(cache.nan_to_num(), theirs.nan_to_num(), qkv.dtype)
 
 
+class LargestTensor(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor):
+            self.count = max(self.count, result.numel())
+        return result
+
+
 MIXED = [(140, 141, 0), (0, 40, 0), (0, 1, 0), (120, 126, 0)]
 
 
@@ -122,8 +135,9 @@ def test_each_frequency_turns_with_its_own_axis_of_a_position(capacity):
 
 
 @pytest.mark.parametrize("window", [0, 1100])
-def test_a_cache_with_more_splits_than_lanes_is_read_once_over_with_the_same_bits_by_both_tiles(window):
-    length = SPLIT * (LANES + 1) + 9
+def test_a_cache_with_more_splits_than_lanes_is_read_once_over_with_the_same_bits_by_both_tiles(window, monkeypatch):
+    monkeypatch.setattr(kernels, "DECODE_PROGRAMS", 1)  # so the step lists lanes that this layer does not have
+    length = SPLIT * (kernels.FEWEST_LANES + 1) + 9
     attention = layer(16, heads=2, kv_heads=1, window=window, positions=length, sinks=noise(2))
     step, qkv, cache = scene(attention, torch.float16, [(length - 2, length, 0)])
     compare(attention, step, qkv, cache)
@@ -131,10 +145,38 @@ def test_a_cache_with_more_splits_than_lanes_is_read_once_over_with_the_same_bit
     assert attend(attention, step, qkv, cache, as_prefill).equal(attend(attention, step, qkv, cache))
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (16, 2, 256), (16, 4, 256)])
+def test_one_long_sequence_gives_work_to_most_of_a_large_card(heads, kv_heads, size):
+    batch = upload(Step([Chunk(0, [0] * 2**15, 2**15 - 1, 2**15, range(2**11))]), make_card(), Capacity(1, 1, 1, 2**18))
+    lanes = batch.decode_spans[1:].view(-1, 4)[: batch.decode_spans[0], 3]
+    assert kv_heads * (lanes < kernels.lanes_of(layer(size, heads, kv_heads))).sum() == 128
+
+
+@pytest.mark.parametrize("hopper", [False, True])
+def test_heads_of_256_have_the_same_bits_whether_or_not_their_columns_are_taken_apart(hopper):
+    attention = layer(200, heads=2, kv_heads=1, sinks=noise(2))
+    step, qkv, cache = scene(attention, torch.bfloat16, [(40, 43, 0)])
+    batches = [upload(step, make_card(), Capacity(3, sequences, 1, 64)) for sequences in (1, 3)]
+    as_prefill, as_decodes = (kernels.attend(batch, qkv, attention, cache, hopper and FITS_HOPPER) for batch in batches)
+    assert as_prefill.equal(as_decodes)
+
+
 def test_programs_take_spans_in_turn_when_there_are_more_than_programs(monkeypatch):
     monkeypatch.setattr(kernels, "PROGRAMS", 1)
     attention = layer(heads=1, kv_heads=1)
     compare(attention, *scene(attention, torch.float16, [*MIXED, (0, 131, 0)]))
+
+
+@pytest.mark.parametrize("kind", ["a group of 7", "sinks"])
+def test_the_reference_never_holds_a_long_chunk_s_scores_at_once(kind, monkeypatch):
+    attention = KINDS[kind]()
+    step, qkv, cache = scene(attention, torch.float32, [(0, 400, 0)])
+    batch, ops = RaggedBatch(step, DEVICE), ReferenceKernels(DEVICE, torch.float32)
+    whole = ops.attend(batch, reference.Rows(qkv, batch.adapters), attention, cache).values
+    monkeypatch.setattr(reference_math, "MOST_SCORES", 50_000)
+    with sdpa_kernel(SDPBackend.MATH), LargestTensor() as largest:  # which torch takes where nothing else fits
+        assert_close(ops.attend(batch, reference.Rows(qkv, batch.adapters), attention, cache).values, whole, qkv.dtype)
+    assert largest.count <= qkv.numel() < attention.heads * 400**2
 
 
 def test_padding_rows_write_nothing_and_change_nothing():

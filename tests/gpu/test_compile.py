@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
+from tests.gpu.ahead import TESTED
 from tokenloom.kernels.cuda import attention, experts, latent, products, recurrent, rows, sampler
 
 # The most that one program may ask for. sm_86 and sm_89 are compiled as sm_80 is, and allow less.
@@ -48,6 +49,14 @@ def test_a_step_of_a_new_size_never_waits_for_the_compiler(compiled):
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
 def test_no_kernel_spills_registers_at_a_real_models_shape(compiled, sm):
     assert [kernel for kernel in compiled[sm] if kernel["spilled"]] == []
+
+
+@pytest.mark.parametrize("sm", SHARED_MEMORY)
+@pytest.mark.parametrize("case", [case for case in TESTED if case.endswith("attention")])
+def test_prompts_and_decoding_attend_with_the_same_instruction_and_layout(compiled, sm, case):
+    prefill, decode = [each["order"] for each in compiled[sm] if (each["case"], each["kernel"]) == (case, "_attend")]
+    assert prefill == decode
+    assert ("versionMajor = 3" in prefill) == (sm == 90 and not case.startswith(("Gemma 4", "GLM")))
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)

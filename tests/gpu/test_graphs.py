@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.gpu.cards import StandIn
-from tokenloom.kernels.cuda.batch import DECODE_SPAN, LANES, PREFILL_SPAN, SPLIT, Capacity, upload
+from tokenloom.kernels.cuda.batch import DECODE_SPAN, MOST_LANES, PREFILL_SPAN, SPLIT, Capacity, upload
 from tokenloom.kernels.cuda.card import Card, Memory
 from tokenloom.kernels.cuda.graphs import TABLE_WORDS, Graphs, capacities
 from tokenloom.kernels.cuda.tuned import Tuned
@@ -23,7 +23,7 @@ def random_step(rng, counts, longest=90):
     chunks = []
     for count in counts:
         stop = rng.randrange(longest) + count
-        tokens, blocks = rng.choices(range(999), k=stop), rng.sample(range(999), stop // BLOCK + 1)
+        tokens, blocks = rng.choices(range(999), k=stop), rng.sample(range(9999), stop // BLOCK + 1)
         chunks.append(Chunk(0, tokens, stop - count, stop, blocks, outputs=rng.randint(0, min(2, count))))
     return Step(chunks)
 
@@ -91,10 +91,10 @@ def test_spans_cover_each_row_once_in_each_of_its_lanes_and_never_join_two_chunk
     rng = random.Random(0)
     for _ in range(100):
         counts = rng.choices([1, 2, 4, 5, 16, 32, 33, 130], k=rng.randint(1, 6))
-        step, owner = random_step(rng, counts, rng.choice([90, 9000])), np.repeat(range(len(counts)), counts)
+        step, owner = random_step(rng, counts, rng.choice([90, 9000, 40000])), np.repeat(range(len(counts)), counts)
         capacity = Capacity.of(step)._replace(sequences=rng.choice([len(counts), sum(counts)]))
         batch, lanes = upload(step, CARD, capacity), [[] for _ in owner]
-        needed = [list(range(min(LANES, -(-end // SPLIT)))) for end in batch.ends.tolist()]
+        needed = [list(range(min(MOST_LANES, -(-end // SPLIT)))) for end in batch.ends.tolist()]
         for first, count, place, lane in batch.decode_spans[1:].view(-1, 4)[: batch.decode_spans[0]].tolist():
             assert (count <= DECODE_SPAN, owner[first]) == (True, owner[first + count - 1])
             assert batch.decode_rows[place : place + count].tolist() == list(range(first, first + count))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,6 +92,15 @@ def _heads(batch: RaggedBatch, x: Tensor, attention: Attention, norm: Norm | Non
     if not rotated or attention.rotary is None:
         return x
     return rotate(x, _angles(batch, attention.rotary, attention.rotary_axes, attention.chunked * attention.window))
+
+
+def _visible(attention: Attention, positions: Tensor, ends: Tensor, cached: range, rows: slice) -> Tensor:
+    """Which of the cached positions some of a chunk's rows see."""
+    i, j = positions[rows, None], torch.arange(cached.start, cached.stop, device=positions.device)
+    visible = j <= i if attention.causal else j < ends[rows, None]
+    if attention.window:
+        visible &= j >= i - i % attention.window if attention.chunked else j > i - attention.window
+    return visible
 
 
 def _adapters(matrix: Matrix) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -248,13 +258,9 @@ class ReferenceKernels:
             rows = slice(row, row := row + len(query))
             oldest = max(0, chunk.start + 1 - window) if window else 0
             end = batch.step.ends[row - 1]
-            i, j = batch.positions[rows, None], torch.arange(oldest, end, device=self.device)
-            visible = j <= i if attention.causal else j < batch.ends[rows, None]
-            if window:
-                visible &= j >= i - i % window if attention.chunked else j > i - window
-            keys, values = cache[:, _slots(chunk, window, oldest, end).to(self.device)].transpose(1, 2)[:, None]
-            mixed = mix(query.transpose(0, 1)[None], keys, values, visible, attention)
-            results.append(mixed[0].transpose(0, 1).flatten(1))
+            visible = partial(_visible, attention, batch.positions[rows], batch.ends[rows], range(oldest, end))
+            keys, values = cache[:, _slots(chunk, window, oldest, end).to(self.device)]
+            results.append(mix(query, keys, values, visible, attention).flatten(1))
         return qkv.like(torch.cat(results).float())
 
     def attend_latent(
@@ -279,14 +285,12 @@ class ReferenceKernels:
         latent, key = latents.values[:, None].tensor_split([size], -1)
         written = torch.cat([normalize(latent, attention.norm), rotate(key, angles)], -1)
         cache[0, batch.slots(0)] = written.to(self.dtype)
-        results = []
-        for (chunk, query), ends in zip(batch.split(q), batch.ends.split(batch.counts), strict=True):
-            keys = cache[0, _slots(chunk, 0, 0, chunk.stop).to(self.device), 0].expand(1, heads, -1, -1)
-            visible = torch.arange(chunk.stop, device=self.device) < ends[:, None]
-            mixed = functional.scaled_dot_product_attention(
-                query.transpose(0, 1)[None], keys, keys[..., :size], visible, scale=attention.scale
-            )
-            results.append(mixed[0].transpose(0, 1))
+        results, row, shared = [], 0, Attention(heads, 1, size, attention.scale, 0, None)
+        for chunk, query in batch.split(q):
+            rows = slice(row, row := row + len(query))
+            visible = partial(_visible, shared, batch.positions[rows], batch.ends[rows], range(chunk.stop))
+            keys = cache[0, _slots(chunk, 0, 0, chunk.stop).to(self.device)]
+            results.append(mix(query, keys, keys[..., :size], visible, shared))
         return queries.like(by_head(torch.cat(results), value_up).flatten(1))
 
     def store(self, batch: RaggedBatch, kv: Rows, attention: Attention, cache: Tensor) -> Rows:

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from tokenloom.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Attention, Norm, Routing
 
+MOST_SCORES = 2**25  # that attention computes at a time
+
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": functional.silu,
@@ -70,15 +72,31 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention) -> Tensor:
-    """One chunk's attention, from tensors [1, heads, rows or positions, head size]."""
+def mix(q: Tensor, k: Tensor, v: Tensor, visible: Callable[[slice], Tensor], attention: Attention) -> Tensor:
+    """One chunk's attention, from tensors [rows or positions, heads, size]. `visible` gives the mask of some rows.
+
+    torch may hold every score at once, and a copy of the keys for each query head. So it gets a few rows at a time,
+    and a group's heads as further rows of their key head.
+    """
+    group, height = attention.heads // attention.kv_heads, max(1, MOST_SCORES // (attention.heads * len(k)))
+    k, v, results = k.transpose(0, 1)[None], v.transpose(0, 1)[None], []
+    for start in range(0, len(q), height):
+        rows = slice(start, start + height)
+        grouped = q[rows].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]
+        mixed = _softmax_mix(grouped, k, v, visible(rows).repeat_interleave(group, 0), attention)
+        results.append(mixed[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2))
+    return torch.cat(results)
+
+
+def _softmax_mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, attention: Attention) -> Tensor:
+    """Of tensors [1, key heads, rows or positions, size]."""
     if not attention.soft_cap and attention.sinks is None:
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=attention.scale, enable_gqa=True)
-    k, v = (each.repeat_interleave(attention.heads // attention.kv_heads, 1).float() for each in (k, v))
-    scores = q.float() @ k.mT * attention.scale
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=attention.scale)
+    scores = q.float() @ k.float().mT * attention.scale
     if attention.soft_cap:
         scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
     scores = scores.masked_fill(~visible, -math.inf)
     if attention.sinks is not None:
-        scores = torch.cat([scores, attention.sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    return scores.softmax(-1)[..., : v.shape[2]] @ v
+        sinks = attention.sinks.view(attention.kv_heads, -1)
+        scores = torch.cat([scores, sinks.repeat(1, q.shape[2] // sinks.shape[1])[None, ..., None]], -1)
+    return scores.softmax(-1)[..., : v.shape[2]] @ v.float()

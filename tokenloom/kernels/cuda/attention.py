@@ -14,12 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.cuda.batch import DECODE_SPAN, LANES, PREFILL_SPAN, SPLIT, Batch
+from tokenloom.kernels.cuda.batch import DECODE_SPAN, MOST_LANES, PREFILL_SPAN, SPLIT, Batch
 from tokenloom.kernels.cuda.rows import normalize, tanh
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.step import BLOCK
 
 PROGRAMS = 2048  # several for each multiprocessor of a large card. If there is more work, programs take it in turn.
+FEWEST_LANES = 16
+DECODE_PROGRAMS = 128  # that one long sequence should give work to
+LANE_VALUES = 2**18  # of a row's results in all its lanes, past which a layer gets no more than the fewest
 LOG2_E = tl.constexpr(math.log2(math.e))
 # The compiler may not fuse a product with a sum, since it could do so in one tile's code and not in another's.
 # Rotation then also rounds as the reference does: Pythia's huge scores magnify a key's last bit.
@@ -28,6 +31,7 @@ UNFUSED = {"enable_fp_fusion": False}
 
 class Tile(NamedTuple):
     queries: int  # pairs of a row and a head. The heads of a group share each read of their keys and values.
+    values: int  # columns of the result. A program that takes only some of them computes the scores again.
     warps: int
     stages: int
 
@@ -35,17 +39,29 @@ class Tile(NamedTuple):
 def tiles(head_size: int, dtype: torch.dtype, hopper: bool) -> tuple[int, Tile, Tile]:
     """The positions read at a time, and the tiles for decoding and for prefill.
 
-    They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere.
+    They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere, or in Hopper's.
+    Hopper has another instruction for 64 queries or more, which may round in its own way. So both tiles take it, or
+    neither does: decoding waits for memory, and can afford the idle rows.
     """
     padded = padded_size(head_size)
     if dtype == torch.float32:
-        return 16, Tile(16, 4, 1), Tile(32 if padded <= 128 else 16, 4, 1)
+        return 16, Tile(16, padded, 4, 1), Tile(32 if padded <= 128 else 16, padded, 4, 1)
+    if hopper and padded <= 256:
+        # A prefill holds two results, its lane's and the merged one, and has registers for 128 columns of each.
+        stride, warps = (64, 4) if padded <= 128 else (32, 8)
+        return stride, Tile(64, padded, warps, 3), Tile(128, min(padded, 128), 8, 3)
     if padded <= 128:
         # Hopper's matrix unit reads keys from shared memory. Others hold them in registers, which leaves fewer.
-        return 64, Tile(16, 4, 3), Tile(128 if hopper or padded <= 64 else 64, 8, 3)
+        return 64, Tile(16, padded, 4, 3), Tile(128 if padded <= 64 else 64, padded, 8, 3)
     if padded <= 256:
-        return 32, Tile(16, 4, 3), Tile(32, 8, 3)
-    return 16, Tile(16, 8, 2), Tile(32, 8, 2)
+        return 32, Tile(16, padded, 4, 3), Tile(32, padded, 8, 3)
+    return 16, Tile(16, padded, 8, 2), Tile(32, padded, 8, 2)
+
+
+def lanes_of(attention: Attention) -> int:
+    """More for fewer key heads. Lanes decide the order of a sum, so they follow from the layer's shape alone."""
+    wanted = min(DECODE_PROGRAMS // attention.kv_heads, LANE_VALUES // (attention.heads * attention.head_size))
+    return min(MOST_LANES, max(FEWEST_LANES, wanted))
 
 
 def attend(
@@ -62,29 +78,38 @@ def mix(
     """Attend over a written cache. In a cache of latents a key is its value and then a tail, which meets `tails`."""
     heads, size, capacity = attention.heads, attention.head_size, batch.capacity
     group, padded, tail = heads // attention.kv_heads, padded_size(size), cache.shape[-1] - size
-    stride, short, tall = tiles(size, cache.dtype, hopper)
+    all_lanes = lanes_of(attention)
+    lanes = min(all_lanes, capacity.lanes)
+    stride, short, tall = tiles(size, cache.dtype, hopper and not tail)  # a latent's columns cannot be taken apart
     ends = batch.causal_ends if attention.causal else batch.ends
     out = torch.empty_like(queries)
 
     def launch(spans: Tensor, most: int, span: int, tile: Tile, parts: Tensor | None, sums: Tensor | None) -> None:
         span_tiles = triton.cdiv(span * group, tile.queries)
-        _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads),)](
+        _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads * padded // tile.values),)](
             queries, tails, cache[0], cache[-1], attention.sinks, out, parts, sums, spans, batch.positions, ends,
             batch.window_tables if attention.window else batch.tables, batch.blocks,
-            float(attention.scale), attention.window or 2**30, capacity.lanes, float(attention.soft_cap),
-            attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, span_tiles, stride,
-            SPLIT, LANES, BLOCK, num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
+            float(attention.scale), attention.window or 2**30, lanes, float(attention.soft_cap),
+            attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, tile.values,
+            span_tiles, stride, SPLIT, all_lanes, BLOCK, num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
 
     if capacity.prefills:
         most = triton.cdiv(capacity.rows, PREFILL_SPAN) + min(capacity.sequences, 8)
-        launch(batch.prefill_spans, most, PREFILL_SPAN, short if one_tile else tall, None, None)
-    parts = out.new_empty((capacity.sequences, heads, capacity.lanes, size), dtype=torch.float32)
-    sums = out.new_empty((capacity.sequences, heads, capacity.lanes, 2), dtype=torch.float32)
-    launch(batch.decode_spans, capacity.sequences * capacity.lanes, DECODE_SPAN, short, parts, sums)
+        launch(
+            batch.prefill_spans,
+            most,
+            PREFILL_SPAN,
+            short._replace(values=tall.values) if one_tile else tall,
+            None,
+            None,
+        )
+    parts = out.new_empty((capacity.sequences, heads, lanes, size), dtype=torch.float32)
+    sums = out.new_empty((capacity.sequences, heads, lanes, 2), dtype=torch.float32)
+    launch(batch.decode_spans, capacity.sequences * lanes, DECODE_SPAN, short, parts, sums)
     pairs, height = capacity.sequences * heads, max(1, 512 // padded)
     _merge[(triton.cdiv(pairs, height),)](
-        parts, sums, attention.sinks, out, batch.decode_rows, ends, pairs, capacity.lanes,
+        parts, sums, attention.sinks, out, batch.decode_rows, ends, pairs, lanes,
         heads, size, padded, height, SPLIT, **UNFUSED,
     )  # fmt: skip
     return out
@@ -181,19 +206,20 @@ def _lane_share(strides, lane, RUN: tl.constexpr, LANES: tl.constexpr):
 
 @triton.jit
 def _lane(
-    q, q_tail, keys, values, table, lane, oldest, limit, begin, end, scale, SOFT_CAP: tl.constexpr,
+    q, q_tail, keys, values, table, lane, oldest, limit, begin, end, columns, scale, SOFT_CAP: tl.constexpr,
     WIDTH: tl.constexpr, SIZE: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over a lane's positions from `oldest` up to `limit`. A query sees from `begin` up to `end`.
 
-    Returns each query's highest score, the sum of its weights relative to that score, and the weighted values.
+    Returns each query's highest score, the sum of its weights relative to that score, and the weighted values in
+    `columns`.
     """
     d = tl.arange(0, q.shape[1])[None, :]
     best = tl.full((q.shape[0],), -1e30, tl.float32)  # finite, so that a stride out of sight changes nothing
     # The matrix unit sums the weights, as a product with ones. The order of tl.sum would follow the tile's layout.
     mass = tl.zeros((q.shape[0], 16), tl.float32)
-    mixed = tl.zeros(q.shape, tl.float32)
+    mixed = tl.zeros((q.shape[0], columns.shape[1]), tl.float32)
     first = _lane_share(oldest // STRIDE, lane, RUN, LANES)
     for i in range(first, _lane_share((limit + STRIDE - 1) // STRIDE, lane, RUN, LANES)):
         j = ((i // RUN * LANES + lane) * RUN + i % RUN) * STRIDE + tl.arange(0, STRIDE)
@@ -215,6 +241,7 @@ def _lane(
         weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(best - higher)[:, None]
         ones = tl.full((STRIDE, 16), 1.0, tl.float32).to(q.dtype)
         mass = tl.dot(weights, ones, mass * fade, input_precision="ieee")
+        place, inside = (slot * WIDTH)[:, None] + columns, kept[:, None] & (columns < SIZE)
         v = k if TAIL > 0 else tl.load(values + place, inside, 0.0)
         mixed = tl.dot(weights, v, mixed * fade, input_precision="ieee")
         best = higher
@@ -245,23 +272,27 @@ def _first_seen(position, window, CHUNKED: tl.constexpr):
 def _attend(
     queries, tails, keys, values, sinks, out, parts, sums, spans, positions, ends, tables, blocks, scale, window, lanes,
     SOFT_CAP: tl.constexpr, CHUNKED: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PADDED: tl.constexpr, TAIL: tl.constexpr, PADDED_TAIL: tl.constexpr, QUERIES: tl.constexpr, TILES: tl.constexpr,
-    STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    PADDED: tl.constexpr, TAIL: tl.constexpr, PADDED_TAIL: tl.constexpr, QUERIES: tl.constexpr, VALUES: tl.constexpr,
+    TILES: tl.constexpr, STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A task is one key head, for a tile of a span's queries: over one lane with `sums`, and otherwise over all."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
     d = tl.arange(0, PADDED)[None, :]
-    for task in range(tl.program_id(0), tl.load(spans) * (TILES * KV_HEADS), tl.num_programs(0)):
+    PARTS: tl.constexpr = PADDED // VALUES
+    for job in range(tl.program_id(0), tl.load(spans) * (TILES * KV_HEADS * PARTS), tl.num_programs(0)):
+        task, columns = job // PARTS, job % PARTS * VALUES + tl.arange(0, VALUES)[None, :]
         kv_head, skipped = task % KV_HEADS, task // KV_HEADS % TILES * QUERIES
         span = spans + 1 + task // (TILES * KV_HEADS) * (2 if sums is None else 4)
         first, count = tl.load(span), tl.load(span + 1)
+        if sums is not None:  # the list has lanes for the layer with the most
+            count = tl.where(tl.load(span + 3) < LANES, count, 0)
         if skipped < count * GROUP:
             query = skipped + tl.arange(0, QUERIES)
             offset, head = query // GROUP, kv_head * GROUP + query % GROUP
             real = query < count * GROUP
-            inside = real[:, None] & (d < SIZE)
+            inside = real[:, None] & (columns < SIZE)
             top, at = first.to(tl.int64) * (HEADS * SIZE), ((offset * HEADS + head) * SIZE)[:, None]
-            q = tl.load(queries + top + at + d, inside, 0.0)
+            q = tl.load(queries + top + at + d, real[:, None] & (d < SIZE), 0.0)
             q_tail = q  # never read, without a tail
             if TAIL > 0:
                 e, pair = tl.arange(0, PADDED_TAIL)[None, :], (offset * HEADS + head)[:, None]
@@ -276,23 +307,23 @@ def _attend(
             if sums is not None:
                 lane = tl.load(span + 3)
                 best, mass, mixed = _lane(
-                    q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                    q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, columns, scale,
                     SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                 )  # fmt: skip
                 part = ((tl.load(span + 2) + offset).to(tl.int64) * HEADS + head) * lanes + lane
                 tl.store(sums + 2 * part, best, real)
                 tl.store(sums + 2 * part + 1, mass, real)
-                tl.store(parts + part[:, None] * SIZE + d, mixed, inside)
+                tl.store(parts + part[:, None] * SIZE + columns, mixed, inside)
             else:
                 best, mass = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
-                mixed, used = tl.zeros((QUERIES, PADDED), tl.float32), tl.minimum((limit + SPLIT - 1) // SPLIT, LANES)
+                mixed, used = tl.zeros((QUERIES, VALUES), tl.float32), tl.minimum((limit + SPLIT - 1) // SPLIT, LANES)
                 for lane in range(used):
                     lane_best, lane_mass, lane_mixed = _lane(
-                        q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, scale,
+                        q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, columns, scale,
                         SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                     )  # fmt: skip
                     best, mass, mixed = _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed)
-                tl.store(out + top + at + d, _finish(best, mass, mixed, sinks, head), inside)
+                tl.store(out + top + at + columns, _finish(best, mass, mixed, sinks, head), inside)
 
 
 @triton.jit(do_not_specialize=["pairs", "lanes"])

@@ -11,7 +11,7 @@ from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.step import AXES, BLOCK, LAYOUT, Step
 
 SPLIT = 512  # attention takes positions in splits of this size
-LANES = 16  # lane l takes splits l, l + LANES, ...
+MOST_LANES = 64  # of a layer with n lanes, lane l takes splits l, l + n, ...
 DECODE_CHUNK = 32  # a chunk of up to this many rows is attended to with a program for each lane
 DECODE_SPAN = 4  # rows of one chunk that share a read of the cache
 PREFILL_SPAN = 128
@@ -39,7 +39,7 @@ class Capacity(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return min(LANES, -(-self.context // SPLIT))
+        return min(MOST_LANES, -(-self.context // SPLIT))
 
     @property
     def prefills(self) -> bool:
@@ -132,8 +132,9 @@ def _spans(counts: Ints, chunks: Ints, offsets: Ints, ends: Ints, capacity: Capa
     places = np.flatnonzero(offsets[decode_rows] % DECODE_SPAN == 0)
     firsts = decode_rows[places]
     sizes = np.minimum(left[firsts], DECODE_SPAN)
-    lanes = np.minimum(-(-ends[firsts + sizes - 1] // SPLIT), LANES)
-    span, lane = np.nonzero(np.arange(LANES) < lanes[:, None])
+    lanes = np.minimum(-(-ends[firsts + sizes - 1] // SPLIT), MOST_LANES)
+    # Lane by lane, so that what a layer with fewer lanes passes over comes last.
+    lane, span = np.nonzero(np.arange(lanes.max(initial=0))[:, None] < lanes)
     decode_spans = np.stack([firsts[span], sizes[span], places[span], lane], 1)
 
     firsts = np.flatnonzero(~decodes & (offsets % PREFILL_SPAN == 0))

@@ -2,7 +2,8 @@
 """The short convolution, the gated delta rule and Mamba-2's selective scan.
 
 Prefill and decoding run the same code for each position, and states are float32 in registers and in their slots. So a
-state has the same bits however its sequence was cut into chunks.
+state has the same bits however its sequence was cut into chunks. Positions follow one another in a warp, which
+therefore loads each row while it computes the one before.
 """
 
 import torch
@@ -14,7 +15,7 @@ from tokenloom.kernels.cuda.batch import Batch
 from tokenloom.kernels.cuda.rows import activate, normalize
 from tokenloom.kernels.ops import Convolution, DeltaRule, StateSpace
 
-STATE_TILE = 2048  # values of a state that one warp holds, so that its sums need no shared memory
+STATE_TILE = 1024  # values of a state that one warp holds, so that its sums need no shared memory
 
 
 def convolve(batch: Batch, x: Tensor, convolution: Convolution, cache: Tensor, dtype: torch.dtype) -> Tensor:
@@ -87,6 +88,15 @@ def _unit(x):
 
 
 @triton.jit
+def _delta_inputs(
+    source, gate, save, key_columns, value_columns, in_key, in_value, KEY_WIDTH: tl.constexpr, HEADS: tl.constexpr
+):
+    q, k = tl.load(source + key_columns, in_key, 0.0), tl.load(source + KEY_WIDTH + key_columns, in_key, 0.0)
+    v = tl.load(source + 2 * KEY_WIDTH + value_columns, in_value, 0.0)
+    return q, k, v, tl.load(gate), tl.load(gate + HEADS), tl.load(save)
+
+
+@triton.jit
 def _delta_rule(
     qkv, gates, decay_rate, decay_bias, cache, out, bounds, states, saves, STRIDE: tl.constexpr,
     GATE_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr,
@@ -106,20 +116,26 @@ def _delta_rule(
     tl.debug_barrier()  # the slot may be saved to
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
     key_columns, value_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_SIZE + i, head * VALUE_SIZE + j
+    row = first.to(tl.int64)
+    coming = _delta_inputs(
+        qkv + row * STRIDE, gates + row * GATE_STRIDE + head, saves + row, key_columns, value_columns, i < KEY_SIZE,
+        j < VALUE_SIZE, KEY_HEADS * KEY_SIZE, VALUE_HEADS,
+    )  # fmt: skip
     for index in range(first, stop):
-        row = tl.cast(index, tl.int64)
-        source = qkv + row * STRIDE
-        q = _unit(tl.load(source + key_columns, i < KEY_SIZE, 0.0)) * KEY_SIZE**-0.5
-        k = _unit(tl.load(source + KEY_HEADS * KEY_SIZE + key_columns, i < KEY_SIZE, 0.0))
-        v = tl.load(source + 2 * KEY_HEADS * KEY_SIZE + value_columns, j < VALUE_SIZE, 0.0).to(tl.float32)
-        b = tl.load(gates + row * GATE_STRIDE + head).to(tl.float32)
-        a = tl.load(gates + row * GATE_STRIDE + VALUE_HEADS + head).to(tl.float32) + bias
-        state *= tl.exp(-rate * _softplus(a))
-        state += k[:, None] * (tl.sigmoid(b) * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-        tl.store(out + row * (VALUE_HEADS * VALUE_SIZE) + value_columns, tl.sum(q[:, None] * state, 0), j < VALUE_SIZE)
-        saved = tl.load(saves + row).to(tl.int64)
+        q, k, v, b, a, saved = coming
+        row = tl.minimum(index + 1, stop - 1).to(tl.int64)
+        coming = _delta_inputs(
+            qkv + row * STRIDE, gates + row * GATE_STRIDE + head, saves + row, key_columns, value_columns, i < KEY_SIZE,
+            j < VALUE_SIZE, KEY_HEADS * KEY_SIZE, VALUE_HEADS,
+        )  # fmt: skip
+        q, k = _unit(q) * KEY_SIZE**-0.5, _unit(k)
+        state *= tl.exp(-rate * _softplus(a.to(tl.float32) + bias))
+        delta = tl.sigmoid(b.to(tl.float32)) * (v.to(tl.float32) - tl.sum(k[:, None] * state, 0))
+        state += k[:, None] * delta[None, :]
+        result = out + tl.cast(index, tl.int64) * (VALUE_HEADS * VALUE_SIZE)
+        tl.store(result + value_columns, tl.sum(q[:, None] * state, 0), j < VALUE_SIZE)
         if saved >= 0:
-            tl.store(cache + saved * SLOT + cells, state, inside)
+            tl.store(cache + saved.to(tl.int64) * SLOT + cells, state, inside)
 
 
 def scan(batch: Batch, xbc: Tensor, gates: Tensor, space: StateSpace, cache: Tensor, dtype: torch.dtype) -> Tensor:
@@ -131,6 +147,15 @@ def scan(batch: Batch, xbc: Tensor, gates: Tensor, space: StateSpace, cache: Ten
         space.state_size, height, columns, num_warps=1,
     )  # fmt: skip
     return normalize(out, space.norm, dtype, groups=space.groups)[1]
+
+
+@triton.jit
+def _scan_inputs(
+    source, gate, save, head, columns, b_columns, in_head, in_state, WIDTH: tl.constexpr, B_WIDTH: tl.constexpr
+):
+    x, z = tl.load(source + columns, in_head, 0.0), tl.load(gate + columns, in_head, 0.0)
+    b, c = tl.load(source + b_columns, in_state, 0.0), tl.load(source + B_WIDTH + b_columns, in_state, 0.0)
+    return x, z, b, c, tl.load(gate + WIDTH + head), tl.load(save)
 
 
 @triton.jit
@@ -153,18 +178,23 @@ def _scan(
     tl.debug_barrier()  # the slot may be saved to
     rate, bias, skipped = tl.load(decay_rate + head), tl.load(step_bias + head), tl.load(skip + head)
     b_columns, columns = WIDTH + head // (HEADS // GROUPS) * STATE_SIZE + i, head * HEAD_SIZE + j
+    row = first.to(tl.int64)
+    coming = _scan_inputs(
+        xbc + row * STRIDE, gates + row * GATE_STRIDE, saves + row, head, columns, b_columns, j < HEAD_SIZE,
+        i < STATE_SIZE, WIDTH, GROUPS * STATE_SIZE,
+    )  # fmt: skip
     for index in range(first, stop):
-        row = tl.cast(index, tl.int64)
-        source, gate = xbc + row * STRIDE, gates + row * GATE_STRIDE
-        x = tl.load(source + columns, j < HEAD_SIZE, 0.0).to(tl.float32)
-        z = tl.load(gate + columns, j < HEAD_SIZE, 0.0).to(tl.float32)
-        b = tl.load(source + b_columns, i < STATE_SIZE, 0.0).to(tl.float32)
-        c = tl.load(source + GROUPS * STATE_SIZE + b_columns, i < STATE_SIZE, 0.0).to(tl.float32)
-        step = _softplus(tl.load(gate + WIDTH + head).to(tl.float32) + bias)
+        x, z, b, c, dt, saved = coming
+        row = tl.minimum(index + 1, stop - 1).to(tl.int64)
+        coming = _scan_inputs(
+            xbc + row * STRIDE, gates + row * GATE_STRIDE, saves + row, head, columns, b_columns, j < HEAD_SIZE,
+            i < STATE_SIZE, WIDTH, GROUPS * STATE_SIZE,
+        )  # fmt: skip
+        x, z, b, c = x.to(tl.float32), z.to(tl.float32), b.to(tl.float32), c.to(tl.float32)
+        step = _softplus(dt.to(tl.float32) + bias)
         step = tl.where(step < least_step, least_step, tl.where(step > most_step, most_step, step))
         state = state * tl.exp(-rate * step) + b[:, None] * (step * x)[None, :]
         y = tl.sum(c[:, None] * state, 0) + skipped * x
-        tl.store(out + row * WIDTH + columns, y * activate(z, "silu"), j < HEAD_SIZE)
-        saved = tl.load(saves + row).to(tl.int64)
+        tl.store(out + tl.cast(index, tl.int64) * WIDTH + columns, y * activate(z, "silu"), j < HEAD_SIZE)
         if saved >= 0:
-            tl.store(cache + saved * (WIDTH * STATE_SIZE) + cells, state, inside)
+            tl.store(cache + saved.to(tl.int64) * (WIDTH * STATE_SIZE) + cells, state, inside)
