@@ -161,10 +161,15 @@ class EngineConfig(Settings):
         if self.draft_model and not self.speculation:
             raise StartupError("--draft-model has no effect with --no-speculation; leave one of the two out.")
 
+    @property
+    def drafts_with_head(self) -> bool:
+        """Whether a checkpoint's head for multi-token prediction is read, if it has one."""
+        return self.speculation and not self.draft_model
+
     def of_draft(self) -> Self:
         """The settings of its draft model."""
         own: dict[str, Any] = {"revision": None, "lora": (), "draft_model": None, "context_length": None}
-        return replace(self, model=self.draft_model or "", attention="auto", mmproj="none", **own)
+        return replace(self, model=self.draft_model or "", attention="auto", mmproj="none", speculation=False, **own)
 
 
 @dataclass(frozen=True, kw_only=True)

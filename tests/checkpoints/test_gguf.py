@@ -20,7 +20,7 @@ import tokenloom
 from benchmarks.harness.workloads import PROSE
 from tests.checkpoints.blocks import random_blocks
 from tests.checkpoints.files import assert_close, hub
-from tests.models.steps import KERNELS, expected_logits, logits_in_steps, model_of
+from tests.models.steps import KERNELS, drafts_after, expected_logits, logits_in_steps, model_of
 from tests.tiny import SMOLLM2
 from tests.tokenizers import sentencepiece_tokenizer
 from tokenloom.errors import StartupError
@@ -31,6 +31,7 @@ from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_to
 
 DATA = Path(__file__).parents[1] / "data/gguf"
 LOGITS = load_file(DATA / "logits.safetensors")
+DRAFTS = load_file(DATA / "drafts.safetensors")
 TOKENS, PAIRS_LOGIT = LOGITS.pop("tokens").tolist(), LOGITS.pop("bert")[0]
 
 
@@ -64,6 +65,13 @@ def test_a_converted_model_gives_the_logits_that_it_gave_in_transformers(name):
     model = model_of(DATA / f"{name}.gguf", dtype="float32")
     assert model.paged == (name != "phimoe")
     torch.testing.assert_close(logits_in_steps(model, TOKENS, [len(TOKENS)])[-2:], LOGITS[name], atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_a_converted_prediction_head_gives_the_drafts_that_it_gave_in_transformers(name):
+    path = DATA / f"{name}-mtp.gguf"
+    assert_close(drafts_after(model_of(path, dtype="float32"), TOKENS, [], 2), DRAFTS[name])
+    assert last_logits(path).equal(last_logits(path, speculation=False))
 
 
 def test_every_architecture_has_a_converted_model():

@@ -9,6 +9,7 @@ from tests.engine.stand_in import RecordingModel, engine_for, next_token, run_al
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.policy import Policy
 from tokenloom.engine.pooling import Pooling
+from tokenloom.engine.proposers.costs import DraftCosts
 from tokenloom.errors import GenerationError
 from tokenloom.kernels.cache import CacheSize
 
@@ -41,6 +42,7 @@ class Guesser:
 
     def __init__(self, seed):
         self.rng, self.followed, self.drafted = random.Random(seed), set(), 0
+        self.costs = DraftCosts()
 
     def propose(self, openings, rows):
         each, (chunk, most) = next(iter(openings.items()))
@@ -54,8 +56,8 @@ class Guesser:
     def release(self, sequence):
         self.followed.discard(sequence)
 
-    def note_target_time(self, seconds, launched):
-        pass
+    def would_draft(self, sequences):
+        return True
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.heads import store_head, take_last_layer, with_one_more_layer
+
 # A trained layer adds little to what is there. Dozens of layers that each replaced it would blow up any rounding.
 _OUTPUTS = re.compile(r"\.(o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj)\b")
 
@@ -19,11 +21,14 @@ def start(llama_cpp):
 
 
 @torch.no_grad()
-def write_weights(folder, config, tokens):
-    """Save a random language model beside the config as it is spelled. Returns transformers' last logits."""
+def write_weights(folder, config, tokens, head=False):
+    """Save a random language model beside the config as it is spelled. Returns transformers' last logits.
+
+    With a `head` for multi-token prediction, those are of no use: they come after its layer too.
+    """
     outer = {key: config[key] for key in ("architectures", "tie_word_embeddings") if key in config}
-    text = json.dumps(outer | config.get("text_config", config))
-    (folder / "config.json").write_text(text)
+    stated = outer | config.get("text_config", config)
+    (folder / "config.json").write_text(json.dumps(with_one_more_layer(stated) if head else stated))
     torch.manual_seed(0)
     settings = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # Only the eager attention caps Gemma 2's scores.
@@ -40,12 +45,14 @@ def write_weights(folder, config, tokens):
         tensor.copy_(tensor.bfloat16())
     logits = network(torch.tensor([tokens]), logits_to_keep=1, use_cache=False).logits[0, -1]
     network.bfloat16().save_pretrained(folder)
-    (folder / "config.json").write_text(text)
+    if head:
+        store_head(folder, take_last_layer(network), stated["num_hidden_layers"], "qwen" in settings.model_type)
+    (folder / "config.json").write_text(json.dumps(stated))
     return logits.numpy()
 
 
 @torch.inference_mode()
-def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16"):
+def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16", head=False):
     """`vocabulary` is a GGUF file's metadata, which stands in for the tokenizer that the folder lacks."""
     import gguf
     from conversion import ModelBase, get_model_class
@@ -57,9 +64,9 @@ def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16"):
             converter.gguf_writer.add_key_value(key, value, kind)
 
     kind = get_model_class(get_model_architecture(config, ModelType.TEXT))
-    # It is written for transformers 4, which keeps a config's own spellings. The random model has no heads that draft.
+    # It is written for transformers 4, which keeps a config's own spellings.
     stated = mock.patch.object(ModelBase, "load_hparams", lambda *_, **__: json.loads(json.dumps(config)))
-    with stated, mock.patch.object(kind, "no_mtp", new=True):
+    with stated, mock.patch.object(kind, "no_mtp", new=not head):
         converter = kind(folder, gguf.LlamaFileType[precision], path, eager=True, model_name=folder.name)
         if vocabulary:
             converter.set_vocab = write_vocabulary

@@ -54,23 +54,29 @@ def stand_in(model):
     return vocabulary
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def files(request, in_converters_process, tmp_path_factory):
+def write_files(model, folder, in_converters_process, head=False):
     """A model's folder, its GGUF files, and the logits that transformers gives."""
-    model, folder = MODELS[request.param], tmp_path_factory.mktemp(request.param)
     released = released_files(model.name)
     own = [shutil.copy(path, folder) for pattern in TOKENIZER_FILES for path in released.glob(pattern)]
     vocabulary = None if own else stand_in(model)
     size = vocabulary and len(vocabulary["tokenizer.ggml.tokens"])
     config = model.shrink(json.loads((released / "config.json").read_text()), size)
     config.pop("quantization_config", None)
-    logits = torch.from_numpy(in_converters_process(converter.write_weights, folder, config, TOKENS))
+    logits = torch.from_numpy(in_converters_process(converter.write_weights, folder, config, TOKENS, head))
     if not own:  # Gemma 3's converter cuts the table to the size that this file has
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * size}, "added_tokens": []}))
-    in_converters_process(converter.convert, folder, config, path := folder / "model.gguf", vocabulary)
+    in_converters_process(
+        converter.convert, folder, config, path := folder / "model.gguf", vocabulary, "MOSTLY_BF16", head
+    )
     if not own:
         byte_tokenizer().save_pretrained(folder)
-    yield SimpleNamespace(folder=folder, gguf=path, quantized=peer.quantize(path, "Q4_K_M"), logits=logits, own=own)
+    return SimpleNamespace(folder=folder, gguf=path, quantized=peer.quantize(path, "Q4_K_M"), logits=logits, own=own)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def files(request, in_converters_process, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    yield write_files(MODELS[request.param], folder, in_converters_process)
     shutil.rmtree(folder)
 
 

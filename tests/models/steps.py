@@ -39,3 +39,14 @@ def expected_logits(network, tokens):
 
 def random_tokens(count):
     return random.Random(0).choices(range(WIDTH), k=count)
+
+
+def drafts_after(model, tokens, stops, count):
+    """The logits of each of so many greedy drafts by the head, once the model has read all but the last token."""
+    logits_in_steps(model, tokens, [*stops, len(tokens) - 1])
+    tokens, found = list(tokens), []
+    for end in range(len(tokens), len(tokens) + count):
+        chunk = Chunk(0, tokens, end - 1, end, range(64), state=int(bool(found)), saves=[(end, 1)])
+        found.append(torch.tensor(model.kernels.to_host(model.predict([chunk])))[0])
+        tokens.append(int(found[-1].argmax()))
+    return torch.stack(found)

@@ -16,6 +16,8 @@ from tests.checkpoints.files import recorded
 from tests.checkpoints.test_adapters import ALL, train
 from tests.embeddings.tiny import HIDDEN, LONG, TEXTS, save_embedder, save_network
 from tests.families import TINY
+from tests.heads import save_with_head
+from tests.models.steps import drafts_after, random_tokens
 from tests.prepared.bits import bits
 from tests.tiny import SMOLLM2, save, tiny_network
 from tokenloom.library.model import Model
@@ -54,6 +56,14 @@ def test_gguf(start, name):
 @pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "bfloat16"}])
 def test_settings_that_change_the_weights(start, tiny_llama, settings):
     check(start, tiny_llama, **settings)
+
+
+def test_a_prediction_head_has_an_entry_with_it_and_one_without(start, tmp_path):
+    save_with_head("qwen3_5", folder := tmp_path / "model")
+    built, later = (drafts_after(each.model, random_tokens(20), [], 2) for each in check(start, folder))
+    assert built.equal(later)
+    assert [start(folder, speculation=each).predicts for each in (False, True, False)] == [False, True, False]
+    assert start.loads == len(start.entries()) == 2
 
 
 def test_reordered_groups(start, tmp_path):

@@ -2,18 +2,19 @@
 
 import logging
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tokenloom.engine.output import Output
 from tokenloom.engine.policy import Policy
-from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.proposers.drafts import Drafter
+from tokenloom.engine.proposers.network import NetworkProposer
+from tokenloom.engine.proposers.prediction import MultiTokenPrediction
 from tokenloom.engine.runner import GenerationRunner, Launched, PoolingRunner, Runner
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.errors import GenerationError, RequestError
 from tokenloom.kernels.step import Encoding
-from tokenloom.models.model import EngineModel
+from tokenloom.models.model import EngineModel, PredictingModel
 from tokenloom.weak import weakly
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,14 @@ class Engine:
     """Not thread-safe: the worker alone calls it. Other threads may read its counts."""
 
     def __init__(
-        self, model: EngineModel, vocabulary_size: int, policy: Policy, draft: DraftModel | None = None
+        self,
+        model: EngineModel,
+        vocabulary_size: int,
+        policy: Policy,
+        draft: NetworkProposer | None = None,
+        predicts: bool = False,
     ) -> None:
+        """A model that `predicts` drafts with its own head, in place of `draft`."""
         self.model = model
         self.scheduler = Scheduler(policy)
         self.sequences: dict[int, Sequence] = {}
@@ -47,6 +54,8 @@ class Engine:
             if model.task == "generate"
             else PoolingRunner(self.scheduler, weakly(self._fail))
         )
+        if predicts:
+            draft = MultiTokenPrediction(cast(PredictingModel, model), self.scheduler.cache, vocabulary_size)
         self._drafter = Drafter(self.scheduler, draft) if policy.can_verify_drafts else None
         self._draft_model = draft
         self._in_flight: Launched | None = None
@@ -88,9 +97,11 @@ class Engine:
         So the device has work while the host reads tokens, and the sampler knows every token before them.
         """
         previous, self._in_flight = self._in_flight, None
-        batch = self._schedule() if previous is None or self._can_follow(previous) else []
+        batch = self._schedule(previous is None) if previous is None or self._can_follow(previous) else []
         encoding, self.scheduler.encoding = self.scheduler.encoding, None
         self.step_rows = self.scheduler.step_rows if batch or encoding else 0
+        if self._draft_model and (batch or encoding):
+            self._begin_timing(self._draft_model, batch)
         began = time.perf_counter()
         self._in_flight = self._launch(batch, previous)
         if self._in_flight and not self.scheduler.policy.overlap:
@@ -98,10 +109,16 @@ class Engine:
             self._in_flight = None
         if encoding:
             self._encode(*encoding)
-        if self._draft_model and self.step_rows <= self.scheduler.policy.draft_rows:
-            self._draft_model.note_target_time(time.perf_counter() - began, launched=bool(batch))
+        if self._draft_model:
+            self._draft_model.costs.note_step(time.perf_counter() - began)
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def _begin_timing(self, network: NetworkProposer, batch: Batch) -> None:
+        """Only a step that a network could have drafted for says what its drafts cost."""
+        light = self.step_rows <= self.scheduler.policy.draft_rows
+        drafted = sum(chunk.drafted for _, chunk in batch) if light else 0
+        network.costs.begin_step(len(batch) if light and self.step_rows == len(batch) + drafted else 0, drafted)
 
     def _encode(self, sequence: Sequence, encoding: Encoding, tokens: int) -> None:
         try:
@@ -111,11 +128,13 @@ class Engine:
                 self._fail(sequence, error)
 
     def _can_follow(self, previous: Launched) -> bool:
-        """A draft model reads the latest tokens, and at a load where it drafts, that gains more than overlap does."""
-        drafting = self._draft_model and 2 * len(previous.batch) <= self.scheduler.policy.draft_rows
-        return previous.predictable and not drafting
+        """A network drafts from the latest tokens, and where its drafts pay, they gain more than overlap does."""
+        if not (previous.predictable and self._draft_model):
+            return previous.predictable
+        light = 2 * len(previous.batch) <= self.scheduler.policy.draft_rows
+        return not (light and self._draft_model.would_draft([sequence for sequence, _ in previous.batch]))
 
-    def _schedule(self) -> Batch:
+    def _schedule(self, collected: bool) -> Batch:
         scheduler = self.scheduler
         if self._limited:
             self._regrow_limits()
@@ -124,7 +143,7 @@ class Engine:
             self._release(scheduler.preempted.pop())
             self.preemptions += 1
         if self._drafter:
-            scheduler.step_rows += self._drafter.add_drafts(batch)
+            scheduler.step_rows += self._drafter.add_drafts(batch, collected)
         return batch
 
     def _launch(self, batch: Batch, previous: Launched | None = None) -> Launched | None:

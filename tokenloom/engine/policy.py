@@ -32,6 +32,7 @@ class Policy:
     overlap: bool = False  # launch each step before the one before it is collected
     window: int = 0
     rotary_switch: int | None = None
+    optional_state: bool = False
 
     @property
     def cache_tokens(self) -> int:
@@ -39,7 +40,7 @@ class Policy:
 
     def cache_manager(self) -> CacheManager:
         options = {"window": self.window, "prefix_cache": self.prefix_cache, "rotary_switch": self.rotary_switch}
-        return CacheManager(self.cache, **options)  # type: ignore[arg-type]
+        return CacheManager(self.cache, optional_state=self.optional_state, **options)  # type: ignore[arg-type]
 
 
 class CacheRoom(NamedTuple):
@@ -123,6 +124,7 @@ def _divide(
             overlap=each.kernels.asynchronous and each.paged and generates,
             window=each.cache_layout.window,
             rotary_switch=each.rotary_switch,
+            optional_state=each.cache_layout.optional_state,
         )
         policies.append(policy)
     return policies
@@ -172,7 +174,9 @@ class _Sizing:
             wanted = self.max_running * (2 * span + blocks_for(WINDOW_REUSE)) + chunks
             affordable = self.memory * (2 if layout.token_bytes else 3) // 3 // (layout.window_token_bytes * BLOCK)
             window_blocks = min(blocks, wanted, max(span + chunks, affordable))
-        if layout.state_bytes:
+        if layout.optional_state:  # these are small, and must not hold back a step's sequences or its drafts
+            states = _STATES_PER_SEQUENCE * min(self.max_running, blocks) + 2 * min(self.longest_chunk, tokens)
+        elif layout.state_bytes:
             wanted = min(tokens // 32, _STATES_PER_SEQUENCE * self.max_running + tokens // STATE_INTERVAL)
             states = max(_FEWEST_STATES, min(wanted, self.memory // 2 // layout.state_bytes))
         return CacheSize(blocks, window_blocks, states)

@@ -52,6 +52,7 @@ class CacheLayout:
     window: int = 0  # the longest
     window_token_bytes: int = 0  # for a position, in the layers that keep a window
     state_bytes: int = 0  # for a slot
+    optional_state: bool = False  # only drafts depend on it, so a sequence may go on without
 
     def bytes_of(self, size: CacheSize) -> int:
         positions = size.blocks * self.token_bytes + size.window_blocks * self.window_token_bytes

@@ -231,6 +231,9 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         `forward` may be traced, so it must call the same operations for every step.
         """
 
+    def compile_drafting(self, forward: Callable[[Batch], Rows]) -> Callable[[Step], DeviceArray]:
+        """Like `compile`, and before it, for a second function on the same caches. Its chunks have one row each."""
+
     def compile_stage(self, forward: Callable[..., Rows], widths: Sequence[int]) -> Callable[..., DeviceArray]:
         """Like `compile`, for `forward(batch, *rows)`. It runs as `stage(step, *arrays)`, on float32 [rows, width].
 

@@ -182,6 +182,8 @@ class ReferenceKernels:
     def compile(self, forward: Callable[[RaggedBatch], Rows]) -> Callable[[Step], Tensor]:
         return lambda step: forward(RaggedBatch(step, self.device)).values
 
+    compile_drafting = compile
+
     def compile_stage(self, forward: Callable[..., Rows], widths: Sequence[int]) -> Callable[..., Tensor]:
         def run(step: Step, *inputs: Tensor) -> Tensor:
             batch = RaggedBatch(step, self.device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenloom.models.layers.layer import AnyLayer
 from tokenloom.models.layers.layer_inputs import LayerInputs
+from tokenloom.models.layers.prediction import PredictionHead
 from tokenloom.models.reader import AnyNorm, Projection
 
 
@@ -35,6 +36,7 @@ class Architecture:
     layers: Sequence[AnyLayer]
     final_norm: AnyNorm | None
     head: Head | None  # without one, the result is the final hidden rows
+    prediction_head: PredictionHead | None = None  # it drafts tokens, if the checkpoint has its weights
     rotary_switch: int | None = None  # see Rotary.switch
     unread: Sequence[str] = ()  # regexes for tensors that play no part in generating text
 

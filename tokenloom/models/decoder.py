@@ -8,11 +8,12 @@ from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import image_of
 from tokenloom.kernels.cpu.program import Program
-from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Kernels, Matrix, Rows
+from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Kernels, Matrix, Norm, Rows
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear
 from tokenloom.models.architecture import Architecture, Head
 from tokenloom.models.layers.part import ForwardPass
+from tokenloom.models.layers.prediction import Predictor
 from tokenloom.models.model import Task
 from tokenloom.models.reader import Projection, Reader, TensorSource
 from tokenloom.models.traced import TracedDecoder
@@ -46,19 +47,26 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
             source.ignore(pattern)
         top = Reader(source, kernels, architecture.hidden, context)
         read = top.under(_root(architecture, source))
-        self._tokens, self._head = _load_ends(architecture, top, read, quantize)
+        self._final_norm = read.optional_norm(architecture.final_norm)
+        self._tokens, head_after = _load_ends(architecture, top, read, quantize)
+        self._head = head_after(self._final_norm)
         self._positions = None
         if architecture.positions:
             self._positions = kernels.pack(read.linears([architecture.positions], read.hidden), table=True)
         self._embedding_norm = read.optional_norm(architecture.embedding_norm)
         self._layer_inputs = architecture.layer_inputs.load(read) if architecture.layer_inputs else None
-        count = len(architecture.layers)
+        count, prediction_head = len(architecture.layers), architecture.prediction_head
+        last = None if prediction_head else count - 1  # a prediction head reads every row's result
         self._layers = [
-            layer.load(read.under(f"{architecture.layer_prefix}.{index}.", index), last=index == count - 1)
+            layer.load(read.under(f"{architecture.layer_prefix}.{index}.", index), last=index == last)
             for index, layer in enumerate(architecture.layers)
         ]
+        recurrent = any(isinstance(spec, State) for spec in read.cache_specs)
+        self._predictor = Predictor(prediction_head, top, count) if prediction_head else None
+        self._draft_head = head_after(self._predictor.final_norm) if self._predictor else self._head
         self._cache_specs = read.cache_specs
-        self.cache_layout = _cache_layout(read.cache_specs, kernels.precision.size)
+        layout = _cache_layout(read.cache_specs, kernels.precision.size)
+        self.cache_layout = replace(layout, optional_state=bool(prediction_head) and not recurrent)
         self.token_bytes = self.cache_layout.token_bytes + self.cache_layout.window_token_bytes
 
     def _forward(self, batch: Batch) -> Rows:
@@ -69,11 +77,20 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         parts = 1 + self.architecture.deep_inputs
         x = ops.overlay(batch, x, 0, parts)
         step = ForwardPass(batch, self._caches, self._layer_inputs(batch, x) if self._layer_inputs else ())
+        tokens = self._predictor.token_rows(x) if self._predictor else x
         for part, layer in enumerate(self._layers, 1):
             x = layer(step, x)
             if part < parts:
                 x = ops.overlay(batch, x, part, parts)
+        if self._predictor and self._final_norm:
+            self._predictor.follow(step, tokens, ops.normalize(x, self._final_norm))
+            x = ops.outputs(batch, x)
         return self._head(x)  # [output rows, width]
+
+    def _draft(self, batch: Batch) -> Rows:
+        assert self._predictor
+        x = self.kernels.embed(batch, self._tokens, scale=self.architecture.embedding_scale)
+        return self._draft_head(self._predictor.draft(ForwardPass(batch, self._caches), self._predictor.token_rows(x)))
 
     def cache_room(self, rows: int, outputs: int) -> int:
         def rehearse() -> DeviceArray:
@@ -88,10 +105,14 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
     def allocate(self, size: CacheSize) -> None:
         self._caches: Sequence[Cache] = ()  # a rehearsal's cache makes way first
         self._caches = self.kernels.allocate(self._cache_specs, size)
+        self._drafting = [self.kernels.compile_drafting(weakly(self._draft))] if self._predictor else []
         self._run = self.kernels.compile(weakly(self._forward))
 
     def extend(self, chunks: Sequence[Chunk]) -> DeviceArray:
         return self._run(Step(chunks))
+
+    def predict(self, chunks: Sequence[Chunk]) -> DeviceArray:
+        return self._drafting[0](Step(chunks))
 
     def release(self, sequence: int) -> None:
         """Nothing to free: the cache manager owns this model's blocks and states."""
@@ -101,7 +122,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         self.allocate(CacheSize(1, 1, 1))
         return TracedDecoder(
             kernels=cast(CpuKernels, self.kernels),
-            image=image_of(cast(Program, self._run), cast(Sequence[Any], self._caches)),
+            image=image_of(cast(list[Program], [self._run, *self._drafting]), cast(Sequence[Any], self._caches)),
             cache_specs=self._cache_specs,
             cache_layout=self.cache_layout,
             token_bytes=self.token_bytes,
@@ -125,12 +146,12 @@ def _load_ends(
     top: Reader[Batch, Rows, Matrix, Cache],
     read: Reader[Batch, Rows, Matrix, Cache],
     quantize: str | None,
-) -> tuple[Matrix, Callable[[Rows], Rows]]:
-    """The token table and the head, which may be one matrix."""
-    ops, head, norm = read.kernels, architecture.head, read.optional_norm(architecture.final_norm)
+) -> tuple[Matrix, Callable[[Norm | None], Callable[[Rows], Rows]]]:
+    """The token table and, for a given final norm, the head. The two may be one matrix."""
+    ops, head = read.kernels, architecture.head
     if head is None:
         table = ops.pack(read.linears([architecture.tokens], read.hidden), table=True)
-        return table, lambda x: ops.normalize(x, norm) if norm else x
+        return table, lambda norm: lambda x: ops.normalize(x, norm) if norm else x
 
     embedding, output = _read_tied(architecture, head, top, read)
     table = ops.pack([embedding], table=True)
@@ -138,12 +159,16 @@ def _load_ends(
         matrix = ops.pack([output])
     else:  # int4 keeps tables in eight bits, which a head needs too
         matrix = table if output is embedding else ops.pack([output], table=True)
-    if not head.soft_cap:
-        return table, lambda x: ops.project(x, matrix, norm=norm, scale=head.scale)
-    assert norm
-    # The head is linear, so its result is divided by the cap if its input is.
-    divided = replace(norm, weight=ops.to_device(ops.to_host(norm.weight) * head.scale / head.soft_cap))
-    return table, lambda x: ops.project(x, matrix, norm=divided, activation="tanh", scale=head.soft_cap)
+
+    def after(norm: Norm | None) -> Callable[[Rows], Rows]:
+        if not head.soft_cap:
+            return lambda x: ops.project(x, matrix, norm=norm, scale=head.scale)
+        assert norm
+        # The head is linear, so its result is divided by the cap if its input is.
+        divided = replace(norm, weight=ops.to_device(ops.to_host(norm.weight) * head.scale / head.soft_cap))
+        return lambda x: ops.project(x, matrix, norm=divided, activation="tanh", scale=head.soft_cap)
+
+    return table, after
 
 
 def _read_tied(

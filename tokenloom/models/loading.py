@@ -46,7 +46,8 @@ def load_model(config: EngineConfig) -> LoadedModel:
             _identities(checkpoint, model, config, digest, adapter_digests),
             processor=find_processor(checkpoint, plan.tokenizer, model, config),
             manners=plan.manners,
-            summary=summarize(checkpoint, plan.pipeline, digest),
+            summary=summarize(checkpoint, plan.pipeline, digest, plan.has_prediction_head),
+            predicts=plan.predicts,
             has_own_code=plan.has_own_code,
         )
 
@@ -69,6 +70,7 @@ def _identities(
     checkpoint: Checkpoint, model: EngineModel, config: EngineConfig, files: str, adapters: dict[str, str]
 ) -> dict[int, str]:
     base = f"{files} {model.kernels.name} {config.dtype} {config.quantize} {config.context_length}"
+    base += " with its prediction head" if checkpoint.drafting else ""  # whose keys are in the same blocks
     tuned = {checkpoint.adapter_numbers[name]: f"{base} {digest}" for name, digest in adapters.items()}
     return {checkpoint.default_adapter: base} | tuned
 

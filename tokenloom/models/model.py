@@ -39,6 +39,13 @@ class EngineModel(Protocol):
         """Forget whatever is kept for a sequence outside the blocks."""
 
 
+class PredictingModel(EngineModel, Protocol):
+    """One that has read its head for multi-token prediction."""
+
+    def predict(self, chunks: Sequence[Chunk]) -> DeviceArray:
+        """As `extend`, by the head alone, for chunks of one row. It writes only the head's own cache and state."""
+
+
 @dataclass(frozen=True)
 class Manners:
     """How a model was trained to be spoken to, and to stop. An adapter may have its own, over the same vocabulary."""
@@ -61,6 +68,7 @@ class Summary:
     file_bytes: int
     modified: float  # when the newest file of weights was written, in seconds since 1970
     digest: str
+    prediction_head: bool = False  # they hold one that can draft
 
 
 @dataclass(frozen=True)
@@ -77,4 +85,5 @@ class LoadedModel:
     piece_table: PieceTable | None = None  # the tokenizer's, if it has been worked out
     manners: dict[str, Manners] = field(default_factory=dict)  # of the adapters that have their own, by name
     summary: Summary | None = None  # a caller's own network has no files
+    predicts: bool = False  # the model is a PredictingModel
     has_own_code: bool = False  # Python that came with the checkpoint may have had a say

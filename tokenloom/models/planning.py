@@ -18,6 +18,7 @@ from tokenloom.models.families.bert import ENCODERS, bert
 from tokenloom.models.model import Manners, Task
 from tokenloom.models.pooling.pipeline import Pipeline
 from tokenloom.models.pooling.reading import read_pipeline
+from tokenloom.models.prediction import find_prediction_head
 from tokenloom.models.reader import TensorSource
 from tokenloom.models.rotary import scaled_context
 from tokenloom.models.unsupported import UnsupportedError
@@ -38,6 +39,7 @@ class Plan:
     manners: dict[str, Manners]
     pipeline: Pipeline | None  # of a model that embeds or reranks
     architecture: Architecture | None  # None for the fallback
+    has_prediction_head: bool  # the architecture has it only if it is to be read
     missing: str  # what the decoder lacks, if it does
     loader: str  # transformers' auto class
     context: int
@@ -45,6 +47,10 @@ class Plan:
     @property
     def task(self) -> Task:
         return self.pipeline.task if self.pipeline else "generate"
+
+    @property
+    def predicts(self) -> bool:
+        return bool(self.architecture and self.architecture.prediction_head)
 
     @property
     def is_encoder(self) -> bool:
@@ -99,6 +105,13 @@ def read_plan(config: EngineConfig) -> Plan:
             architecture, missing = None, str(error)
             _refuse_attention(pipeline, config)
             context = context_of(stated_context(checkpoint.config.get_text_config(), config), config)
+        found = None
+        if architecture and not pipeline:
+            found = find_prediction_head(architecture, checkpoint, quietly=not config.drafts_with_head)
+        if architecture:
+            wanted = found if config.drafts_with_head else None
+            architecture = replace(architecture, prediction_head=wanted.head if wanted else None)
+            checkpoint.drafting = wanted.tensors if wanted else set()
     return Plan(
         config=config,
         checkpoint=checkpoint,
@@ -107,6 +120,7 @@ def read_plan(config: EngineConfig) -> Plan:
         manners=manners,
         pipeline=pipeline,
         architecture=architecture,
+        has_prediction_head=found is not None,
         missing=missing,
         loader=loader,
         context=min(context, pipeline.max_length) if pipeline and not config.context_length else context,

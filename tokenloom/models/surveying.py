@@ -82,7 +82,7 @@ def survey_of(plan: Plan) -> Survey:
             weight_bytes=plan.weight_bytes + encoder,
             token_bytes=max(1, layout.token_bytes),
             sequence_bytes=layout.token_bytes * plan.context + windows + layout.state_bytes,
-            summary=summarize(checkpoint, plan.pipeline, digest),
+            summary=summarize(checkpoint, plan.pipeline, digest, plan.has_prediction_head),
             adapter_digests=adapter_digests,
             vocabulary=hashlib.sha256(ascii(sorted(plan.tokenizer.names().items())).encode()).hexdigest(),
             chat_template=bool(config.chat_template or plan.tokenizer.templates),

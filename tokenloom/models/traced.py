@@ -1,4 +1,4 @@
-"""A decoder on the C kernels, reduced to its program: all that serving it takes, and nothing that needs torch."""
+"""A decoder on the C kernels, reduced to its programs: all that serving it takes, and nothing that needs torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,10 +30,13 @@ class TracedDecoder:
         return self.kernels.cache_room()
 
     def allocate(self, size: CacheSize) -> None:
-        self._run = self.kernels.link(self.image, self.kernels.allocate(self.cache_specs, size))
+        self._run, *self._drafting = self.kernels.link(self.image, self.kernels.allocate(self.cache_specs, size))
 
     def extend(self, chunks: Sequence[Chunk]) -> Floats:
         return self._run(Step(chunks))
+
+    def predict(self, chunks: Sequence[Chunk]) -> Floats:
+        return self._drafting[0](Step(chunks))
 
     def release(self, sequence: int) -> None:
         """Nothing to free: the cache manager owns this model's blocks and states."""

@@ -53,7 +53,9 @@ class Runtime:
         if draft:
             weights = draft.identities[draft.default_adapter]
             drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
-        self.worker = Worker(Engine(model, self.vocabulary.size, self.policy, drafter), config.max_waiting)
+        self._predicts = loaded.predicts and config.drafts_with_head
+        engine = Engine(model, self.vocabulary.size, self.policy, drafter, self._predicts)
+        self.worker = Worker(engine, config.max_waiting)
         BUDGET.count(self.worker)
         for view in views.values():
             view.worker, view._views = self.worker, {}
@@ -128,6 +130,7 @@ class Runtime:
             "prefix_cache": self.policy.prefix_cache,
             "speculation": self.policy.draft_rows > 0,
             "draft_model": self.config.draft_model,
+            "prediction_head": self._predicts,
             "adapters": list(self.intake.adapters),
             "chat_template": self.chat.template is not None,
             "chat_format": self.chat.format_name,

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from tests.heads import expected_drafts, save_family_with_head
 from tests.tiny import random_network, save, tiny_network
 
 HERE = Path(__file__).parent
@@ -130,6 +131,11 @@ MODELS = {
     ),
     "minimax-m2": ("minimax_m2", {**EXPERTS, "rotary_dim": 4, "scoring_func": "sigmoid"}),
 }
+WITH_HEADS = (
+    "qwen35moe",
+    "glm4moe",
+    "glm4moelite",
+)  # written again as NAME-mtp, with a head for multi-token prediction
 
 
 def write_vocabulary(converter):
@@ -159,6 +165,19 @@ def write_bert(converter, precision):
         return network(torch.tensor([[2, 4, 5, 3, 4, 3]]), token_type_ids=torch.tensor([[0] * 4 + [1] * 2])).logits[0]
 
 
+def write_with_head(name, converter_of, precision):
+    """Returns the logits of two drafts."""
+    family, options = MODELS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        network, head = save_family_with_head(family, SHAPE | options, folder)
+        converter = converter_of(type(network).__name__)
+        converter.set_vocab, converter.no_mtp = write_vocabulary, False
+        settings = converter.load_hparams(Path(folder), is_mistral_format=False) | options
+        settings |= {"num_nextn_predict_layers": 1}
+        converter(Path(folder), precision, HERE / f"{name}-mtp.gguf", model_name=name, hparams=settings).write()
+    return expected_drafts(network, head, TOKENS, 2)
+
+
 def main(llama_cpp, *names):
     sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
     import gguf
@@ -167,7 +186,10 @@ def main(llama_cpp, *names):
     logits = {name: each.clone() for name, each in load_file(HERE / "logits.safetensors").items()} if names else {}
     if not names or "bert" in names:
         logits["bert"] = write_bert(get_model_class("RobertaForSequenceClassification"), gguf.LlamaFileType.ALL_F32)
-    for name in [name for name in names or MODELS if name != "bert"]:
+    if not names or "mtp" in names:
+        drafts = {name: write_with_head(name, get_model_class, gguf.LlamaFileType.ALL_F32) for name in WITH_HEADS}
+        save_file(drafts, HERE / "drafts.safetensors")
+    for name in [name for name in names or MODELS if name not in ("bert", "mtp")]:
         family, options = MODELS[name]
         network = tiny_network(family, **SHAPE | options)
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

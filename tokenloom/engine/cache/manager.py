@@ -35,13 +35,20 @@ def window_span(window: int) -> int:
 
 class CacheManager:
     def __init__(
-        self, size: CacheSize, *, window: int = 0, prefix_cache: bool = True, rotary_switch: int | None = None
+        self,
+        size: CacheSize,
+        *,
+        window: int = 0,
+        prefix_cache: bool = True,
+        rotary_switch: int | None = None,
+        optional_state: bool = False,
     ) -> None:
         self.blocks = BlockPool(size.blocks)
         self.window_blocks = BlockPool(size.window_blocks)
         self.states = StatePool(size.states)
         self._lineage = Lineage()
         self._window = window
+        self._needs_state = bool(size.states) and not optional_state  # to resume from a cached prefix
         self._prefix_cache = prefix_cache
         self._rotary_switch = rotary_switch
 
@@ -120,7 +127,8 @@ class CacheManager:
         if self._window:
             self._resume_window(allocation, first, count)
         if self.states.size:
-            self._set_state(allocation, self.states.hold(hashes[count - 1]))
+            key = hashes[count - 1]
+            self._set_state(allocation, self.states.hold(key) if key in self.states.by_hash else -1)
         allocation.computed, allocation.cached_blocks = count * BLOCK, count
         self._reserve(allocation, allocation.reserved[0] - (count - before), allocation.reserved[1])
         return allocation.computed - position
@@ -144,7 +152,7 @@ class CacheManager:
 
         The blocks that it will fill are cached at once, so others can read them in this same step.
         """
-        if stop > len(allocation.blocks) * BLOCK and not self._grow(allocation, stop):
+        if stop > len(allocation.blocks) * BLOCK and not self.grow(allocation, stop):
             return None
         launched = allocation.launched
         chunk = ScheduledChunk(
@@ -176,7 +184,7 @@ class CacheManager:
             # Half, so that a draft never takes the slot that another sequence needs for its next step.
             stop = min(stop, chunk.stop + self.states.free // 2)
             chunk.saves = [*chunk.saves, *((n, self.states.take()) for n in range(chunk.stop + 1, stop + 1))]
-        self._grow(allocation, stop)
+        self.grow(allocation, stop)
         chunk.drafted = stop - chunk.stop
         chunk.speculative_tokens = [*chunk.speculative_tokens, *draft[: chunk.drafted]]
         chunk.outputs += chunk.drafted
@@ -231,7 +239,8 @@ class CacheManager:
         self.blocks.reserved += allocation.reserved[0] - before[0]
         self.window_blocks.reserved += allocation.reserved[1] - before[1]
 
-    def _grow(self, allocation: Allocation, positions: int) -> bool:
+    def grow(self, allocation: Allocation, positions: int) -> bool:
+        """Give it blocks for so many positions, or say that there is no room."""
         if positions > self.room(allocation):
             return False
         missing = range(blocks_for(positions) - len(allocation.blocks))
@@ -259,7 +268,7 @@ class CacheManager:
             if self._window and hashes[index] not in self.window_blocks.by_hash:
                 missing = index
             has_window = missing < self._first_visible((index + 1) * BLOCK)
-            if has_window and (not self.states.size or hashes[index] in self.states.by_hash):
+            if has_window and (not self._needs_state or hashes[index] in self.states.by_hash):
                 best = index + 1
         return best
 
@@ -308,7 +317,7 @@ class CacheManager:
         """Hold off the eviction of its states and windows at these positions, which it returns in order."""
         points = {*allocation.inherited, allocation.user_turn, *self._own_points(allocation), allocation.latest_state}
         kept = sorted(position for position in points if 0 < position <= allocation.computed)
-        if self.states.size:
+        if self._needs_state:
             kept = [position for position in kept if allocation.hash_at(position) in self.states.by_hash]
         weight = _LIKELIER if allocation.continues else 1
         # Each is worth the tokens that it saves over the one before. The first saves the most, so it is renewed last.

@@ -17,14 +17,17 @@ from tokenloom.engine.sequence import Sequence
 class Drafter:
     """A sequence gets its draft from the first proposer that has one."""
 
-    def __init__(self, scheduler: Scheduler, draft_model: Proposer | None) -> None:
+    def __init__(self, scheduler: Scheduler, network: Proposer | None) -> None:
         self._scheduler = scheduler
-        # A short match is right less often than a draft model is.
-        lookup = PromptLookup(LONG_MATCH if draft_model else SHORT_MATCH)
-        self._proposers: list[Proposer] = [ConstraintProposer(), lookup, *([draft_model] if draft_model else [])]
+        # A short match is right less often than a network is.
+        self._of_text: list[Proposer] = [ConstraintProposer(), PromptLookup(LONG_MATCH if network else SHORT_MATCH)]
+        self._proposers = [*self._of_text, *([network] if network else [])]
 
-    def add_drafts(self, batch: Batch) -> int:
-        """Lengthen the batch's chunks by drafts, and return the rows that they add."""
+    def add_drafts(self, batch: Batch, collected: bool) -> int:
+        """Lengthen the batch's chunks by drafts, and return the rows that they add.
+
+        A network drafts only if the step before is `collected`: its samples would take the place of that step's.
+        """
         policy, cache, rows = self._scheduler.policy, self._scheduler.cache, self._scheduler.step_rows
         openings: Openings = {}
         has_room = rows < policy.draft_rows
@@ -34,7 +37,7 @@ class Drafter:
             limit = cache.speculation_limit(sequence.allocation)
             if (most := min(sequence.longest - 1, limit, chunk.start + sequence.chunk_limit) - chunk.stop) > 0:
                 openings[sequence] = chunk, most
-        for proposer in self._proposers:
+        for proposer in self._proposers if collected else self._of_text:
             if openings and (room := (policy.step_tokens if proposer.fills_step else policy.draft_rows) - rows) > 0:
                 for sequence, draft in proposer.propose(openings, room).items():
                     chunk, _ = openings.pop(sequence)

@@ -118,7 +118,9 @@ class CpuKernels:
         program.finish(forward(program))
         return program
 
-    def link(self, image: Image, caches: Sequence[Cache]) -> Program:
+    compile_drafting = compile
+
+    def link(self, image: Image, caches: Sequence[Cache]) -> list[Program]:
         return image.link(self._pool, caches)
 
     def compile_stage(self, forward: Callable[..., Slot], widths: Sequence[int]) -> Callable[..., Floats]:

@@ -1,4 +1,4 @@
-"""A traced program and all the memory that it reads, with offsets in place of pointers, so that it can be saved.
+"""Traced programs and all the memory that they read, with offsets in place of pointers, so that they can be saved.
 
 Nothing here knows an operation or a layout: pointers are found by the fields of native.py's structures. It asks
 that a program's owners hold all that it points to, and that only its pointers depend on the caches' size.
@@ -23,33 +23,43 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Image:
-    blocks: list[Bytes]  # weights, norms and tables, which hold no pointers
-    structures: Bytes  # the operations, then every structure that they lead to, with their pointers cleared
-    # For each pointer: its word in `structures`, its target among [structures, *blocks, *caches], and the offset.
-    pointers: NDArray[np.int64]
+class Outline:
+    """A program, but for its operations."""
+
+    start: int  # of those, in `Image.structures`
     operations: int
     shapes: list[Shape]
     result: int
     embedding_width: int
 
-    def link(self, pool: ThreadPool, caches: Sequence[NDArray[Any]]) -> Program:
-        """The program again, on these caches."""
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    blocks: list[Bytes]  # weights, norms and tables, which hold no pointers
+    structures: Bytes  # the operations, then every structure that they lead to, with their pointers cleared
+    # For each pointer: its word in `structures`, its target among [structures, *blocks, *caches], and the offset.
+    pointers: NDArray[np.int64]
+    outlines: list[Outline]
+
+    def link(self, pool: ThreadPool, caches: Sequence[NDArray[Any]]) -> list[Program]:
+        """The programs again, on these caches."""
         structures = self.structures.copy()
         targets = [structures, *self.blocks, *caches]
         starts = np.array([target.ctypes.data for target in targets], np.int64)
         word, target, offset = self.pointers.T
         structures.view(np.int64)[word] = starts[target] + offset
-        program = Program(pool, owner=targets)
-        program.shapes, program.embedding_width = self.shapes, self.embedding_width
-        program.install((native.Op * self.operations).from_buffer(structures), self.result)
-        return program
+        programs = [Program(pool, owner=targets) for _ in self.outlines]
+        for program, outline in zip(programs, self.outlines, strict=True):
+            program.shapes, program.embedding_width = outline.shapes, outline.embedding_width
+            program.install((native.Op * outline.operations).from_buffer(structures, outline.start), outline.result)
+        return programs
 
 
-def image_of(program: Program, caches: Sequence[NDArray[Any]]) -> Image:
-    """Its blocks are views of the program's own memory. Raises TypeError if a pointer leads to nothing that it owns."""
-    owned: dict[int, Any] = {id(program.code): program.code}
-    _gather(program.owners, owned)
+def image_of(programs: Sequence[Program], caches: Sequence[NDArray[Any]]) -> Image:
+    """Its blocks are views of the programs' own memory. Raises TypeError if a pointer leads to nothing they own."""
+    owned: dict[int, Any] = {id(program.code): program.code for program in programs}
+    for program in programs:
+        _gather(program.owners, owned)
     typed = [each for each in owned.values() if isinstance(each, ctypes.Array | ctypes.Structure)]
     # Caches lie among each other, shelf by shelf, so a pointer belongs to the nearest that starts before it.
     of_caches = [_extent(each) for each in caches]
@@ -76,13 +86,19 @@ def image_of(program: Program, caches: Sequence[NDArray[Any]]) -> Image:
     pointers = np.stack([words, target, place + values[words] - start], 1)
     values[words] = 0
     return Image(
-        blocks=[_view(start, end, program) for start, end in runs],
+        blocks=[_view(start, end, programs) for start, end in runs],
         structures=structures,
         pointers=pointers,
-        operations=len(program.code),
-        shapes=program.shapes,
-        result=program.result,
-        embedding_width=program.embedding_width,
+        outlines=[
+            Outline(
+                start=place,
+                operations=len(program.code),
+                shapes=program.shapes,
+                result=program.result,
+                embedding_width=program.embedding_width,
+            )
+            for program, place in zip(programs, places, strict=False)
+        ],
     )
 
 

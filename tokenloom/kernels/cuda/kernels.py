@@ -129,6 +129,36 @@ class CudaKernels:
                 return partial(self._run, forward)
         return partial(self._run_reference, self._reference.compile(forward))
 
+    def compile_drafting(self, forward: Forward) -> Callable[[Step], Tensor]:
+        """A wrong draft costs only time, so nothing here has to repeat."""
+        on_reference, captured = self._reference.compile(forward), None
+        if self.name == "triton":
+            with self._or_reference(), self._fitting("The CUDA graphs do not fit", "Lower --gpu-memory-fraction."):
+                captured = self._capture_drafting(forward)
+
+        def run(step: Step) -> Tensor:
+            if self.name != "triton" or not captured:
+                return on_reference(step)
+            if capacity := captured.capacity(step):
+                return captured.replay(step, capacity)
+            logits: Tensor = forward(self._ops.upload(step)).settled()
+            return logits[: len(step.outputs)].float()
+
+        return run
+
+    def _capture_drafting(self, forward: Forward) -> "Graphs":
+        from tokenloom.kernels.cuda import check, graphs
+
+        capacities, tuned = graphs.capacities(DRAFT_ROWS // 2, DRAFT_ROWS // 2, self._context), self._ops
+        # What is learned of a shape here stands for the model's own matrices too.
+        sizes = sorted({each.rows for each in graphs.capacities(self._rows, self._sequences, self._context)})
+        probe = check.Probe([1 % self._table_rows, 0], self._adapters)
+        steps = [Step([probe.chunk(start, start + 1)]) for start in range(2)]
+        self._ops = check.Comparison(tuned, self._reference, sizes)
+        width = [forward(self._ops.upload(step)).settled().shape[1] for step in steps][-1]
+        self._ops = tuned
+        return graphs.Graphs(lambda batch: forward(batch).settled(), width, tuned, capacities)
+
     def compile_stage(self, forward: Callable[..., Any], widths: Sequence[int]) -> Callable[..., Tensor]:
         """A stage's rows are many, so its launches cost little beside its work, and it gets no graph."""
         on_reference = self._reference.compile_stage(forward, widths)

@@ -71,6 +71,7 @@ class Checkpoint:
             adapter.replace_saved(self._tensors, self.config, alone)
         self._ignored = re.compile("|".join(_HARMLESS))
         self._ignore_prediction_layers()
+        self.drafting: set[str] = set()  # ignored tensors that a prediction head reads: they only count as memory
         self._read: set[str] = set()
         self._progress: Progress | None = None
 
@@ -255,13 +256,13 @@ class Checkpoint:
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
-        with Progress(desc="Loading weights", total=sum(stored.size for stored in self._weights())) as self._progress:
+        with Progress(desc="Loading weights", total=sum(stored.size for stored in self._loaded())) as self._progress:
             yield
         self._progress = None
 
     def weight_bytes(self, dense_bytes: float) -> int:
         """The memory that the weights need, if each value that is not quantized takes so many bytes."""
-        return int(sum(stored.count * dense_bytes if stored.dtype else stored.size for stored in self._weights()))
+        return int(sum(stored.count * dense_bytes if stored.dtype else stored.size for stored in self._loaded()))
 
     def stored_dtypes(self) -> list[torch.dtype]:
         """The types of the dense weights, whatever the config claims. The one with the most values comes first."""
@@ -303,6 +304,9 @@ class Checkpoint:
 
     def _weights(self) -> list[StoredTensor]:
         return [stored for name, stored in self._tensors.items() if not self._ignored.search(name)]
+
+    def _loaded(self) -> list[StoredTensor]:
+        return [*self._weights(), *(self._tensors[name] for name in self.drafting)]
 
     def _ignore_prediction_layers(self) -> None:
         """Layers that predict further tokens, for speculative decoding, are numbered on from the model's own."""

@@ -6,7 +6,7 @@ from tokenloom.models.model import Summary
 from tokenloom.models.pooling.pipeline import Pipeline
 
 
-def summarize(checkpoint: Checkpoint, pipeline: Pipeline | None, digest: str) -> Summary:
+def summarize(checkpoint: Checkpoint, pipeline: Pipeline | None, digest: str, prediction_head: bool) -> Summary:
     files = [path.stat() for path in checkpoint.format.paths]
     file_bytes = sum(each.st_size for each in files)
     parameters = sum(stored.count for stored in checkpoint.format.tensors.values())
@@ -20,4 +20,5 @@ def summarize(checkpoint: Checkpoint, pipeline: Pipeline | None, digest: str) ->
         file_bytes=file_bytes,
         modified=max(each.st_mtime for each in files),
         digest=digest,
+        prediction_head=prediction_head,
     )

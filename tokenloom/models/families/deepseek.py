@@ -7,7 +7,16 @@ from typing import Any
 
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.families.common import activation, architecture, gated_mlp, grouped_router, rms
-from tokenloom.models.layers import ExpertWeights, Layer, MixtureOfExperts, MultiHeadLatentAttention, Sum
+from tokenloom.models.layers import (
+    ExpertWeights,
+    Layer,
+    MixtureOfExperts,
+    MultiHeadLatentAttention,
+    PredictionHead,
+    SelfAttention,
+    Sum,
+)
+from tokenloom.models.reader import Projection
 from tokenloom.models.rotary import rotary_of
 from tokenloom.models.unsupported import UnsupportedError, require
 
@@ -33,6 +42,21 @@ def shared_and_routed_experts(config: Any) -> Sum:
     return Sum(routed, gated_mlp(config, "mlp.shared_experts", config.n_shared_experts * config.moe_intermediate_size))
 
 
+def next_layer(config: Any, mixer: SelfAttention | MultiHeadLatentAttention) -> PredictionHead | None:
+    """Layers for multi-token prediction are numbered on from the model's own. The first drafts every token."""
+    if not (getattr(config, "num_nextn_predict_layers", 0) and config.n_shared_experts):
+        return None
+    return PredictionHead(
+        prefix=f"layers.{config.num_hidden_layers}.",
+        token_norm=rms(config, "enorm"),
+        hidden_norm=rms(config, "hnorm"),
+        combine=Projection("eh_proj", config.hidden_size),
+        mixer=mixer,
+        feed_forward=shared_and_routed_experts(config),
+        final_norm=rms(config, "shared_head.norm"),
+    )
+
+
 def _latent(config: Any, sparse: Sequence[bool]) -> Architecture:
     mixer = MultiHeadLatentAttention(
         norm=rms(config, "input_layernorm"),
@@ -49,7 +73,7 @@ def _latent(config: Any, sparse: Sequence[bool]) -> Architecture:
         eps=1e-6,  # whatever rms_norm_eps is
     )
     layers = [Layer(mixer, shared_and_routed_experts(config) if each else gated_mlp(config)) for each in sparse]
-    return architecture(config, layers)
+    return architecture(config, layers, prediction_head=next_layer(config, mixer))
 
 
 def _yarn_gain(options: dict[str, Any]) -> float:

@@ -11,7 +11,7 @@ from tokenloom.models.families.common import (
     gated_mlp,
     rms,
 )
-from tokenloom.models.families.deepseek import shared_and_routed_experts
+from tokenloom.models.families.deepseek import next_layer, shared_and_routed_experts
 from tokenloom.models.layers import (
     Layer,
     PostNorm,
@@ -36,6 +36,4 @@ def glm4_moe(config: Any) -> Architecture:
     experts = shared_and_routed_experts(config)
     count = config.num_hidden_layers
     layers = [Layer(mixer, gated_mlp(config) if n < config.first_k_dense_replace else experts) for n in range(count)]
-    # Layers for multi-token prediction follow the model's own.
-    drafting = range(count, count + (getattr(config, "num_nextn_predict_layers", 0) or 0))
-    return architecture(config, layers, unread=[rf"layers\.{n}\." for n in drafting])
+    return architecture(config, layers, prediction_head=next_layer(config, mixer))

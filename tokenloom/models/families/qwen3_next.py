@@ -20,6 +20,7 @@ from tokenloom.models.layers import (
     GatedDeltaNet,
     Layer,
     Mlp,
+    PredictionHead,
     SelfAttention,
     Sum,
 )
@@ -61,7 +62,17 @@ def _hybrid(config: Any, delta_net: GatedDeltaNet, feed_forwards: Sequence[Part]
         layers,
         roots=("model.", "model.language_model.", ""),
         final_norm=_norm(config, "norm"),
-        unread=(r"^mtp\.", r"^model\.visual\."),  # multi-token prediction, and the vision encoder
+        prediction_head=PredictionHead(
+            prefix="mtp.",
+            token_norm=_norm(config, "pre_fc_norm_embedding"),
+            hidden_norm=_norm(config, "pre_fc_norm_hidden"),
+            combine=Projection("fc", config.hidden_size),
+            layer_prefix="layers.0.",
+            mixer=_gated_attention(config),
+            feed_forward=feed_forwards[-1],
+            final_norm=_norm(config, "norm"),
+        ),
+        unread=(r"^mtp\.", r"^model\.visual\."),  # no answer depends on the prediction head or the vision encoder
     )
 
 

@@ -5,6 +5,7 @@ from tokenloom.models.layers.experts import ExpertWeights, LatentExperts, Mixtur
 from tokenloom.models.layers.latent import MultiHeadLatentAttention
 from tokenloom.models.layers.layer import Layer, ParallelLayer, PostNorm, Sum
 from tokenloom.models.layers.mlp import Mlp
+from tokenloom.models.layers.prediction import PredictionHead
 from tokenloom.models.layers.recurrent import CausalConv1d, GatedDeltaNet, Mamba2, ShortConvolution
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "MultiHeadLatentAttention",
     "ParallelLayer",
     "PostNorm",
+    "PredictionHead",
     "Router",
     "SelfAttention",
     "ShortConvolution",

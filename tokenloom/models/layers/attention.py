@@ -1,14 +1,14 @@
 """Multi-head and grouped-query attention."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Attention, Batch, Cache, Matrix, Rows
-from tokenloom.models.layers.part import Forward, ForwardPass
+from tokenloom.models.layers.part import Forward, ForwardPass, Store
 from tokenloom.models.reader import AnyNorm, Projection, Reader, RmsNorm
 from tokenloom.models.rotary import Rotary
 
@@ -58,6 +58,23 @@ class SelfAttention:
             return ops.project(mixed, out, scale=self.output_scale, residual=residual)
 
         return forward
+
+    def load_with_store(
+        self, read: Reader[Batch, Rows, Matrix, Cache]
+    ) -> tuple[Forward[Batch, Rows, Cache], Store[Batch, Rows, Cache]]:
+        ops, norm, storing = read.kernels, read.optional_norm(self.norm), replace(self.describe(read), heads=0)
+        kv = read.matrix([self._paired_by_halves(self.key), self.value], read.hidden)
+        cache = read.kv_caches[read.layer] = read.keep(storing.keeps)
+        attend = replace(self, shares_cache_of=read.layer).load(read)
+
+        def store(step: ForwardPass[Batch, Rows, Cache], x: Rows) -> None:
+            ops.store(step.batch, ops.project(x, kv, norm=norm), storing, step.caches[cache])
+
+        def forward(step: ForwardPass[Batch, Rows, Cache], x: Rows, residual: Rows | None) -> Rows:
+            store(step, x)
+            return attend(step, x, residual)
+
+        return forward, store
 
     def describe(self, read: Reader[Batch, Rows, Matrix, Cache]) -> Attention:
         size, shared = self.head_size, self.shares_cache_of is not None

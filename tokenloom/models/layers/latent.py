@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tokenloom.errors import StartupError
 from tokenloom.kernels.ops import Batch, Cache, LatentAttention, Matrix, Rows
-from tokenloom.models.layers.part import Forward, ForwardPass
+from tokenloom.models.layers.part import Forward, ForwardPass, Store
 from tokenloom.models.reader import AnyNorm, Projection, Reader, RmsNorm
 from tokenloom.models.rotary import Rotary
 
@@ -54,6 +54,13 @@ class MultiHeadLatentAttention:
             return ops.project(mixed, out, residual=residual)
 
         return forward
+
+    def load_with_store(
+        self, read: Reader[Batch, Rows, Matrix, Cache]
+    ) -> tuple[Forward[Batch, Rows, Cache], Store[Batch, Rows, Cache]]:
+        """The kernels write a latent only as they attend."""
+        forward = self.load(read)
+        return forward, lambda step, x: forward(step, x, None)
 
     def _rotary_last(self, heads: int, size: int) -> NDArray[np.int64]:
         """The outputs of all heads that do not turn, and then each head's that do, paired by halves."""

@@ -20,6 +20,8 @@ class ForwardPass(Generic[Batch, Rows, Cache]):
 
 # (step, x, residual) to residual + part(x). The residual may be overwritten, and may be x itself, or None.
 Forward = Callable[[ForwardPass[Batch, Rows, Cache], Rows, Rows | None], Rows]
+# (step, x): write the rows to a mixer's cache, where its result is not wanted.
+Store = Callable[[ForwardPass[Batch, Rows, Cache], Rows], object]
 
 
 class Part(Protocol):

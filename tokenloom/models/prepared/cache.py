@@ -1,6 +1,7 @@
 """Taking a model from its entry, or loading it and leaving an entry for the next start."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from tokenloom.host import free_memory, return_freed_memory, usable_cores
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.models.checkpoints.faults import one_line
 from tokenloom.models.checkpoints.source import Source, noting_sources
-from tokenloom.models.model import LoadedModel
+from tokenloom.models.model import LoadedModel, Summary
 from tokenloom.models.prepared import validity
 from tokenloom.models.prepared.codec import Decoding, Encoding
 from tokenloom.models.prepared.entry import Entry, Layout
@@ -33,7 +34,9 @@ class _Place:
 
     def __init__(self, config: EngineConfig, suffix: str) -> None:
         self._folder = Folder(config)
-        self._path = self._folder.entry(config.model, validity.digest_of(config), suffix)
+        digests = {has_head: validity.digest_of(config, has_head=has_head) for has_head in (False, True)}
+        self._paths = {has_head: self._folder.entry(config.model, each, suffix) for has_head, each in digests.items()}
+        self._path = self._paths[os.path.exists(self._paths[True])]
         self._threads = config.threads or usable_cores()
 
     def _read(self, *, quietly: bool = False, current_files: Any = None) -> Any:
@@ -57,13 +60,17 @@ class _Place:
             logger.log(level, "Preparing the weights again, as %s.", cause)
         return None
 
-    def _write(self, value: object, sources: list[Source], began: int) -> list[Any]:
+    def _write(self, value: object, summary: Summary | None, sources: list[Source], began: int) -> list[Any]:
         """`value` was made from `sources`, from the time `began` on. Returns the record of their files."""
         from tokenloom.models.checkpoints.progress import Progress
 
         files = validity.record(sources, began)
         if files is None or validity.software() != _SOFTWARE:
             raise OSError("the model's files or tokenloom's have only just changed")
+        has_head = bool(summary and summary.prediction_head)
+        self._path = self._paths[has_head]
+        with suppress(OSError):  # it is of earlier files, which had a head or lacked one
+            self._paths[not has_head].unlink()
         encoding = Encoding()
         content = {"software": _SOFTWARE, "files": files, "value": encoding.node(value)}
         layout = Layout(encoding.arrays, content)
@@ -89,7 +96,7 @@ class WeightCache(_Place):
             return loaded
         loaded = replace(loaded, piece_table=PieceTable.of(loaded.tokenizer))
         try:
-            files = self._write((loaded, list(dict.fromkeys(notices))), sources, began)
+            files = self._write((loaded, list(dict.fromkeys(notices))), loaded.summary, sources, began)
         except (OSError, TypeError) as error:
             notice = "Cannot keep the prepared weights in %s, so the next start is as slow: %s."
             logger.warning(notice, self._folder.path, _cause(error))
@@ -127,7 +134,7 @@ class SurveyCache(_Place):
             found = survey()
         if not found.has_own_code:
             with suppress(OSError):
-                self._write(found, sources, began)
+                self._write(found, found.summary, sources, began)
         return found
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenloom.kernels.cache import CacheLayout, CacheSpec
 from tokenloom.kernels.cpu import CpuKernels
-from tokenloom.kernels.cpu.image import Image
+from tokenloom.kernels.cpu.image import Image, Outline
 from tokenloom.kernels.precision import Precision
 from tokenloom.models.model import LoadedModel, Manners, Summary
 from tokenloom.models.pooling import heads
@@ -29,7 +29,7 @@ KINDS = {
         *(LoadedModel, Survey, Manners, Tokenizer, PieceTable, TracedDecoder, Image, CacheLayout, *get_args(CacheSpec)),
         *(PooledModel, Pipeline, SpelledPads, PlainInputs, TemplatedInputs),
         *(heads.Activation, heads.Dense, heads.LayerNorm, heads.Normalize, heads.Truncate),
-        *(Summary, *PROCESSORS),
+        *(Outline, Summary, *PROCESSORS),
     )
 }
 

@@ -27,9 +27,13 @@ _LIBRARIES = ("gguf", "numpy", "safetensors", "tokenizers", "tokenloom", "torch"
 _COARSEST_CLOCK = 2 * 10**9  # nanoseconds, on FAT
 
 
-def digest_of(config: EngineConfig) -> str:
-    """Of the settings and the processor. Entries that differ in these lie side by side."""
+def digest_of(config: EngineConfig, *, has_head: bool = False) -> str:
+    """Of the settings and the processor. Entries that differ in these lie side by side.
+
+    The settings for drafts count only for a model that `has_head` for multi-token prediction.
+    """
     settings = {name: value for name, value in asdict(config).items() if name not in _WITHOUT_EFFECT}
+    settings |= {"drafts_with_head": config.drafts_with_head} if has_head else {}
     place = os.path.exists(config.model) and os.path.realpath(config.model)
     return xxh3_128_hexdigest(json.dumps([settings, place, _processor()], default=os.fspath).encode())
 

@@ -49,6 +49,10 @@ MIXTRAL_NAMES = {
     **mlp_names("block_sparse_moe.experts.{}", "_exps", "w1", "w3", "w2"),
 }
 DEEPSEEK_NAMES = {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias", **mlp_names("mlp.shared_experts", "_shexp")}
+# The copies of the token table and of the matrix for logits that such a layer may have are not read.
+PREDICTION_NAMES = {f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm")} | {
+    "nextn.shared_head_norm": "shared_head.norm"
+}
 
 
 def mamba_names(prefix: str) -> Names:
@@ -62,6 +66,7 @@ class Conversion:
     names: Mapping[str, str] = field(default_factory=dict)  # where they differ from Llama's
     undo: Sequence[Callable[[Tensors, Any], None]] = ()  # each takes the renamed tensors and the config
     layers: str = "model.layers"
+    predicts: bool = False  # the family can draft with the first layer for multi-token prediction
 
 
 def matching(tensors: Tensors, pattern: str) -> list[tuple[str, StoredTensor]]:

@@ -147,6 +147,10 @@ def experts(file: Metadata, count: str = "num_local_experts") -> Options:
     return {count: file.get("expert_count"), "num_experts_per_tok": file.get("expert_used_count")}
 
 
+def prediction_layers(file: Metadata) -> Options:
+    return {"num_nextn_predict_layers": file.get("nextn_predict_layers", 0)}
+
+
 def require_sigmoid(file: Metadata) -> None:
     """A file that does not say how experts are scored has a softmax, unless it has a bias to choose them by."""
     unstated = ExpertGatingFuncType.SIGMOID if file.has("exp_probs_b.bias") else ExpertGatingFuncType.SOFTMAX

@@ -10,7 +10,7 @@ import torch
 
 from tokenloom.kernels.weights import BlockWeight, Weight
 from tokenloom.models.checkpoints.gguf.architectures import ARCHITECTURES
-from tokenloom.models.checkpoints.gguf.conversion import LLAMA_NAMES, Names, Tensors, matching
+from tokenloom.models.checkpoints.gguf.conversion import LLAMA_NAMES, PREDICTION_NAMES, Names, Tensors, matching
 from tokenloom.models.checkpoints.gguf.file import GgufTensor
 from tokenloom.models.checkpoints.stored import StoredTensor, check_finite
 
@@ -21,15 +21,18 @@ def rename_tensors(tensors: Mapping[str, GgufTensor], metadata: Mapping[str, Any
     """A tensor that is not known keeps its name, so that it is refused as unread."""
     architecture = metadata["general.architecture"]
     conversion = ARCHITECTURES[architecture]
-    names, in_config = LLAMA_NAMES | dict(conversion.names), {*_IN_CONFIG}
+    names, in_config = LLAMA_NAMES | PREDICTION_NAMES | dict(conversion.names), {*_IN_CONFIG}
     if architecture == "gemma4" or hasattr(config, "rope_frequency_divisors"):
         in_config.add("rope_freqs.weight")
     prediction_layers = range(config.num_hidden_layers, metadata[f"{architecture}.block_count"])
+    of_prediction = tuple(f"blk.{layer}." for layer in prediction_layers)
+    dropped = of_prediction[conversion.predicts :]
     renamed = {
         new: stored
         for name, tensor in tensors.items()
-        if name not in in_config and not any(name.startswith(f"blk.{layer}.") for layer in prediction_layers)
+        if name not in in_config and not name.startswith(dropped)
         for new, stored in _rename(name, tensor, names, conversion.layers, config)
+        if not new.startswith(of_prediction)
     }
     if any(tensor.type == "NVFP4" for tensor in tensors.values()):
         _join_overall_scales(renamed)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom.models.checkpoints.gguf.conversion import DEEPSEEK_NAMES, Conversion, Tensors, matching
-from tokenloom.models.checkpoints.gguf.metadata import Metadata, Options, common, sigmoid_experts
+from tokenloom.models.checkpoints.gguf.metadata import Metadata, Options, common, prediction_layers, sigmoid_experts
 
 _NAMES = {
     **DEEPSEEK_NAMES,
@@ -15,7 +15,7 @@ _NAMES = {
 
 def _deepseek(file: Metadata) -> Options:
     rotated = file.get("rope.dimension_count")
-    options = common(file, "deepseek_v3", head_size=rotated) | sigmoid_experts(file)
+    options = common(file, "deepseek_v3", head_size=rotated) | sigmoid_experts(file) | prediction_layers(file)
     rotary = options["rope_parameters"]
     if "mscale_all_dim" in rotary:  # the file has a tenth of it, and no mscale, which DeepSeek sets to the same
         rotary["mscale"] = rotary["mscale_all_dim"] = round(10 * rotary["mscale_all_dim"], 6)
@@ -40,4 +40,4 @@ def _one_form_of_up_projections(tensors: Tensors, config: Any) -> None:
         tensors.pop(name.replace("k_b_proj", "kv_b_proj"), None)
 
 
-DEEPSEEK = Conversion(_deepseek, _NAMES, [_one_form_of_up_projections])
+DEEPSEEK = Conversion(_deepseek, _NAMES, [_one_form_of_up_projections], predicts=True)

@@ -1,7 +1,14 @@
 """GLM-4 and GLM-4.5."""
 
 from tokenloom.models.checkpoints.gguf.conversion import DEEPSEEK_NAMES, Conversion
-from tokenloom.models.checkpoints.gguf.metadata import Metadata, Options, biases, common, sigmoid_experts
+from tokenloom.models.checkpoints.gguf.metadata import (
+    Metadata,
+    Options,
+    biases,
+    common,
+    prediction_layers,
+    sigmoid_experts,
+)
 
 _GLM4_NAMES = {
     "post_attention_norm": "post_self_attn_layernorm",
@@ -23,8 +30,9 @@ def _glm4(file: Metadata) -> Options:
 
 
 def _glm4_moe(file: Metadata) -> Options:
-    return _glm(file, "glm4_moe") | sigmoid_experts(file) | {"use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors}
+    options = _glm(file, "glm4_moe") | sigmoid_experts(file) | prediction_layers(file)
+    return options | {"use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors}
 
 
 GLM4 = Conversion(_glm4, _GLM4_NAMES)
-GLM4_MOE = Conversion(_glm4_moe, DEEPSEEK_NAMES)
+GLM4_MOE = Conversion(_glm4_moe, DEEPSEEK_NAMES, predicts=True)

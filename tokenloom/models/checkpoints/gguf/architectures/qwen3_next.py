@@ -33,6 +33,12 @@ _NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_PREDICTION_NAMES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head.norm": "norm",
+}
 
 
 def _qwen_hybrid(file: Metadata, model_type: str) -> Options:
@@ -99,7 +105,15 @@ def _columns(weight: Weight, order: Tensor) -> Weight:
     return weight[:, order] if isinstance(weight, Tensor) else replace(weight, order=order.argsort())
 
 
-_UNDO = (norms_plus_one, flat_shared_gates, flat_convolutions, decay_rates)
-QWEN3_NEXT = Conversion(_qwen3_next, _NAMES, [*_UNDO, _fused_b_and_a])
-QWEN3_5 = Conversion(_qwen3_5, _NAMES, [*_UNDO, _tiled_value_heads])
-QWEN3_5_MOE = Conversion(_qwen3_5_moe, _NAMES, [*_UNDO, _tiled_value_heads])
+def _prediction_layer_apart(tensors: Tensors, config: Any) -> None:
+    """The file numbers it on from the model's own layers, under DeepSeek's names."""
+    prefix = f"model.layers.{config.num_hidden_layers}."
+    for name in [name for name in tensors if name.startswith(prefix)]:
+        module, _, suffix = name.removeprefix(prefix).rpartition(".")
+        tensors[f"mtp.{_PREDICTION_NAMES.get(module, f'layers.0.{module}')}.{suffix}"] = tensors.pop(name)
+
+
+_UNDO = (norms_plus_one, flat_shared_gates, flat_convolutions, decay_rates, _prediction_layer_apart)
+QWEN3_NEXT = Conversion(_qwen3_next, _NAMES, [*_UNDO, _fused_b_and_a], predicts=True)
+QWEN3_5 = Conversion(_qwen3_5, _NAMES, [*_UNDO, _tiled_value_heads], predicts=True)
+QWEN3_5_MOE = Conversion(_qwen3_5_moe, _NAMES, [*_UNDO, _tiled_value_heads], predicts=True)
