@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness.comparison import heading, row
-from benchmarks.harness.served import served
 from benchmarks.harness.workloads import Body, completion, filler
+from tokenloom.cli.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 CLIENTS = 128  # as many requests as `tokenloom batch` keeps under way on a CPU

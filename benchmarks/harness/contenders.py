@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from benchmarks.harness.served import launched, served
 from benchmarks.harness.workloads import completion, send
+from tokenloom.cli.served import launched, served
 
 
 class Server:

@@ -14,8 +14,8 @@ from functools import partial
 import openai
 
 from benchmarks.harness.comparison import heading, row
-from benchmarks.harness.served import served
 from benchmarks.quality.records import TASKS
+from tokenloom.cli.served import served
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"]
 RECORDS = [(instruction, text, right) for instruction, texts in TASKS.items() for text, right in texts.items()]

@@ -7,7 +7,7 @@ import itertools
 import json
 import sys
 
-from benchmarks.harness.served import served
+from tokenloom.cli.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 _fresh = itertools.count()

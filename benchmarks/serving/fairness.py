@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 from benchmarks.harness.comparison import heading, row
-from benchmarks.harness.served import Served, served
 from benchmarks.harness.workloads import Body, completion, filler
+from tokenloom.cli.served import Served, served
 
 PLACES, QUEUE, STEP_TOKENS = 64, 64, 256
 HOGS: dict[str, Callable[[random.Random], list[Body]]] = {

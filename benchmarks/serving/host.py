@@ -9,9 +9,9 @@ import sys
 import time
 
 from benchmarks.harness.comparison import heading, row
-from benchmarks.harness.served import Served, free_port, launched
 from benchmarks.harness.workloads import Body, completion, filler
 from benchmarks.serving.stand_in_device import STEP_SECONDS
+from tokenloom.cli.served import Served, free_port, launched
 
 STREAMS, PROMPT_TOKENS, NEW_TOKENS = 128, 32, 256
 SETTLE_SECONDS, ROUND_SECONDS = 1, 4

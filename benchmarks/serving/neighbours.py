@@ -11,8 +11,8 @@ from http.client import HTTPException
 
 from benchmarks.harness.comparison import heading, row
 from benchmarks.harness.contenders import Server
-from benchmarks.harness.served import served
 from benchmarks.harness.workloads import PROSE, chat
+from tokenloom.cli.served import served
 
 CLIENTS, SECONDS = 4, 3
 FRESH = "FRESH"  # becomes a new number in each request, so that no cache spares the server any work

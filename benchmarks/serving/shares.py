@@ -9,7 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.harness.served import served
+from tokenloom.cli.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPException
 
-from benchmarks.harness.served import served
+from tokenloom.cli.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 RUNNING, STALL_SECONDS = 16, 3

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness.comparison import heading, row
-from benchmarks.harness.served import free_port, launched
+from tokenloom.cli.served import free_port, launched
 
 HERE = Path(__file__).parents[2]
 

@@ -12,8 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from benchmarks.harness.served import served
 from benchmarks.serving.soak import WORDS, reading, report
+from tokenloom.cli.served import served
 from tokenloom.config import DEFAULT_MODEL
 
 MODELS = {

@@ -40,6 +40,7 @@ def one_line(result):
         (["serve", "--help"], "--cache-tokens"),
         (["generate", "--help"], "--regex"),
         (["bench", "--help"], "--clients"),
+        (["selftest", "--help"], "--only"),
     ],
 )
 def test_help_needs_no_torch(arguments, shown):

@@ -14,13 +14,14 @@ import triton
 from transformers import AutoModelForCausalLM
 from triton.runtime.interpreter import interpreter_builder
 
-from benchmarks.gpu.models import LLAMA_3_8B, Costs, configured
 from tests.families import TINY
 from tests.gpu import test_attention, test_operations
 from tests.gpu.cards import ON_GPU, StandIn, make_card
 from tests.gpu.serving import PROMPT, ask, plain, small, use_card
 from tests.gpu.tape import Tape
 from tests.tiny import save
+from tokenloom.cli.selftest.models import Costs, configured
+from tokenloom.cli.selftest.shapes import LLAMA_3_8B
 from tokenloom.config import EngineConfig
 from tokenloom.engine.request import Request
 from tokenloom.kernels import packed
@@ -119,7 +120,7 @@ def test_llama_3_8b_has_ten_kernels_a_layer_and_multiplies_by_each_weight_once()
     one_row, mixed = (launches(model, each) for each in (Capacity(1, 1, 1, 8192), Capacity(512, 256, 256, 8192)))
     assert (len(one_row), len(mixed)) == (32 * 10 + 6, 32 * 11 + 6)
     weights = sum(launch.tensors[1].nbytes for launch in one_row if launch.name == "mm")
-    assert weights == Costs.of(config).weight_bytes(four_bits=False) == 15_009_316_864
+    assert weights == Costs.of(LLAMA_3_8B).weight_bytes(four_bits=False) == 15_009_316_864
 
 
 @contextmanager

@@ -69,6 +69,14 @@ def test_a_package_serves_with_the_c_kernels_and_the_playground(packages, instal
     assert client.post("/generate", json={"prompt": "a", "regex": "[0-9]{5}"}).json()["text"].isdigit()
 
 
+def test_the_wheel_tests_itself(packages, venv, tmp_path):
+    run(venv / "bin/pip", "install", "--no-compile", packages["wheel"], cwd=tmp_path, env=ENV)
+    run(venv / "bin/tokenloom", "selftest", "--device=cpu", cwd=tmp_path, env=ENV)
+    run(venv / "bin/pip", "uninstall", "--yes", "tokenloom", cwd=tmp_path)
+    report = (tmp_path / "tokenloom-selftest.md").read_text()
+    assert "% of the bandwidth" in report and "% of the arithmetic" in report and str(venv) not in report
+
+
 def test_without_a_compiler_the_source_package_still_serves(packages, install, tiny_llama):
     client = install(packages["source"], tiny_llama, CC="/nonexistent/cc")
     assert client.get("/info").json()["kernels"] == "reference"

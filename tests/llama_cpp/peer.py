@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness.served import free_port, launched
+from tokenloom.cli.served import free_port, launched
 from tokenloom.models.checkpoints.gguf.file import read_parts
 
 FOLDER = Path(os.environ.get("LLAMA_CPP", "")).resolve()

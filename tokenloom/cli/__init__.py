@@ -9,7 +9,7 @@ from importlib.metadata import version
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from tokenloom.cli import batch, bench, check, generate, peers
+from tokenloom.cli import batch, bench, check, generate, peers, selftest
 from tokenloom.cli.settings import add_settings, read_catalog, read_settings
 from tokenloom.config import EngineConfig, ServerConfig
 from tokenloom.errors import TokenloomError
@@ -80,6 +80,7 @@ def _parser() -> _Parser:
     generate.configure(command("generate", "[PROMPT]", "stream one answer to the terminal, with no server"))
     batch.configure(command("batch", "[MODEL ...]", "answer a file of OpenAI's batch requests, with no server"))
     bench.configure(command("bench", "", "load a running OpenAI-compatible server, and print throughput and latency"))
+    selftest.configure(command("selftest", "", "test the kernels and a server on this machine, and write a report"))
     return parser
 
 
