@@ -137,6 +137,9 @@ class EngineConfig(Settings):
         choices=("auto", "avx512", "avx512f", "avx2", "neon", "triton", "reference"),
     )
     threads: int | None = setting(None, "CPU threads (default: the cores this process may use)", within=(1, 256))
+    pin_threads: bool | None = setting(
+        None, "keep each CPU thread on one core (default: if they fill a cpuset, or several NUMA nodes)"
+    )
     deterministic: bool = setting(False, "insist on answers that are bit-equal under any load")
     gpu_memory_fraction: float = setting(0.9, "share of the GPU's memory to use", within=(0.01, 1))
     cache_tokens: int | None = setting(None, "size of the cache (default: from free memory)", within=(16, 2**30))

@@ -58,13 +58,13 @@ class CpuKernels:
     device_type = "cpu"
 
     def __init__(
-        self, name: str, precision: Precision, threads: int, quantize: str | None = None, keep_float32: bool = False
+        self, name: str, precision: Precision, threads: int, quantize: str | None = None, keep_float32: bool = False, pin: bool | None = None
     ) -> None:
         """With `keep_float32`, a float32 matrix is not narrowed to `precision`."""
         self.name = name
         self.precision = precision
         self._quantize, self._keep_float32 = quantize, keep_float32
-        self._pool = shared_pool(name, threads)
+        self._pool = shared_pool(name, threads, pin)
 
     @cached_property
     def _packer(self) -> "Packer":
@@ -148,10 +148,11 @@ class CpuKernels:
         scale: float = 1.0,
         residual: Slot | None = None,
     ) -> Slot:
-        target = residual or Slot(x.program, matrix.outputs, x.outputs_only)
         fields = {"matrix": matrix.matrix, "norm": _norm(norm), "scale": scale}
-        fields |= {"activation": native.ACTIVATIONS.index(activation), "residual": residual is not None}
-        return x.program.record(native.PROJECT, x, target, matrix, norm, **fields)
+        fields |= {"activation": native.ACTIVATIONS.index(activation)}
+        if residual is None:
+            return x.program.record_projection(x, matrix.outputs, matrix, norm, **fields)
+        return x.program.record(native.PROJECT, x, residual, matrix, norm, residual=True, **fields)
 
     def experts(
         self,

@@ -1,4 +1,4 @@
-// LoRA. A row is shrunk to its adapter's rank while it is staged, and expanded into each GROUP of its sums.
+// LoRA. A row is shrunk to its adapter's rank while it is staged, and expanded into each task's sums.
 
 INLINE const LowRank *low_rank(const Part *part, int adapter) {
     bool adapted = adapter > 0 && adapter <= part->adapter_count && part->adapters[adapter - 1].rank;
@@ -37,7 +37,7 @@ static void shrink(const Part *part, const LowRank *adapter, const float *x, cha
 }
 
 // Add the adapter's `b` times each of `count` shrunk rows to its sums. Neighbours with one adapter share a tile.
-static void expand(const Part *part, const char *shrunk, const int *adapters, int count, int group,
+static void expand(const Part *part, const char *shrunk, const int *adapters, int count, Columns columns,
                    float sums[][GROUP]) {
     int format = part->adapter_format, lane_bytes = depth_of(format) * b_size(format);
     Tile t = {.a_stride = shrunk_bytes(part), .b_step = COLUMNS * lane_bytes, .ahead_step = COLUMNS * lane_bytes,
@@ -47,8 +47,8 @@ static void expand(const Part *part, const char *shrunk, const int *adapters, in
         const LowRank *adapter = low_rank(part, adapters[row]);
         if (!adapter) continue;
         t.a = shrunk + row * t.a_stride, t.steps = adapter->rank / depth_of(format);
-        const char *b = adapter->b + (size_t)group * GROUP * t.steps * lane_bytes;
-        for (int column = 0; column < GROUP; column += COLUMNS, b += t.steps * t.b_step) {
+        const char *b = adapter->b + (size_t)columns.first * t.steps * lane_bytes;
+        for (int column = 0; column < columns.count; column += COLUMNS, b += t.steps * t.b_step) {
             for (int v = 0; v < VECTORS; v++) t.b[v] = b + v * LANES * lane_bytes;
             t.ahead = b + GROUP * t.steps * lane_bytes, t.c = &sums[row][column];
             multiply(&t, rows, format);

@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     const Chunk *chunk;
     int kv_head, first, count, span, spans;
-    int parts;  // in the first of several works that share these queries, their number; in the others 0
+    char *partials;  // where its results wait, if other works have the same queries' other spans
 } Work;
 
 typedef struct Attending {
@@ -28,7 +28,8 @@ typedef struct Attending {
     size_t qkv_stride, target_stride, query_bytes, block_bytes, partial_bytes;
     char *queries;  // [key heads][rows][group], scaled and in the form of A
     Work *works;
-    char *partials;  // [works][TASK_QUERIES], if works are split by spans
+    struct Merge *merges;
+    char *partials;
     void (*attend_span)(const struct Attending *, const Work *, int span, char *partials);
 } Attending;
 
@@ -249,74 +250,7 @@ static void attend_span(const Attending *j, const Work *w, int span, char *parti
     }
 }
 
-static void write_results(const Attending *j, const Work *w, char *partials) {
-    for (int i = 0; i < w->count; i++) {
-        const Partial *partial = (Partial *)(partials + i * j->partial_bytes);
-        int row = w->chunk->row + (w->first + i) / j->group, head = w->kv_head * j->group + (w->first + i) % j->group;
-        float sink = j->a->sinks ? exp2f(j->a->sinks[head] * LOG2_E - partial->top) : 0;
-        float *to = j->target + row * j->target_stride + head * j->a->head_size, inverse = 1 / (partial->total + sink);
-        for (int d = 0; d < j->a->head_size; d++) to[d] = partial->mixed[d] * inverse;
-    }
-}
-
-static void attend_work(void *job, int index, int thread) {
-    const Attending *j = job;
-    const Work *w = &j->works[index];
-    _Alignas(64) char own[TASK_QUERIES * j->partial_bytes];
-    char *partials = w->parts == 1 ? own : j->partials + index * sizeof own;
-    for (int i = 0; i < w->count; i++) ((Partial *)(partials + i * j->partial_bytes))->total = 0;
-    for (int span = w->span; span < w->span + w->spans; span++) j->attend_span(j, w, span, partials);
-    if (w->parts == 1) write_results(j, w, partials);
-}
-
-static void merge_parts(const Attending *j, int index) {
-    const Work *w = &j->works[index];
-    size_t stride = TASK_QUERIES * j->partial_bytes;
-    char *partials = j->partials + index * stride;
-    for (int part = 1; part < w->parts; part++)
-        for (int i = 0; i < w->count; i++) {
-            const Partial *p = (Partial *)(partials + part * stride + i * j->partial_bytes);
-            if (p->total != 0) merge((Partial *)(partials + i * j->partial_bytes), p->top, p->total, p->mixed, j->size);
-        }
-    write_results(j, w, partials);
-}
-
-// Count the works, and list them if there is somewhere to. If `split`, each takes one span.
-static int plan(const Attending *j, bool split, Work *works) {
-    const Step *step = j->context->step;
-    int total = 0;
-    for (int h = 0; h < j->a->kv_heads; h++)
-        for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
-            for (int first = 0; first < chunk->count * j->group; first += TASK_QUERIES) {
-                int count = MIN(TASK_QUERIES, chunk->count * j->group - first);
-                int span = visible_low(j, chunk, first) / SPAN;
-                int spans = CEIL_DIV(visible_high(j, chunk, first + count - 1), SPAN) - span, parts = split ? spans : 1;
-                for (int i = 0; works && i < parts; i++)
-                    works[total + i] = (Work){chunk, h, first, count, span + i, spans / parts, i ? 0 : parts};
-                total += parts;
-            }
-    return total;
-}
-
-// `write` is given `job` and the number of a run of WRITE_ROWS rows. It stages their queries, and fills the cache.
-static bool write_and_attend(Context *context, Attending *j, Task *write, void *job) {
-    const Step *step = context->step;
-    j->group = j->a->heads / j->a->kv_heads;
-    j->partial_bytes = sizeof(Partial) + j->size * sizeof(float);
-    // One user's few heads would leave threads idle over a long cache.
-    bool split = context->threads > 1 && plan(j, false, NULL) < 4 * context->threads;
-    int count = plan(j, split, NULL);
-    j->queries = scratch(context, STAGED, (size_t)step->rows * j->a->heads * j->query_bytes);
-    j->works = scratch(context, WORK, count * sizeof(Work));
-    j->partials = scratch(context, PARTIALS, split * count * TASK_QUERIES * j->partial_bytes);
-    if (!j->queries || !j->works || !j->partials) return false;
-    plan(j, split, j->works);
-    parallel(context->pool, CEIL_DIV(step->rows, WRITE_ROWS), write, job);
-    parallel(context->pool, count, attend_work, j);
-    for (int i = 0; i < count; i++)
-        if (j->works[i].parts > 1) merge_parts(j, i);
-    return true;
-}
+static bool write_and_attend(Context *context, Attending *j, Task *write, void *job);  // attention_plan.h
 
 static bool attend(Context *context, const Op *op) {
     const Step *step = context->step;

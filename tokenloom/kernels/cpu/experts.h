@@ -1,7 +1,7 @@
 // A mixture of experts. Each row makes `top_k` choices, and the choices of all rows are sorted by expert. The two
 // projections then take each chosen expert's rows together, so that its weights are read once and the others' never.
 
-enum { ROUTE_ROWS = 8 };  // in a task that routes rows, or that adds up their results
+enum { COMBINE_COLUMNS = 512 };  // in a task that adds up a row's results
 
 typedef struct {
     const Step *step;
@@ -16,9 +16,13 @@ typedef struct {
 
 // The first of the highest scores that are still open, which is then closed. There is one even among NaNs.
 INLINE int take_best(const float *scores, bool *open, int count) {
-    int best = -1;
-    for (int i = 0; i < count; i++)
-        if (open[i] && (best < 0 || scores[i] > scores[best])) best = i;
+    int best = 0;
+    while (!open[best]) best++;
+    for (int i = best + 1; i < count; i += LANES) {
+        if (!any_at_least(load_some(scores + i, count - i, -INFINITY), splat(scores[best]))) continue;
+        for (int k = i; k < MIN(count, i + LANES); k++)
+            if (open[k] && scores[k] > scores[best]) best = k;
+    }
     open[best] = false;
     return best;
 }
@@ -60,29 +64,26 @@ static void route(const Routing *routing, const float *logits, int *experts, flo
     }
 }
 
-static void route_task(void *job, int index, int thread) {
+static void route_task(void *job, int row, int thread) {
     const Mixture *m = job;
     const Routing *routing = &m->op->routing;
-    for (int row = index * ROUTE_ROWS; row < MIN(m->rows, (index + 1) * ROUTE_ROWS); row++) {
-        const float *logits = row_of(m->step, m->op->other, m->op->other_width, row);
-        route(routing, logits, m->experts + row * routing->top_k, m->weights + row * routing->top_k);
-    }
+    const float *logits = row_of(m->step, m->op->other, m->op->other_width, row);
+    route(routing, logits, m->experts + row * routing->top_k, m->weights + row * routing->top_k);
 }
 
 static void combine_task(void *job, int index, int thread) {
     const Mixture *m = job;
     const Op *op = m->op;
     size_t stride = ROUND_UP(op->width, GROUP);
-    for (int row = index * ROUTE_ROWS; row < MIN(m->rows, (index + 1) * ROUTE_ROWS); row++) {
-        float *to = row_of(m->step, op->target, op->width, row);
-        for (int i = 0; i < op->width; i += LANES) {
-            vf sum = {0};
-            for (int choice = row * op->routing.top_k; choice < (row + 1) * op->routing.top_k; choice++) {
-                vf result = load_some(m->results + m->places[choice] * stride + i, op->width - i, 0);
-                sum = fused(splat(m->weights[choice]), result, sum);
-            }
-            WRITE(to + i, op->residual ? load(to + i) + sum * op->scale : sum * op->scale);
+    int strips = CEIL_DIV(op->width, COMBINE_COLUMNS), row = index / strips, first = index % strips * COMBINE_COLUMNS;
+    float *to = row_of(m->step, op->target, op->width, row);
+    for (int i = first; i < MIN(op->width, first + COMBINE_COLUMNS); i += LANES) {
+        vf sum = {0};
+        for (int choice = row * op->routing.top_k; choice < (row + 1) * op->routing.top_k; choice++) {
+            vf result = load_some(m->results + m->places[choice] * stride + i, op->width - i, 0);
+            sum = fused(splat(m->weights[choice]), result, sum);
         }
+        WRITE(to + i, op->residual ? load(to + i) + sum * op->scale : sum * op->scale);
     }
 }
 
@@ -108,7 +109,7 @@ static bool experts(Context *context, const Op *op) {
     m.results = results, m.weights = results + results_size, m.places = m.experts + choices;
     int *source_rows = m.places + choices, *adapters = source_rows + choices, starts[count + 1];
 
-    parallel(context->pool, CEIL_DIV(m.rows, ROUTE_ROWS), route_task, &m);
+    parallel(context->pool, m.rows, route_task, &m);
     sort_by_key(m.experts, choices, count, starts, source_rows);
     for (int i = 0; i < choices; i++) {
         m.places[source_rows[i]] = i;
@@ -121,11 +122,11 @@ static bool experts(Context *context, const Op *op) {
     Projection up = {.source = step->slots[op->source], .source_rows = source_rows, .adapters = adapters, .gains = gains,
                      .norm = &op->norm, .activation = op->activation, .scale = 1, .target = hidden, .width = inner,
                      .shares = shares, .share_count = share_rows(op->matrix, count, starts, shares), .rows = choices};
-    if (!run_projection(context, up)) return false;
+    if (!run_projections(context, &up, 1)) return false;
     Projection down = {.source = hidden, .adapters = adapters, .norm = &(Norm){0}, .scale = 1, .target = results,
                        .width = op->width, .shares = shares, .share_count = share_rows(op->down, count, starts, shares),
                        .rows = choices};
-    if (!run_projection(context, down)) return false;
-    parallel(context->pool, CEIL_DIV(m.rows, ROUTE_ROWS), combine_task, &m);
+    if (!run_projections(context, &down, 1)) return false;
+    parallel(context->pool, m.rows * CEIL_DIV(op->width, COMBINE_COLUMNS), combine_task, &m);
     return true;
 }

@@ -72,6 +72,7 @@ typedef struct {
     int outputs_only, activation, residual;
     int source_width, other, other_width;  // `other` is the slot of a second operand
     int column;                            // the first that TAKE_COLUMNS or OVERLAY takes
+    int siblings;                          // the next so many are projections too, and run with this one
     float scale, low, high;
     Matrix matrix, positions, down;
     Routing routing;
@@ -121,9 +122,22 @@ typedef struct {
 typedef struct Pool Pool;
 typedef void Task(void *job, int index, int thread);
 
+typedef struct {
+    int64_t operation, job, lane, start, end;  // the last two in nanoseconds
+} TimedTask;
+
+// The tasks of a step that is planned for `threads`, and run on one.
+typedef struct {
+    TimedTask *tasks;
+    int capacity, count, threads, jobs, operation;
+} Timeline;
+
 Pool *pool_start(int threads);
+int pool_threads(const Pool *pool);
 void pool_stop(Pool *pool);
 void pool_hold(Pool *pool, bool held);  // while held, the helper threads never sleep
+bool pool_pin(Pool *pool, int thread, const int *cpus, int count);  // not thread 0, which is whoever calls
+void pool_time(Pool *pool, Timeline *timeline);                      // NULL ends it
 void parallel(Pool *pool, int count, Task *task, void *job);
 
 // program.c
@@ -135,6 +149,7 @@ typedef struct {
     const Isa *isa;
     Pool *pool;
     int threads;
+    Timeline *timeline;
     void *scratch[SCRATCH_COUNT];
     size_t scratch_size[SCRATCH_COUNT];
     const Step *step;

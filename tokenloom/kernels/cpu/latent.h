@@ -167,10 +167,10 @@ static bool attend_latent(Context *context, const Op *op) {
                     .width = size, .shares = shares, .share_count = share_rows(op->matrix, heads, starts, shares),
                     .rows = pairs};
     parallel(context->pool, tasks, split_heads, &l);
-    if (!run_projection(context, p) || !write_and_attend(context, j, write_latents, &l)) return false;
+    if (!run_projections(context, &p, 1) || !write_and_attend(context, j, write_latents, &l)) return false;
     p.source = l.wide, p.source_rows = mixed_rows, p.target = l.narrow, p.width = l.value_size;
     share_rows(op->down, heads, starts, shares);
-    if (!run_projection(context, p)) return false;
+    if (!run_projections(context, &p, 1)) return false;
     parallel(context->pool, tasks, join_heads, &l);
     return true;
 }

@@ -1,13 +1,20 @@
 """Memory for weights, caches and activations, on huge pages where the system has them."""
 
 import contextlib
+import logging
 import mmap
+import os
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.native import GROUP
+from tokenloom.kernels.cpu.placement import nodes_to_interleave
+
+logger = logging.getLogger(__name__)
 
 Bytes = NDArray[np.uint8]
 
@@ -21,7 +28,24 @@ def pages(shape: tuple[int, ...], dtype: type = np.uint8, huge: bool = True) -> 
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NORMAL)
     memory = np.frombuffer(region, np.uint8)
+    if nodes := interleaved_nodes():
+        _interleave(memory, nodes)
     return memory[-memory.ctypes.data % HUGE_PAGE :][:size].view(dtype).reshape(shape)
+
+
+@cache
+def interleaved_nodes() -> list[int]:
+    """The NUMA nodes among which `pages` take turns. There are none if the system places them."""
+    nodes = nodes_to_interleave() if native.library() else []
+    if nodes and (error := _interleave(np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8), nodes)):
+        notice = "Cannot spread memory over NUMA nodes %s, which may slow decoding: %s. A container needs CAP_SYS_NICE."
+        logger.warning(notice, nodes, os.strerror(error))
+        return []
+    return nodes
+
+
+def _interleave(memory: Bytes, nodes: list[int]) -> int:
+    return int(native.library().tl_interleave(memory.ctypes.data, len(memory), *native.integers(nodes)))
 
 
 def round_up(size: int, unit: int = GROUP) -> int:

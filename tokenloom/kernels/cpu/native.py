@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_uint8, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -26,6 +27,11 @@ ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "cl
 
 def address(values: Any) -> int | None:
     return None if values is None else np.asarray(values).ctypes.data
+
+
+def integers(values: Sequence[int]) -> tuple[Any, int]:
+    """As C takes them: an array and its length."""
+    return (c_int * len(values))(*values), len(values)
 
 
 def _structure(name: str, *runs: tuple[Any, str]) -> Any:
@@ -79,7 +85,7 @@ StateSpace = _structure(
 )
 Op = _structure(
     "Op",
-    (c_int, "kind source target width outputs_only activation residual source_width other other_width column"),
+    (c_int, "kind source target width outputs_only activation residual source_width other other_width column siblings"),
     (c_float, "scale low high"),
     (Matrix, "matrix positions down"),
     (Routing, "routing"),
@@ -99,6 +105,8 @@ Sampling = _structure(
     (c_void_p, "logits draws history bias_ids bias_values masks tokens logprobs top_ids top_logprobs"),
     (c_int, "stride rows width size mask_words"),
 )
+Timeline = _structure("Timeline", (c_void_p, "tasks"), (c_int, "capacity count threads jobs operation"))
+TIMED_TASK = np.dtype([(name, np.int64) for name in ("operation", "job", "lane", "start", "end")])
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,9 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "tl_layout": (c_size_t, []),
     "tl_open": (c_void_p, [POINTER(Isa), c_int]),
     "tl_close": (None, [c_void_p]),
+    "tl_pin": (c_bool, [c_void_p, c_int, POINTER(c_int), c_int]),
+    "tl_interleave": (c_int, [c_void_p, c_size_t, POINTER(c_int), c_int]),
+    "tl_time_tasks": (None, [c_void_p, POINTER(Timeline)]),
     "tl_packed_size": (c_size_t, [POINTER(Part)]),
     "tl_pack": (None, [c_void_p, POINTER(Repacking), c_int]),
     "tl_run": (c_bool, [c_void_p, c_void_p, c_int, POINTER(Step)]),

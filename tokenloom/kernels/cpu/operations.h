@@ -12,6 +12,7 @@
 #include "adapter.h"
 
 #include "attend.h"
+#include "attention_plan.h"
 #include "embed.h"
 #include "project.h"
 #include "experts.h"

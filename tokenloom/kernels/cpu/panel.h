@@ -1,4 +1,4 @@
-// A block of rows times GROUP columns of one part, in any format.
+// A block of rows times up to GROUP columns of one part, in any format.
 
 enum {
     TASK_ROWS = 96,  // at most, in a block
@@ -11,6 +11,11 @@ enum {
 typedef struct {
     int staged_rows, tiles, bounds[TASK_ROWS / ROWS + 1];
 } RowBlock;
+
+// A part's outputs from the start of a panel on. Panels that hold only padding are never read.
+typedef struct {
+    int first, count;
+} Columns;
 
 // Tiles are as even as they can be, since a short one runs no faster.
 INLINE RowBlock row_block(int rows, int blocks, int index) {
@@ -46,14 +51,14 @@ static void stage(const Part *part, const float *x, char *a, int row, int rows) 
     else for (int i = 0; i < inputs; i += LANES) write_a(to, i, load(x + i), format);
 }
 
-static void multiply_plain(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
+static void multiply_plain(const Part *part, const char *a, const RowBlock *block, Columns columns, float sums[][GROUP]) {
     int format = part->format, inputs = ROUND_UP(part->inputs, GROUP), lane_bytes = depth_of(format) * b_size(format);
     int tiles = block->tiles;
     const int *bounds = block->bounds;
     Tile t = {.a_stride = a_bytes(inputs, format), .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT,
               .segments = 1, .c_stride = GROUP};
-    const char *b = part->data + (size_t)group * b_steps(inputs, format) * GROUP * lane_bytes;
-    for (int column = 0; column < GROUP; column += COLUMNS)
+    const char *b = part->data + (size_t)columns.first * b_steps(inputs, format) * lane_bytes;
+    for (int column = 0; column < columns.count; column += COLUMNS)
         for (int k = 0; k < inputs; k += SLICE, b += t.steps * t.b_step) {
             t.steps = b_steps(MIN(SLICE, inputs - k), format);
             t.resume = k > 0;
@@ -82,7 +87,7 @@ INLINE void add_product(const char *a, size_t a_stride, const float *b, int step
     }
 }
 
-static void multiply_coded(const Part *part, const char *a, const RowBlock *block, int group, float sums[][GROUP]) {
+static void multiply_coded(const Part *part, const char *a, const RowBlock *block, Columns columns, float sums[][GROUP]) {
     int inputs = ROUND_UP(part->inputs, GROUP), tiles = block->tiles, first = block->bounds[0];
     int header_size = header_bytes(part) * COLUMNS, unit_size = unit_bytes(part->format);
     int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size, rows = block->bounds[tiles] - first;
@@ -91,7 +96,7 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     int lead = CODE_LEAD + superblock_size - superblock_size / passes;
     int with_header = MIN(header_prefetch(part), superblock_size);
     int left = superblock_size - with_header, share = CEIL_DIV(left, tiles);
-    const char *b = part->data + (size_t)group * GROUP * coded_bytes(part);
+    const char *b = part->data + (size_t)columns.first * coded_bytes(part);
     CodeLoop *loop = part->widened ? NULL : packed_loop(part, rows, tiles);
     Header header;
     union {
@@ -102,7 +107,7 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     bool unpacks = !loop && !part->widened;
     if (unpacks) loop = unpacked_loop(part);
     memset(sums, 0, rows * sizeof sums[0]);
-    for (int column = 0; column < GROUP; column += COLUMNS)
+    for (int column = 0; column < columns.count; column += COLUMNS)
         for (int k = 0; k < inputs; k += SUPERBLOCK) {
             int count = MIN(SUPERBLOCK, inputs - k);
             const char *codes = b + header_size, *ahead = b + lead + with_header;

@@ -41,8 +41,8 @@ EXPORT size_t tl_layout(void) { return sizeof(Op) + sizeof(Part) + sizeof(Step) 
 
 EXPORT Context *tl_open(const Isa *isa, int threads) {
     Context *context = malloc(sizeof(Context));
-    if (context) *context = (Context){.isa = isa, .pool = pool_start(threads), .threads = threads};
-    if (context && context->pool) return context;
+    if (context) *context = (Context){.isa = isa, .pool = pool_start(threads)};
+    if (context && context->pool) return context->threads = pool_threads(context->pool), context;
     free(context);
     return NULL;
 }
@@ -51,6 +51,16 @@ EXPORT void tl_close(Context *context) {
     pool_stop(context->pool);
     for (int i = 0; i < SCRATCH_COUNT; i++) free(context->scratch[i]);
     free(context);
+}
+
+EXPORT bool tl_pin(Context *context, int thread, const int *cpus, int count) {
+    return pool_pin(context->pool, thread, cpus, count);
+}
+
+// Until this is called with NULL, the caller's thread does all tasks and times them.
+EXPORT void tl_time_tasks(Context *context, Timeline *timeline) {
+    context->threads = timeline ? timeline->threads : pool_threads(context->pool);
+    pool_time(context->pool, context->timeline = timeline);
 }
 
 void *scratch(Context *context, enum Scratch which, size_t size) {
@@ -112,7 +122,10 @@ EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step)
     };
     bool ok = true;
     pool_hold(context->pool, true);
-    for (const Op *op = ops; ok && op < ops + count; op++) ok = operations[op->kind](context, op);
+    for (const Op *op = ops; ok && op < ops + count; op += 1 + op->siblings) {
+        if (context->timeline) context->timeline->operation = op - ops;
+        ok = operations[op->kind](context, op);
+    }
     pool_hold(context->pool, false);
     return ok;
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,16 @@ Shape = tuple[int, bool]  # the width, and whether only the output rows are ther
 class Slot:
     """Stands for activations while tracing. Once the forward function drops it, its memory is free for the next."""
 
-    def __init__(self, program: "Program", width: int, outputs_only: bool) -> None:
+    def __init__(self, program: "Program", width: int, outputs_only: bool, avoid: Container[int] = ()) -> None:
         self.program = program
         self.width = width
         self.outputs_only = outputs_only
         self._spare = program.spare[width, outputs_only]
-        if not self._spare:
-            self._spare.append(len(program.shapes))
+        self.index = next((index for index in reversed(self._spare) if index not in avoid), len(program.shapes))
+        if self.index < len(program.shapes):
+            self._spare.remove(self.index)
+        else:
             program.shapes.append((width, outputs_only))
-        self.index = self._spare.pop()
 
     def __del__(self) -> None:
         self._spare.append(self.index)
@@ -51,6 +53,22 @@ class Program:
         rows = {"target": target.index, "width": target.width, "outputs_only": target.outputs_only}
         self._ops.append(native.Op(kind, **rows, **fields))
         self.owners += owners
+        return target
+
+    def record_projection(self, source: Slot, width: int, *owners: object, **fields: Any) -> Slot:
+        """It moves up to any earlier projection of the same values, so that the threads get both as one job."""
+        first = len(self._ops)
+        for index in reversed(range(first)):
+            if (op := self._ops[index]).target == source.index:
+                break
+            if op.kind == native.PROJECT and op.source == source.index and not op.residual:
+                first = index
+        passed = self._ops[first:]
+        used = {slot for op in passed for slot in (op.source, op.other, op.target)}
+        target = self.record(native.PROJECT, source, Slot(self, width, source.outputs_only, used), *owners, **fields)
+        if passed:
+            passed[0].siblings += 1
+            self._ops.insert(first + passed[0].siblings, self._ops.pop())
         return target
 
     def finish(self, result: Slot) -> None:

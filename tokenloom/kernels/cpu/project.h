@@ -1,12 +1,10 @@
 // Norm, product, adapter, bias, activation and residual as one operation.
 //
 // It takes two parallel passes. The first stages each row: it is normalized, and written in the form that each part
-// multiplies. In the second, a task takes a block of rows and GROUP output columns.
+// multiplies. In the second, a task takes a block of rows and up to GROUP output columns. Projections that do not
+// depend on each other share both passes, so that a narrow one leaves no threads idle.
 
-enum {
-    STAGE_ROWS = 4,  // in a task of the first pass
-    TASKS_A_THREAD = 12,
-};
+enum { TASKS_A_THREAD = 12, FEWEST_TASK_ROWS = 2 * ROWS };
 
 // The rows that meet one matrix: all of them, or those that chose one expert.
 typedef struct {
@@ -29,6 +27,7 @@ typedef struct {
     Share *shares;
     int share_count, rows;
     const int *by_adapter;  // the rows, sorted so that one thread reads an adapter's weights for all its rows
+    int task_columns, end_task;
 } Projection;
 
 // Each part has its shrunk rows and then, unless it uses an earlier part's, its A. This counts the bytes of one row.
@@ -66,48 +65,54 @@ static void stage_row(const Projection *p, int row) {
     }
 }
 
-static void stage_task(void *job, int index, int thread) {
+static void stage_task(void *job, int row, int thread) {
     const Projection *p = job;
-    if (p->adapters) stage_row(p, p->by_adapter[index]);
-    else for (int row = index * STAGE_ROWS; row < MIN(p->rows, (index + 1) * STAGE_ROWS); row++) stage_row(p, row);
+    for (; row >= p->rows; p++) row -= p->rows;
+    stage_row(p, p->adapters ? p->by_adapter[row] : row);
 }
 
-static void multiply_part(const Projection *p, const Share *share, int index, const RowBlock *block, int group,
+static void multiply_part(const Projection *p, const Share *share, int index, const RowBlock *block, Columns columns,
                           float sums[][GROUP]) {
     const Part *part = &share->matrix.parts[index];
     int first = block->bounds[0], count = block->bounds[block->tiles] - first;
-    (coded(part->format) ? multiply_coded : multiply_plain)(part, staged_rows(share, index), block, group, sums);
+    (coded(part->format) ? multiply_coded : multiply_plain)(part, staged_rows(share, index), block, columns, sums);
     if (p->adapters && part->max_rank) {
         const char *shrunk = shrunk_rows(share, index) + first * shrunk_bytes(part);
-        expand(part, shrunk, p->adapters + share->first + first, count, group, sums);
+        expand(part, shrunk, p->adapters + share->first + first, count, columns, sums);
     }
     for (int row = 0; part->bias && row < count; row++)
-        for (int i = 0; i < GROUP; i += LANES)
-            WRITE(sums[row] + i, load(sums[row] + i) + load(part->bias + group * GROUP + i));
+        for (int i = 0; i < columns.count; i += LANES)
+            WRITE(sums[row] + i, load(sums[row] + i) + load(part->bias + columns.first + i));
 }
 
-INLINE int groups_of(const Part *part) { return CEIL_DIV(part->outputs, GROUP); }
+// The runs of so many columns that a matrix's outputs make.
+static int strips_of(const Matrix *matrix, int columns) {
+    int strips = 0;
+    for (int i = 0; i < (matrix->gated ? 1 : matrix->count); i++) strips += CEIL_DIV(matrix->parts[i].outputs, columns);
+    return strips;
+}
 
 static void multiply_task(void *job, int index, int thread) {
     const Projection *p = job;
+    while (index >= p->end_task) p++;
     const Share *share = p->shares;
     for (int count = p->share_count; count > 1; count -= count / 2)
         if (index >= share[count / 2].first_task) share += count / 2;
     const Matrix *matrix = &share->matrix;
-    int blocks = share->blocks, group = (index - share->first_task) / blocks;
+    int blocks = share->blocks, first = (index - share->first_task) / blocks * p->task_columns;
     RowBlock block = row_block(share->rows, blocks, (index - share->first_task) % blocks);
     int part = 0, column = 0;
-    for (; group >= groups_of(&matrix->parts[part]); part++)
-        group -= groups_of(&matrix->parts[part]), column += matrix->parts[part].outputs;
+    for (; first >= matrix->parts[part].outputs; part++)
+        first -= ROUND_UP(matrix->parts[part].outputs, p->task_columns), column += matrix->parts[part].outputs;
+    int width = MIN(p->task_columns, matrix->parts[part].outputs - first);
 
     _Alignas(64) float sums[TASK_ROWS][GROUP], ups[TASK_ROWS][GROUP];
-    multiply_part(p, share, part, &block, group, sums);
-    if (matrix->gated) multiply_part(p, share, 1, &block, group, ups);
+    multiply_part(p, share, part, &block, (Columns){first, width}, sums);
+    if (matrix->gated) multiply_part(p, share, 1, &block, (Columns){first, width}, ups);
 
-    int width = MIN(GROUP, matrix->parts[part].outputs - group * GROUP);
     for (int r = 0; r < block.bounds[block.tiles] - block.bounds[0]; r++) {
         size_t row = share->first + block.bounds[0] + r;
-        float *to = p->target + row * ROUND_UP(p->width, GROUP) + column + group * GROUP;
+        float *to = p->target + row * ROUND_UP(p->width, GROUP) + column + first;
         for (int i = 0; i < width; i += LANES) {
             vf y = matrix->gated ? activate_gated(load(sums[r] + i), load(ups[r] + i), p->activation)
                                  : activate(load(sums[r] + i), p->activation);
@@ -128,44 +133,76 @@ static void sort_by_key(const int *keys, int count, int limit, int *starts, int 
     for (int i = count - 1; i >= 0; i--) sorted[--starts[keys[i]]] = i;
 }
 
-static bool run_projection(Context *context, Projection p) {
-    size_t bytes = 0;
-    int tasks = 0, highest = 0;
-    bool adapted = false;
-    for (Share *share = p.shares; share < p.shares + p.share_count; share++) {
-        const Matrix *matrix = &share->matrix;
-        int groups = 0;
-        for (int i = 0; i < matrix->count; i++) {
-            if (!(matrix->gated && i)) groups += groups_of(&matrix->parts[i]);
-            adapted |= matrix->parts[i].max_rank > 0;
+// Cut the products into tasks of at most so many columns and rows. Returns how many that makes.
+static int cut_tasks(Projection *all, int count, int columns, int rows) {
+    int tasks = 0;
+    for (Projection *p = all; p < all + count; p++) {
+        int strips = p->share_count ? strips_of(&p->shares->matrix, columns) : 0;  // all shares have one shape
+        for (Share *share = p->shares; share < p->shares + p->share_count; share++) {
+            share->blocks = CEIL_DIV(share->rows, rows);
+            share->first_task = tasks, tasks += strips * share->blocks;
         }
-        // A taller block reads the weights for more rows at once, but many threads need the tasks of shorter ones.
-        bool plenty = groups * CEIL_DIV(p.rows, TASK_ROWS) >= TASKS_A_THREAD * context->threads;
-        share->blocks = CEIL_DIV(share->rows, plenty ? TASK_ROWS : TASK_ROWS / 2);
-        share->first_task = tasks, tasks += groups * share->blocks;
-        bytes += share->rows * staged_before(matrix, matrix->count);
+        p->task_columns = columns, p->end_task = tasks;
     }
-    char *staged = scratch(context, STAGED, bytes + p.rows * sizeof(int));
-    if (!staged) return false;
-    for (Share *share = p.shares; share < p.shares + p.share_count; share++)
-        share->staged = staged, staged += share->rows * staged_before(&share->matrix, share->matrix.count);
+    return tasks;
+}
 
-    for (int row = 0; adapted && row < p.rows; row++) highest = MAX(highest, p.adapters[row]);
+// Many threads need small tasks. Narrow ones cost little, so those come first; short ones read the weights again.
+static int plan_tasks(Projection *all, int count, int threads) {
+    int columns = GROUP, rows = TASK_ROWS, tasks = cut_tasks(all, count, columns, rows);
+    while (threads > 1 && tasks < TASKS_A_THREAD * threads && columns > COLUMNS)
+        tasks = cut_tasks(all, count, columns /= 2, rows);
+    while (threads > 1 && tasks < TASKS_A_THREAD / 3 * threads && rows > FEWEST_TASK_ROWS && all->rows > FEWEST_TASK_ROWS)
+        tasks = cut_tasks(all, count, columns, rows /= 2);
+    return tasks;
+}
+
+// `room` holds a number for each row.
+static void order_by_adapter(Projection *p, int *room) {
+    bool adapted = false;
+    int highest = 0;
+    for (int row = 0; row < p->rows; row++) highest = MAX(highest, p->adapters[row]);
+    for (const Share *share = p->shares; highest && share < p->shares + p->share_count; share++)
+        for (int i = 0; i < share->matrix.count; i++) adapted |= share->matrix.parts[i].max_rank > 0;
     int starts[highest + 2];
-    if (highest) sort_by_key(p.adapters, p.rows, highest + 1, starts, (int *)staged);
-    else p.adapters = NULL;
-    p.by_adapter = (int *)staged;
-    parallel(context->pool, p.adapters ? p.rows : CEIL_DIV(p.rows, STAGE_ROWS), stage_task, &p);
-    parallel(context->pool, tasks, multiply_task, &p);
+    if (adapted) sort_by_key(p->adapters, p->rows, highest + 1, starts, room);
+    else p->adapters = NULL;
+    p->by_adapter = room;
+}
+
+static bool run_projections(Context *context, const Projection *given, int count) {
+    Projection all[count];
+    memcpy(all, given, sizeof all);
+    size_t bytes = 0;
+    int rows = 0;
+    for (Projection *p = all; p < all + count; rows += p++->rows)
+        for (Share *share = p->shares; share < p->shares + p->share_count; share++)
+            bytes += share->rows * staged_before(&share->matrix, share->matrix.count);
+    char *staged = scratch(context, STAGED, bytes + rows * sizeof(int));
+    if (!staged) return false;
+    int *order = (int *)(staged + bytes);
+    for (Projection *p = all; p < all + count; order += p++->rows) {
+        for (Share *share = p->shares; share < p->shares + p->share_count; share++)
+            share->staged = staged, staged += share->rows * staged_before(&share->matrix, share->matrix.count);
+        order_by_adapter(p, order);
+    }
+    int tasks = plan_tasks(all, count, context->threads);
+    parallel(context->pool, rows, stage_task, all);
+    parallel(context->pool, tasks, multiply_task, all);
     return true;
 }
 
 static bool project(Context *context, const Op *op) {
     const Step *step = context->step;
-    int rows = op->outputs_only ? step->output_count : step->rows;
-    Projection p = {.source = step->slots[op->source], .adapters = row_adapters(context, op), .norm = &op->norm,
-                    .activation = op->activation, .residual = op->residual, .scale = op->scale,
-                    .target = step->slots[op->target], .width = op->width,
-                    .shares = &(Share){op->matrix, 0, rows}, .share_count = 1, .rows = rows};
-    return run_projection(context, p);
+    int count = 1 + op->siblings, rows = op->outputs_only ? step->output_count : step->rows;
+    Projection all[count];
+    Share shares[count];
+    for (int i = 0; i < count; i++, op++) {
+        shares[i] = (Share){op->matrix, 0, rows};
+        all[i] = (Projection){.source = step->slots[op->source], .adapters = row_adapters(context, op), .norm = &op->norm,
+                              .activation = op->activation, .residual = op->residual, .scale = op->scale,
+                              .target = step->slots[op->target], .width = op->width,
+                              .shares = &shares[i], .share_count = 1, .rows = rows};
+    }
+    return run_projections(context, all, count);
 }

@@ -1,6 +1,6 @@
 // Operations on each row by itself: norms, sums, gates, bounds, and taking or joining columns.
 
-enum { ROWS_PER_TASK = 16 };
+enum { ROWS_PER_TASK = 4 };
 
 typedef struct {
     const Step *step;

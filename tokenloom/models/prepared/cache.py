@@ -37,7 +37,7 @@ class _Place:
         digests = {has_head: validity.digest_of(config, has_head=has_head) for has_head in (False, True)}
         self._paths = {has_head: self._folder.entry(config.model, each, suffix) for has_head, each in digests.items()}
         self._path = self._paths[os.path.exists(self._paths[True])]
-        self._threads = config.threads or usable_cores()
+        self._threads, self._pin = config.threads or usable_cores(), config.pin_threads
 
     def _read(self, *, quietly: bool = False, current_files: Any = None) -> Any:
         """None if there is nothing, or nothing that can be used. The log then says why, unless `quietly`."""
@@ -51,7 +51,7 @@ class _Place:
                 elif content["files"] != current_files and not validity.is_current(content["files"]):
                     cause = "the model's files have changed"
                 elif entry.size <= free_memory():  # otherwise a load says what is lacking
-                    return Decoding(entry.arrays(self._threads), self._threads).value(content["value"])
+                    return Decoding(entry.arrays(self._threads), self._threads, self._pin).value(content["value"])
         except (FileNotFoundError, NotADirectoryError, StartupError):
             pass  # there is no entry, or the model's own files are at fault, which a load will say
         except Exception as error:

@@ -67,8 +67,8 @@ class Encoding:
 
 
 class Decoding:
-    def __init__(self, arrays: list[NDArray[Any]], threads: int) -> None:
-        self._arrays, self._threads = arrays, threads
+    def __init__(self, arrays: list[NDArray[Any]], threads: int, pin: bool | None = None) -> None:
+        self._arrays, self._threads, self._pin = arrays, threads, pin
         self._objects: list[Any] = []
 
     def value(self, node: Any) -> Any:
@@ -84,7 +84,7 @@ class Decoding:
             case ["tokenizer", text]:
                 return tokenizers.Tokenizer.from_buffer(self.value(text).tobytes())
             case ["kernels", [name, *precision]]:
-                return CpuKernels(name, Precision(*precision), self._threads)
+                return CpuKernels(name, Precision(*precision), self._threads, pin=self._pin)
             case ["again", number]:
                 return self._objects[number]
             case [kind, content]:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokenloom import host
-from tokenloom.kernels.cpu.memory import HUGE_PAGE, Bytes, pages, round_up
+from tokenloom.kernels.cpu.memory import HUGE_PAGE, Bytes, interleaved_nodes, pages, round_up
 
 _MAGIC = b"tokenloom weights"
 _FOOTER = struct.Struct(f"<QQ{len(_MAGIC)}s")  # the manifest's length and checksum
@@ -112,6 +112,8 @@ class Entry:
 
     def _mapped(self) -> Bytes | None:
         if sys.platform != "linux" or self.size < _PROBES * HUGE_PAGE:
+            return None
+        if interleaved_nodes():  # the page cache lies on the node of whoever read it first
             return None
         if not os.major(os.fstat(self._file.fileno()).st_dev):  # no local disk, so another host may delete it under us
             return None
