@@ -112,21 +112,29 @@ def workloads(depth: int, prompt: int, vocabulary: int) -> dict[str, list[Chunk]
         own, saves = range(number * blocks, (number + 1) * blocks), [(depth + rows, 2 * number + 1)]
         return Chunk(number, tokens, depth, depth + rows, own, state=2 * number, saves=saves)
 
-    return {"a prompt": [chunk(0, prompt)], "one answer": [chunk(0, 1)], "eight answers": [chunk(i, 1) for i in range(8)]}
+    return {
+        "a prompt": [chunk(0, prompt)],
+        "one answer": [chunk(0, 1)],
+        "eight answers": [chunk(i, 1) for i in range(8)],
+    }
 
 
 def simulate(config: EngineConfig, arguments: argparse.Namespace) -> None:
     from tokenloom.models.loading import load_model
     from tokenloom.models.prepared.cache import WeightCache
 
-    model: Any = (WeightCache(config).open(lambda: load_model(config)) if config.weight_cache else load_model(config)).model
+    model: Any = (
+        WeightCache(config).open(lambda: load_model(config)) if config.weight_cache else load_model(config)
+    ).model
     model = model.traced() if hasattr(model, "traced") else model
     blocks = 8 * -(-(arguments.depth + arguments.prompt) // BLOCK)
     caches = model.kernels.allocate(model.cache_specs, CacheSize(blocks, blocks, 16))
     for cache in caches:  # untouched pages would all be one page of zeros, which the processor's cache holds
         cache.view(np.uint8).fill(0x3C)
     program, pool = model.kernels.link(model.image, caches), shared_pool(model.kernels.name, 1)
-    heading(f"simulated, at a depth of {arguments.depth:,}", "threads", "critical path, ms", "efficiency", "most is lost in")
+    heading(
+        f"simulated, at a depth of {arguments.depth:,}", "threads", "critical path, ms", "efficiency", "most is lost in"
+    )
     for name, chunks in workloads(arguments.depth, arguments.prompt, model.width).items():
         step, alone = Step(chunks), 0
         repeats = arguments.repeats * (1 if len(step.tokens) > 8 else 5)

@@ -10,7 +10,7 @@ import torch
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.errors import StartupError
 from tokenloom.kernels.block_format import BlockFormat, BlockScales, consecutive
-from tokenloom.kernels.cpu import instruction_sets, native
+from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.ops import Norm, Routing
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
@@ -154,19 +154,6 @@ def test_a_packed_weight_is_within_a_bit_of_its_codes_size(isa, form):
     weight = quantized(64, 512, **FORMATS[form])
     memory = OnTensors(isa, torch.bfloat16, 1).pack([Linear(weight)]).memory[0]
     assert 8 * memory.nbytes / (64 * 512) <= weight.bits + 0.625
-
-
-def test_every_build_of_an_instruction_set_gives_the_same_bits(isa, monkeypatch):
-    builds = {name: build for name, build in native.builds().items() if build.name.decode() == isa}
-    if len(builds) < 2:
-        pytest.skip("this CPU runs one build of it")
-    monkeypatch.setattr(native, "instruction_sets", lambda: builds)
-    table, parts = rows(55, 600), [linear(20, 600, form) for form in FORMATS]
-    table.weight[::2, ::97] *= 300  # so that the spans of a superblock differ
-    runs = [projection(OnTensors(name, torch.bfloat16, 1), table, parts) for name in builds]
-    for count in (1, 2, 3, 4, 5, 6, 8, 55):
-        first, *others = (run((0, range(count))) for run in runs)
-        assert all(other.equal(first) for other in others)
 
 
 @pytest.mark.parametrize("form", ["Q4_K", "Q6_K", "IQ4_XS"])

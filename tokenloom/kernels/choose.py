@@ -40,7 +40,9 @@ def choose_kernels(config: EngineConfig, dtype: torch.dtype, context: int) -> An
         return reference_kernels(config, dtype)
     name = available[0] if config.kernels == "auto" else config.kernels
     threads = config.threads or usable_cores()
-    return cpu.CpuKernels(name, precision_of(dtype), threads, config.quantize, keep_float32=config.dtype == "auto", pin=config.pin_threads)
+    return cpu.CpuKernels(
+        name, precision_of(dtype), threads, config.quantize, keep_float32=config.dtype == "auto", pin=config.pin_threads
+    )
 
 
 def reference_kernels(config: EngineConfig, dtype: torch.dtype, device: torch.device | None = None) -> ReferenceKernels:

@@ -58,7 +58,13 @@ class CpuKernels:
     device_type = "cpu"
 
     def __init__(
-        self, name: str, precision: Precision, threads: int, quantize: str | None = None, keep_float32: bool = False, pin: bool | None = None
+        self,
+        name: str,
+        precision: Precision,
+        threads: int,
+        quantize: str | None = None,
+        keep_float32: bool = False,
+        pin: bool | None = None,
     ) -> None:
         """With `keep_float32`, a float32 matrix is not narrowed to `precision`."""
         self.name = name

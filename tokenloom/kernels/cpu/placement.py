@@ -26,7 +26,9 @@ def allowed_cores() -> list[Core]:
         folder = CPUS / f"cpu{cpu}"
         node = next((int(each.name.removeprefix("node")) for each in folder.glob("node[0-9]*")), 0)
         siblings = _cpu_list(folder / "topology/thread_siblings_list") & allowed
-        return Core(node, min(_cpu_list(folder / "cache/index3/shared_cpu_list"), default=0), (*sorted(siblings | {cpu}),))
+        return Core(
+            node, min(_cpu_list(folder / "cache/index3/shared_cpu_list"), default=0), (*sorted(siblings | {cpu}),)
+        )
 
     return sorted({*map(core_of, allowed)})
 
