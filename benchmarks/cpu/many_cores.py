@@ -1,11 +1,11 @@
 """How well a step divides among many cores. This is a simulation, and needs only one core.
 
 A step is planned for each number of threads, and its tasks are timed one after another. They are then dealt out as the
-pool deals them. The critical path is the work between jobs, plus each job's last thread, plus a fixed cost for each job.
+pool deals them. The critical path is the work between jobs, plus each job's last thread, plus a fixed cost a job.
 Efficiency is the time of a step planned for one thread, over the threads times the critical path.
 
-It leaves out the memory bandwidth that cores share, which bounds real decoding long before 96 of them, and the time that
-activations take to move between their caches. It times the forward pass, without sampling or the scheduler.
+It leaves out the memory bandwidth that cores share, which bounds real decoding long before 96 of them, and the time
+that activations take to move between their caches. It times the forward pass, without sampling or the scheduler.
 """
 
 import argparse
@@ -42,7 +42,7 @@ EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-# Assumed, in nanoseconds: to start a job and see its end, to take a task from another thread, and to look for one in vain.
+# Assumed, in nanoseconds: to start a job and see its end, to take another thread's task, and to look for one in vain.
 JOB, THEFT, LOOK = 2000, 200, 500
 KINDS = ("EMBED", "PROJECT", "EXPERTS", "ATTEND", "ATTEND_LATENT", "CONVOLVE", "DELTA_RULE", "SCAN")
 _NAMES = {getattr(native, name): name.lower().replace("_", " ") for name in KINDS}

@@ -19,7 +19,7 @@ class Core(NamedTuple):
 
 
 def allowed_cores() -> list[Core]:
-    """Those of the affinity mask, which a container's cpuset bounds. There are none where the system has no such mask."""
+    """Those of the affinity mask, which a container's cpuset bounds. None, where the system has no such mask."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
     def core_of(cpu: int) -> Core:
@@ -37,8 +37,8 @@ def cores_to_pin(threads: int, pin: bool | None) -> list[Core]:
     """One for each thread, or none if the system is to place them.
 
     A pinned thread cannot leave a core that another process wants. So unless `pin` says otherwise, threads are pinned
-    only if they fill their cores, and those were set aside for this process or lie on several nodes. A CPU quota sets no
-    cores aside: containers that pinned under one would all choose the same.
+    only if they fill their cores, and those were set aside for this process or lie on several nodes. A CPU quota sets
+    no cores aside: containers that pinned under one would all choose the same.
     """
     cores = allowed_cores()
     cpus = {cpu for core in cores for cpu in core.cpus}

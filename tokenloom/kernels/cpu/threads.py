@@ -35,7 +35,7 @@ class ThreadPool:
             self._turn.release()
 
     def _call_pinned(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """The caller is the first thread. It is pinned only meanwhile, as the threads that it starts inherit its mask."""
+        """The caller is the first thread. It is pinned only meanwhile, as threads that it starts inherit its mask."""
         before = os.sched_getaffinity(0)
         _run_on(self._cores[0].cpus)
         try:
