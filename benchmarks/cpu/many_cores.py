@@ -131,7 +131,7 @@ def simulate(config: EngineConfig, arguments: argparse.Namespace) -> None:
     caches = model.kernels.allocate(model.cache_specs, CacheSize(blocks, blocks, 16))
     for cache in caches:  # untouched pages would all be one page of zeros, which the processor's cache holds
         cache.view(np.uint8).fill(0x3C)
-    program, pool = model.kernels.link(model.image, caches), shared_pool(model.kernels.name, 1)
+    program, pool = model.kernels.link(model.image, caches)[0], shared_pool(model.kernels.name, 1)
     heading(
         f"simulated, at a depth of {arguments.depth:,}", "threads", "critical path, ms", "efficiency", "most is lost in"
     )
