@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
 _STATES_PER_SEQUENCE = 3  # the state that it has, that of the step in flight, and that of the next
 _FEWEST_STATES = _STATES_PER_SEQUENCE + 1
+_RESUME_POINTS = 8  # saved states that two conversations need, however short they are
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Policy:
     chunkable: bool = True
     overlap: bool = False  # launch each step before the one before it is collected
     window: int = 0
+    state_tokens: int = 0  # a sequence keeps one saved state for so many of its tokens; 0 is no bound
     rotary_switch: int | None = None
     optional_state: bool = False
 
@@ -39,8 +41,14 @@ class Policy:
         return self.cache.blocks * BLOCK
 
     def cache_manager(self) -> CacheManager:
-        options = {"window": self.window, "prefix_cache": self.prefix_cache, "rotary_switch": self.rotary_switch}
-        return CacheManager(self.cache, optional_state=self.optional_state, **options)  # type: ignore[arg-type]
+        return CacheManager(
+            self.cache,
+            window=self.window,
+            state_tokens=self.state_tokens,
+            prefix_cache=self.prefix_cache,
+            rotary_switch=self.rotary_switch,
+            optional_state=self.optional_state,
+        )
 
 
 class CacheRoom(NamedTuple):
@@ -123,6 +131,7 @@ def _divide(
             chunkable=each.chunkable,
             overlap=each.kernels.asynchronous and each.paged and generates,
             window=each.cache_layout.window,
+            state_tokens=each.cache_layout.state_tokens,
             rotary_switch=each.rotary_switch,
             optional_state=each.cache_layout.optional_state,
         )
@@ -177,6 +186,7 @@ class _Sizing:
         if layout.optional_state:  # these are small, and must not hold back a step's sequences or its drafts
             states = _STATES_PER_SEQUENCE * min(self.max_running, blocks) + 2 * min(self.longest_chunk, tokens)
         elif layout.state_bytes:
-            wanted = min(tokens // 32, _STATES_PER_SEQUENCE * self.max_running + tokens // STATE_INTERVAL)
+            saved = min(tokens // STATE_INTERVAL, _RESUME_POINTS + tokens // layout.state_tokens)
+            wanted = min(tokens // 32, _STATES_PER_SEQUENCE * self.max_running + saved)
             states = max(_FEWEST_STATES, min(wanted, self.memory // 2 // layout.state_bytes))
         return CacheSize(blocks, window_blocks, states)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tokenloom.kernels.step import BLOCK
 
+_LONE_STATE_TOKENS = 4096
+
 
 @dataclass(frozen=True)
 class KeysAndValues:
@@ -53,6 +55,13 @@ class CacheLayout:
     window_token_bytes: int = 0  # for a position, in the layers that keep a window
     state_bytes: int = 0  # for a slot
     optional_state: bool = False  # only drafts depend on it, so a sequence may go on without
+
+    @property
+    def state_tokens(self) -> int:
+        """How many positions' keys and values take the memory of one state. A model that keeps none gets a default."""
+        if self.state_bytes and not self.token_bytes:
+            return _LONE_STATE_TOKENS
+        return -(-self.state_bytes // max(1, self.token_bytes))
 
     def bytes_of(self, size: CacheSize) -> int:
         positions = size.blocks * self.token_bytes + size.window_blocks * self.window_token_bytes

@@ -55,6 +55,7 @@ class Allocation:
         self.fork = 0  # how many blocks it has in common with an earlier sequence, so a later one may resume there
         self.latest_state = 0  # the position of the latest state that it has cached
         self.inherited: set[int] = set()  # positions before its own where its conversation may resume
+        self.first_point = 0  # the earliest of those, which other conversations are the most likely to share
         # Where the prompt that ended with the user's latest message resumes. At the user's next, many templates
         # write all that follows it anew, without the reasoning.
         self.user_turn = 0

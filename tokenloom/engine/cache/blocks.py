@@ -43,7 +43,7 @@ class BlockPool:
             self._untouched += 1
         else:
             block = self._evict()
-            del self.by_hash[self._hash_of.pop(block)]
+            self._uncache(block)
         self._holders[block] = 1
         return block
 
@@ -84,11 +84,14 @@ class BlockPool:
             self._evictable.move_to_end(block)
 
     def forget(self, key: bytes) -> None:
-        if (block := self.by_hash.pop(key, None)) is not None:
-            del self._hash_of[block]
+        if (block := self.by_hash.get(key)) is not None:
+            self._uncache(block)
             if block in self._evictable:
                 del self._evictable[block]
                 self._blank.append(block)
+
+    def _uncache(self, block: int) -> None:
+        del self.by_hash[self._hash_of.pop(block)]
 
     def _evict(self) -> int:
         return self._evictable.popitem(last=False)[0]
@@ -105,10 +108,19 @@ class StatePool(BlockPool):
         super().__init__(size)
         self._credit = [0] * size
         self._floor = 0
+        self.forks: set[int] = set()  # cached slots at which conversations part, so none of them owns the state
 
     def value(self, key: bytes, worth: int) -> None:
         if key in self.by_hash:
             self._credit[self.by_hash[key]] = self._floor + worth
+
+    def mark_fork(self, key: bytes) -> None:
+        if key in self.by_hash:
+            self.forks.add(self.by_hash[key])
+
+    def _uncache(self, block: int) -> None:
+        super()._uncache(block)
+        self.forks.discard(block)
 
     def _evict(self) -> int:
         slot = min(self._evictable, key=self._credit.__getitem__)

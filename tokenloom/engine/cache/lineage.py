@@ -19,8 +19,9 @@ class Ancestor:
 
     key: bytes  # the root of its hashes, and then its tokens
     prompt_length: int = field(compare=False)
-    resume_points: tuple[int, ...] = field(compare=False)
+    resume_points: dict[int, bytes] = field(compare=False)  # the hash at each, in order
     user_turn: int = field(compare=False)
+    shared: int = field(compare=False)  # tokens in common with its own ancestor
 
 
 class Lineage:
@@ -32,8 +33,9 @@ class Lineage:
         self._bytes = 0
 
     def add(self, allocation: Allocation, resume_points: tuple[int, ...]) -> None:
-        read = allocation.computed
-        new = Ancestor(_key(allocation, read), min(allocation.prompt_length, read), resume_points, allocation.user_turn)
+        read, points = allocation.computed, {position: allocation.hash_at(position) for position in resume_points}
+        prompt_length = min(allocation.prompt_length, read)
+        new = Ancestor(_key(allocation, read), prompt_length, points, allocation.user_turn, allocation.shared)
         insort(self._sorted, new)
         self._by_age.append(new)
         self._bytes += len(new.key)

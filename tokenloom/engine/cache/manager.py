@@ -12,11 +12,12 @@ from itertools import pairwise
 
 from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.cache.blocks import BlockPool, StatePool
-from tokenloom.engine.cache.lineage import LONG, Lineage
+from tokenloom.engine.cache.lineage import LONG, Ancestor, Lineage
+from tokenloom.engine.cache.thinning import surplus
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.step import BLOCK
 
-STATE_INTERVAL = 256  # positions between the saved states that stay in the prefix cache
+STATE_INTERVAL = 256  # positions between the saved states that enter the prefix cache, before they are thinned
 # Blocks that are held behind a window, since a chat's next turn resumes a little before the end of the last.
 _WINDOW_LAG = 2
 # A prompt with another ending can resume anywhere in this many last positions of a cached one.
@@ -39,6 +40,7 @@ class CacheManager:
         size: CacheSize,
         *,
         window: int = 0,
+        state_tokens: int = 0,
         prefix_cache: bool = True,
         rotary_switch: int | None = None,
         optional_state: bool = False,
@@ -49,6 +51,7 @@ class CacheManager:
         self._lineage = Lineage()
         self._window = window
         self._needs_state = bool(size.states) and not optional_state  # to resume from a cached prefix
+        self._state_tokens = state_tokens
         self._prefix_cache = prefix_cache
         self._rotary_switch = rotary_switch
 
@@ -83,9 +86,9 @@ class CacheManager:
         """Find the conversation that a newly admitted prompt goes on with, and take over its resume points."""
         resumed = allocation.computed
         allocation.inherited, allocation.user_turn = {resumed}, allocation.prompt_ends[0]
-        if not self._prefix_cache or allocation.prompt_length < LONG:
+        if not self._prefix_cache:
             return
-        if closest := self._lineage.closest(allocation):
+        if allocation.prompt_length >= LONG and (closest := self._lineage.closest(allocation)):
             allocation.shared, ancestor = closest
             changed = allocation.shared < ancestor.prompt_length - BLOCK
             allocation.expected = allocation.prompt_length if changed else allocation.shared
@@ -93,10 +96,16 @@ class CacheManager:
             if allocation.continues and after_tool:
                 allocation.user_turn = ancestor.user_turn
             if passed := [position for position in ancestor.resume_points if position <= resumed]:
-                allocation.inherited.add(passed[0])  # other conversations are the most likely to share the first
+                allocation.first_point = passed[0]
+                allocation.inherited.add(passed[0])
             for position in passed:
                 self.states.value(allocation.hash_at(position), STATE_INTERVAL)
-        self._keep_resume_points(allocation)
+            if not changed:
+                self._drop_dead_ends(allocation, ancestor)
+        if resumed and not allocation.continues:
+            self.states.mark_fork(allocation.hash_at(resumed))
+        if allocation.prompt_length >= LONG:
+            self._keep_resume_points(allocation)
 
     def retire(self, allocation: Allocation) -> None:
         """Free a sequence that has run, and favour what its conversation's next turn will need."""
@@ -301,7 +310,8 @@ class CacheManager:
         if self.states.free < len(needed):
             return False
         if self._prefix_cache and stop - start > 1:
-            regular = range(stop - stop % STATE_INTERVAL, start, -STATE_INTERVAL)
+            stride = max(1, self._state_tokens // STATE_INTERVAL) * STATE_INTERVAL
+            regular = range(stop - stop % STATE_INTERVAL, start, -stride)
             wanted = dict.fromkeys([*self._own_points(allocation), stop - stop % BLOCK, *regular])
             needed.update([n for n in wanted if start < n < stop and n not in needed][: (self.states.free - 1) // 2])
         chunk.saves = [(position, self.states.take()) for position in sorted(needed)]
@@ -331,12 +341,43 @@ class CacheManager:
     def _cache_state(self, allocation: Allocation, position: int, slot: int) -> None:
         key, previous = allocation.hash_at(position), allocation.latest_state
         if self.states.cache(slot, key):
-            if previous % STATE_INTERVAL and previous != position and previous not in self._own_points(allocation):
-                self.states.forget(allocation.hash_at(previous))
             allocation.latest_state = position
             self.states.value(key, STATE_INTERVAL)
+            if position == allocation.fork * BLOCK and not allocation.continues:
+                self.states.mark_fork(key)
+            if previous % STATE_INTERVAL and previous != position and previous not in self._own_points(allocation):
+                self.states.forget(allocation.hash_at(previous))
+            elif self._state_tokens:
+                self._thin_states(allocation)
             if position in self._own_points(allocation):
                 self._keep_resume_points(allocation)
+
+    def saved_states(self, allocation: Allocation) -> dict[int, int]:
+        """By position, the slot of each state that the prefix cache has of what it has computed."""
+        count, slots = allocation.computed // BLOCK, self.states.by_hash
+        hashes = allocation.hash_blocks(count)[:count]
+        return {BLOCK * index: slots[key] for index, key in enumerate(hashes, 1) if key in slots}
+
+    def _thin_states(self, allocation: Allocation) -> None:
+        """Keep its states within the memory of its keys and values, but for those that a next turn is sure to need."""
+        saved, length = self.saved_states(allocation), len(allocation.tokens)
+        needed = {allocation.first_point, allocation.user_turn, allocation.prompt_ends[0], allocation.latest_state}
+        needed.update(position for position, slot in saved.items() if slot in self.states.forks)
+        for position in surplus(list(saved), needed, length // self._state_tokens, length):
+            self._drop_state(allocation, allocation.hash_at(position))
+
+    def _drop_dead_ends(self, allocation: Allocation, ancestor: Ancestor) -> None:
+        """A turn that writes the last answer differently leaves the state at that answer's end of no use.
+
+        Two chats with one system prompt and a few words each look alike, but share nothing that is new to the first.
+        """
+        if self._state_tokens and ancestor.shared + 2 * BLOCK <= allocation.shared < allocation.prompt_length - BLOCK:
+            for position, key in ancestor.resume_points.items():
+                if position > allocation.shared:
+                    self._drop_state(allocation, key)
+
+    def _drop_state(self, allocation: Allocation, key: bytes) -> None:
+        self.states.forget(key)
 
     def _set_state(self, allocation: Allocation, slot: int) -> None:
         if allocation.state >= 0:
