@@ -149,6 +149,10 @@ class EngineConfig(Settings):
         None, "most tokens in a step; fewer keeps streams smoother (default: 256, on a GPU 4,096)", within=(1, 2**16)
     )
     prefix_cache: bool = setting(True, "reuse the cache between requests that start alike")
+    prefix_cache_dir: str | None = setting(
+        None, "keep cached prefixes in this folder too, across restarts (default: only in memory)"
+    )
+    prefix_cache_gb: float = setting(20.0, "the most that they may take there", within=(0, 10**6))
     speculation: bool = setting(True, "draft tokens and check them several at a time")
     draft_model: str | None = setting(None, "a smaller model with the same vocabulary, to draft tokens with")
     weight_cache: bool = setting(True, "keep prepared weights on disk, for a quicker start on a CPU")
@@ -163,6 +167,8 @@ class EngineConfig(Settings):
             host_and_port(name)
         if self.draft_model and not self.speculation:
             raise StartupError("--draft-model has no effect with --no-speculation; leave one of the two out.")
+        if self.prefix_cache_dir and not self.prefix_cache:
+            raise StartupError("--prefix-cache-dir has no effect with --no-prefix-cache; leave one of the two out.")
 
     @property
     def drafts_with_head(self) -> bool:

@@ -1,5 +1,6 @@
 """Stand-ins for a model and its device, and a way to drive an engine step by step."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,13 @@ from tokenloom.engine.answer import Answer
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.policy import Policy
-from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.cache import CacheSize, KeysAndValues, LayerCache, State
 from tokenloom.kernels.sampling import SampledBatch, placeholder
 from tokenloom.kernels.step import BLOCK
 from tokenloom.sampling.detokenizer import Detokenizer
 
 PIECES = [b"a", b"b", b"c"]
+NUMBERING = threading.Lock()
 
 
 def sequence(tokens, max_length=1, **fields):
@@ -38,6 +40,8 @@ class RecordingModel:
     """Every slot of its cache records what it was computed from, and every read checks that."""
 
     task = "generate"
+    asynchronous = False
+    contents, numbers = [], {}  # of all models, so that a number in a file stands for the same in each
 
     def __init__(self, window=0, choose=next_token):
         self.kernels, self.window, self.choose = self, window, choose
@@ -46,6 +50,27 @@ class RecordingModel:
 
     def allocate(self, size):
         self.size, self.full, self.windowed, self.states = size, {}, {}, {}
+        specs = KeysAndValues(1, 1), KeysAndValues(1, 1, window=1), State(1)
+        return list(map(LayerCache, specs, (self.full, self.windowed, self.states)))
+
+    @staticmethod
+    def _cells(layer, places):
+        return places if isinstance(layer.spec, State) else [(block, i) for block in places for i in range(BLOCK)]
+
+    def read_cache(self, layer, places):
+        def number(content):
+            if (name := repr(content)) not in self.numbers:
+                self.numbers[name] = len(self.contents)
+                self.contents.append(content)
+            return self.numbers[name]
+
+        with NUMBERING:
+            numbers = [number(layer.memory.get(cell)) for cell in self._cells(layer, places)]
+        return np.array(numbers).reshape(len(places), -1).view(np.uint8)
+
+    def write_cache(self, layer, places, data):
+        contents = [self.contents[number] for number in data.view(int).flat]
+        layer.memory.update(zip(self._cells(layer, places), contents, strict=True))
 
     def recover(self):
         pass

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import weakref
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ from tokenloom.kernels.step import Span
 from tokenloom.models import loading
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
+from tokenloom.runtime.runtime import Runtime
 
 
 @pytest.mark.parametrize(("case", "dtype", "tolerance"), [("llama", "bfloat16", 0.15), ("gptj", "float16", 0.02)])
@@ -283,3 +285,17 @@ def test_running_out_of_memory_at_start_up_names_the_setting_to_change(load, mon
     monkeypatch.setattr(owner, method, mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(StartupError, match=problem):
         load(plain(), cache_tokens=None)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "mistral"])
+def test_a_prompt_comes_back_from_the_disk_with_the_same_bits(load, tmp_path, case):
+    pytest.importorskip("xxhash")
+    settings = {"prefix_cache_dir": str(tmp_path / "cache"), "context_length": 96, "deterministic": True}
+    first = load(small(case), **settings)
+    loaded = loading.load_model(first.config)
+    (computed,) = generate(first, [request := ask((PROMPT * 3)[:83], max_length=2)])
+    first.close()
+    with closing(Runtime(first.config, loaded)) as second:
+        (restored,) = generate(second, [request])
+    assert (restored.scores, second.info()["kernels"]) == (computed.scores, "triton")
+    assert restored.finish.usage.cached_tokens >= 64

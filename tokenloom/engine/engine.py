@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tokenloom.engine.output import Output
 from tokenloom.engine.policy import Policy
@@ -13,9 +13,13 @@ from tokenloom.engine.runner import GenerationRunner, Launched, PoolingRunner, R
 from tokenloom.engine.scheduler import Batch, Scheduler
 from tokenloom.engine.sequence import NO_LIMIT, Sequence
 from tokenloom.errors import GenerationError, RequestError
+from tokenloom.host import Activity
 from tokenloom.kernels.step import Encoding
 from tokenloom.models.model import EngineModel, PredictingModel
 from tokenloom.weak import weakly
+
+if TYPE_CHECKING:
+    from tokenloom.engine.cache.disk.tier import DiskSettings
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +32,7 @@ class Stats(NamedTuple):
     preemptions: int
     cache_queries: int  # in tokens, as are the rest
     cache_hits: int
+    disk_hits: int
     drafted: int
     accepted: int
 
@@ -61,11 +66,30 @@ class Engine:
         self._in_flight: Launched | None = None
         self._outputs: list[Output] = []
         self._limited: dict[Sequence, int] = {}  # those with a chunk limit, and the steps until it doubles
-        model.allocate(policy.cache)
+        self._caches = model.allocate(policy.cache)
+
+    def keep_on_disk(self, settings: "DiskSettings") -> None:
+        """Before any work comes."""
+        from tokenloom.engine.cache.disk.tier import DiskTier
+
+        scheduler, running = self.scheduler, self.scheduler.running
+        scheduler.disk = DiskTier(
+            settings,
+            scheduler.cache,
+            self.model.kernels,
+            self._caches,
+            lambda: bool(running) or Activity.is_generating(),
+        )
+
+    def close(self) -> None:
+        """After the last step."""
+        if disk := self.scheduler.disk:
+            disk.close()
 
     @property
     def idle(self) -> bool:
-        return not (self.sequences or self._outputs or self._in_flight)
+        disk = self.scheduler.disk
+        return not (self.sequences or self._outputs or self._in_flight or (disk and not disk.settled))
 
     @property
     def untouched_bytes(self) -> int:
@@ -75,7 +99,8 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, runner = self.scheduler, self._runner
-        counts = self.preemptions, scheduler.cache_queries, scheduler.cache_hits, runner.drafted, runner.accepted
+        lookups = scheduler.cache_queries, scheduler.cache_hits, scheduler.disk_hits
+        counts = self.preemptions, *lookups, runner.drafted, runner.accepted
         return Stats(len(scheduler.running), scheduler.cache.usage, *counts)
 
     def add(self, sequence: Sequence) -> None:
@@ -111,6 +136,8 @@ class Engine:
             self._encode(*encoding)
         if self._draft_model:
             self._draft_model.costs.note_step(time.perf_counter() - began)
+        if disk := self.scheduler.disk:
+            disk.after_step(idle=not (self.step_rows or previous or self._outputs))
         outputs, self._outputs = self._outputs, []
         return outputs
 

@@ -1,6 +1,8 @@
 """Which sequences run in the next step, and how far each of them goes."""
 
 import time
+from functools import partial
+from typing import TYPE_CHECKING
 
 from tokenloom.engine.cache.allocation import ScheduledChunk
 from tokenloom.engine.cache.lineage import LONG
@@ -10,6 +12,9 @@ from tokenloom.engine.sequence import Sequence, Share
 from tokenloom.engine.waiting import WaitingQueue
 from tokenloom.kernels.sampling import placeholder
 from tokenloom.kernels.step import Encoding
+
+if TYPE_CHECKING:
+    from tokenloom.engine.cache.disk.tier import DiskTier
 
 Batch = list[tuple[Sequence, ScheduledChunk]]
 
@@ -25,6 +30,7 @@ class Scheduler:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.cache = policy.cache_manager()
+        self.disk: DiskTier | None = None  # set before any work comes
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.preempted: list[Sequence] = []  # for the engine to take
@@ -33,6 +39,7 @@ class Scheduler:
         self.encoding: tuple[Sequence, Encoding, int] | None = None
         self.cache_queries = 0  # in tokens
         self.cache_hits = 0
+        self.disk_hits = 0  # among those
         self._may_admit = False  # something has changed since the queue was last looked at
         self._out_of_room = False
         self._borrowers: list[Sequence] = []  # they may read blocks that others fill in the latest batch
@@ -51,6 +58,8 @@ class Scheduler:
         del self.running[sequence]
         sequence.tenant_share.running -= 1
         sequence.request_share.running -= 1
+        if self.disk:
+            self.disk.leave(sequence.allocation)
         self.cache.retire(sequence.allocation)
         self._out_of_room = False
 
@@ -76,6 +85,8 @@ class Scheduler:
             self._admit()
         self._out_of_room = False
         decodes, prefills = self._pending()
+        if self.disk and prefills:
+            prefills = self._not_waiting_for(self.disk, prefills)
         step_tokens, late = self.policy.step_tokens, []
         half = max(1, step_tokens // 2)
         # Streams that would leave prompts less than half of the step take turns.
@@ -112,6 +123,21 @@ class Scheduler:
                 decodes.append(sequence)
         return decodes, prefills
 
+    def _not_waiting_for(self, disk: "DiskTier", prefills: dict[Sequence, int]) -> dict[Sequence, int]:
+        def reuse(sequence: Sequence) -> None:
+            hits = self.cache_hits
+            prefills[sequence] -= self._reuse(sequence)
+            self.disk_hits += self.cache_hits - hits
+
+        ready = [s for s in prefills if not disk.holds_back(s.allocation, s.scored_tokens - 1, partial(reuse, s))]
+        return {sequence: prefills[sequence] for sequence in ready}
+
+    def _reuse(self, sequence: Sequence) -> int:
+        if skipped := self.cache.reuse(sequence.allocation, sequence.scored_tokens - 1):
+            self._count_hits(sequence, skipped)
+            self._borrowers.append(sequence)
+        return skipped
+
     def _add_decodes(self, batch: Batch, decodes: list[Sequence]) -> None:
         extend = self.cache.extend
         for sequence in decodes:
@@ -133,10 +159,7 @@ class Scheduler:
         for sequence in order:
             if self.step_rows >= step_tokens:
                 break
-            if skipped := self.cache.reuse(sequence.allocation, sequence.scored_tokens - 1):
-                self._count_hits(sequence, skipped)
-                self._borrowers.append(sequence)
-                wanted[sequence] -= skipped
+            wanted[sequence] -= self._reuse(sequence)
             if encoding := sequence.allocation.awaited():
                 given[sequence] = step_tokens - self.step_rows
                 self.encoding, self.step_rows = (sequence, encoding, given[sequence]), step_tokens
@@ -207,6 +230,8 @@ class Scheduler:
             self.cache_queries += sequence.prompt_length * self.policy.prefix_cache
             self.cache.trace(sequence.allocation, sequence.after_tool)
         self._count_hits(sequence, sequence.allocation.computed)
+        if self.disk:
+            self.disk.enter(sequence.allocation)
 
     def _count_hits(self, sequence: Sequence, tokens: int) -> None:
         """What a preempted sequence finds of its own work is not a hit."""

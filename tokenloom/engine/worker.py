@@ -205,6 +205,8 @@ class Worker:
         finally:
             if self.turns:
                 self.turns.leave(self)
+            if engine := self._engine:
+                engine.close()
 
     def _obey(self, command: Callable[[], None]) -> None:
         self.busy_since = time.monotonic()

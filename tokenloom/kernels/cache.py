@@ -1,8 +1,16 @@
 """What a layer keeps from one step to the next, and how much of it there is room for."""
 
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.kernels.step import BLOCK
+
+Bytes = NDArray[np.uint8]
+PoolName = Literal["blocks", "window_blocks", "states"]
+POOLS: tuple[PoolName, ...] = get_args(PoolName)
 
 _LONE_STATE_TOKENS = 4096
 
@@ -20,6 +28,10 @@ class KeysAndValues:
     def tensors(self) -> int:
         return 1 if self.latent else 2
 
+    @property
+    def pool(self) -> PoolName:
+        return "window_blocks" if self.window else "blocks"
+
 
 @dataclass(frozen=True)
 class State:
@@ -27,8 +39,17 @@ class State:
 
     size: int
 
+    @property
+    def pool(self) -> PoolName:
+        return "states"
+
 
 CacheSpec = KeysAndValues | State
+
+
+class LayerCache(NamedTuple):
+    spec: CacheSpec
+    memory: Any  # as the kernels have allocated it
 
 
 @dataclass(frozen=True)
@@ -41,9 +62,8 @@ class CacheSize:
 
     def count(self, spec: CacheSpec) -> int:
         """The blocks or slots that a layer's cache needs."""
-        if isinstance(spec, State):
-            return self.states
-        return self.window_blocks if spec.window else self.blocks
+        count: int = getattr(self, spec.pool)
+        return count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues, State
+from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, KeysAndValues, LayerCache, State
 from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
@@ -218,6 +218,15 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
         """The same projection of `count` experts, for `experts`. They are read one at a time."""
 
     def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Cache]: ...
+
+    def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
+        """[places, bytes]: these blocks or slots as the steps launched so far leave them. It may be a view.
+
+        Any thread may call this and `write_cache`, beside a step that writes to none of these places.
+        """
+
+    def write_cache(self, layer: LayerCache, places: Sequence[int], data: Bytes) -> None:
+        """Put back what `read_cache` gave, for the steps that are launched from now on."""
 
     def free_memory(self) -> int:
         """Bytes that the device can still hold."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from tokenloom.host import free_memory
 from tokenloom.kernels import packed
-from tokenloom.kernels.cache import CacheSize, CacheSpec, State
+from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, LayerCache, State
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
     Activation,
@@ -128,6 +128,12 @@ def _row_states(batch: RaggedBatch, cache: Tensor, shape: tuple[int, ...]) -> It
                 cache[saves[position + 1]] = state.flatten()
 
 
+def _by_place(layer: LayerCache) -> Tensor:
+    """A view of its bytes, with the block or the slot as the first axis."""
+    memory: Tensor = layer.memory.view(torch.uint8)
+    return memory if isinstance(layer.spec, State) else memory.unflatten(1, (-1, BLOCK)).flatten(2).transpose(0, 1)
+
+
 def _added(y: Rows, scale: float, residual: Rows | None) -> Rows:
     return y.like(y.values * scale if residual is None else residual.values + y.values * scale)
 
@@ -172,6 +178,14 @@ class ReferenceKernels:
             return torch.empty(shape, dtype=self.dtype, device=self.device)
 
         return [cache(spec) for spec in specs]
+
+    def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
+        """On a GPU every thread has the default stream, so this comes after the steps that have been launched."""
+        return _by_place(layer)[list(places)].flatten(1).contiguous().numpy(force=True)
+
+    def write_cache(self, layer: LayerCache, places: Sequence[int], data: Bytes) -> None:
+        memory = _by_place(layer)
+        memory[list(places)] = torch.from_numpy(data).to(self.device).view(len(places), *memory.shape[1:])
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, cast
 
-from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, State
+from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, LayerCache, State
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import image_of
 from tokenloom.kernels.cpu.program import Program
@@ -102,11 +102,12 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
 
         return self.kernels.cache_room(rehearse)
 
-    def allocate(self, size: CacheSize) -> None:
+    def allocate(self, size: CacheSize) -> Sequence[LayerCache]:
         self._caches: Sequence[Cache] = ()  # a rehearsal's cache makes way first
         self._caches = self.kernels.allocate(self._cache_specs, size)
         self._drafting = [self.kernels.compile_drafting(weakly(self._draft))] if self._predictor else []
         self._run = self.kernels.compile(weakly(self._forward))
+        return list(map(LayerCache, self._cache_specs, self._caches))
 
     def extend(self, chunks: Sequence[Chunk]) -> DeviceArray:
         return self._run(Step(chunks))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenloom.kernels.cache import CacheLayout, CacheSize
+from tokenloom.kernels.cache import CacheLayout, CacheSize, LayerCache
 from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk
@@ -85,8 +85,9 @@ class Fallback:
     def cache_room(self, rows: int, outputs: int) -> int:
         return self.kernels.cache_room(lambda: torch.zeros(1, self.width, device=self._device))
 
-    def allocate(self, size: CacheSize) -> None:
+    def allocate(self, size: CacheSize) -> Sequence[LayerCache]:
         """Caches grow with their sequences; the blocks only keep count."""
+        return ()
 
     @torch.inference_mode()
     def extend(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -1,5 +1,6 @@
 """From settings to a model, with its weights read from a checkpoint."""
 
+import hashlib
 import logging
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.faults import loading, reading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
 from tokenloom.models.checkpoints.network import read_adapters, read_network
+from tokenloom.models.checkpoints.source import Source, noting_sources
 from tokenloom.models.checkpoints.summary import summarize
 from tokenloom.models.decoder import Decoder
 from tokenloom.models.fallback import Fallback, HiddenStates
@@ -30,7 +32,7 @@ _FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformer
 
 
 def load_model(config: EngineConfig) -> LoadedModel:
-    with checking_first(config), loading(config.model):
+    with checking_first(config), loading(config.model), noting_sources() as sources:
         plan = read_plan(config)
         checkpoint = plan.checkpoint
         network = _decoder(plan, plan.architecture) if plan.architecture else _fallback(plan)
@@ -49,6 +51,7 @@ def load_model(config: EngineConfig) -> LoadedModel:
             summary=summarize(checkpoint, plan.pipeline, digest, plan.has_prediction_head),
             predicts=plan.predicts,
             has_own_code=plan.has_own_code,
+            stamps=_stamps(sources),
         )
 
 
@@ -73,6 +76,12 @@ def _identities(
     base += " with its prediction head" if checkpoint.drafting else ""  # whose keys are in the same blocks
     tuned = {checkpoint.adapter_numbers[name]: f"{base} {digest}" for name, digest in adapters.items()}
     return {checkpoint.default_adapter: base} | tuned
+
+
+def _stamps(sources: list[Source]) -> str:
+    """Without the paths, which in the Hub's cache change with each commit while the files stay."""
+    found = {stamp._replace(path="") for source in sources for stamp in source.stamps.values() if stamp}
+    return hashlib.sha256(repr(sorted(found)).encode()).hexdigest()
 
 
 def _decoder(plan: Plan, architecture: Architecture) -> EngineModel:

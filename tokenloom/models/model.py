@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from tokenloom.kernels.cache import CacheLayout, CacheSize
+from tokenloom.kernels.cache import CacheLayout, CacheSize, LayerCache
 from tokenloom.kernels.ops import AnyKernels, DeviceArray
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.vision.processors import Processor
@@ -30,7 +30,7 @@ class EngineModel(Protocol):
     def cache_room(self, rows: int, outputs: int) -> int:
         """Bytes to spare for the cache, beside a step of this size."""
 
-    def allocate(self, size: CacheSize) -> None: ...
+    def allocate(self, size: CacheSize) -> Sequence[LayerCache]: ...
 
     def extend(self, chunks: Sequence[Chunk]) -> DeviceArray:
         """One forward pass: float32 logits [output rows, width], valid until the next."""
@@ -87,3 +87,4 @@ class LoadedModel:
     summary: Summary | None = None  # a caller's own network has no files
     predicts: bool = False  # the model is a PredictingModel
     has_own_code: bool = False  # Python that came with the checkpoint may have had a say
+    stamps: str = field(default_factory=lambda: secrets.token_hex(8))  # differs once any of its files is written to

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec
+from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, LayerCache
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import Image
 from tokenloom.kernels.ops import Floats
@@ -29,8 +29,10 @@ class TracedDecoder:
     def cache_room(self, rows: int, outputs: int) -> int:
         return self.kernels.cache_room()
 
-    def allocate(self, size: CacheSize) -> None:
-        self._run, *self._drafting = self.kernels.link(self.image, self.kernels.allocate(self.cache_specs, size))
+    def allocate(self, size: CacheSize) -> Sequence[LayerCache]:
+        caches = self.kernels.allocate(self.cache_specs, size)
+        self._run, *self._drafting = self.kernels.link(self.image, caches)
+        return list(map(LayerCache, self.cache_specs, caches))
 
     def extend(self, chunks: Sequence[Chunk]) -> Floats:
         return self._run(Step(chunks))

@@ -20,7 +20,7 @@ _KEYS = {
     for key, negated in ({each.name: False} | public_names(each)).items()
 }
 _KINDS = {str: "text in quotes", int: "an integer", float: "a number", bool: "true or false"}
-_PATHS = ("model", "draft_model", "chat_template", "mmproj", "weight_cache_dir")
+_PATHS = ("model", "draft_model", "chat_template", "mmproj", "weight_cache_dir", "prefix_cache_dir")
 _EXAMPLE = 'Each model is a table, such as [chat] with model = "OWNER/REPO" below it.'
 
 

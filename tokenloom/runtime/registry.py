@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 5.0  # with one busy model, before any other that could make room is drained too
 RETRY_SECONDS = 5.0  # after a failed load, before another model is unloaded for a new try
 _CLOSED = "The server is shutting down."
-_COUNTED = ("preemptions", "cache_queries", "cache_hits", "drafted", "accepted")  # of an engine's Stats
+_COUNTED = ("preemptions", "cache_queries", "cache_hits", "disk_hits", "drafted", "accepted")  # of Stats
 
 
 class Registry:

@@ -55,6 +55,11 @@ class Runtime:
             drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
         self._predicts = loaded.predicts and config.drafts_with_head
         engine = Engine(model, self.vocabulary.size, self.policy, drafter, self._predicts)
+        if config.prefix_cache_dir:
+            from tokenloom.runtime.prefixes import disk_settings  # which reads all of the package's code
+
+            if settings := disk_settings(config, loaded):
+                engine.keep_on_disk(settings)
         self.worker = Worker(engine, config.max_waiting)
         BUDGET.count(self.worker)
         for view in views.values():
@@ -128,6 +133,7 @@ class Runtime:
             "kernels": kernels.name,
             "repeatable": kernels.repeatable,
             "prefix_cache": self.policy.prefix_cache,
+            "prefix_cache_on_disk": self.worker.engine.scheduler.disk is not None,
             "speculation": self.policy.draft_rows > 0,
             "draft_model": self.config.draft_model,
             "prediction_head": self._predicts,

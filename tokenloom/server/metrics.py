@@ -35,6 +35,7 @@ _COUNTERS = {
     "num_preemptions": ("preemptions", "Requests sent back to wait."),
     "prefix_cache_queries": ("cache_queries", "Prompt tokens looked up."),
     "prefix_cache_hits": ("cache_hits", "Prompt tokens found."),
+    "prefix_cache_disk_hits": ("disk_hits", "Those of them that came from the disk."),
     "spec_decode_num_draft_tokens": ("drafted", "Tokens drafted."),
     "spec_decode_num_accepted_tokens": ("accepted", "Drafted tokens kept."),
     "model_loads": ("loads", "Times that the model was loaded."),

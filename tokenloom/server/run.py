@@ -16,6 +16,7 @@ from types import FrameType
 import uvicorn
 
 from tokenloom.config import ServerConfig
+from tokenloom.engine.cache.disk.background import CLOSING_SECONDS
 from tokenloom.errors import UnavailableError
 from tokenloom.host import Activity
 from tokenloom.runtime.offer import Offer
@@ -108,7 +109,8 @@ def run_server(
         os._exit(0)
     started.result()
     failure = next((worker.failure for worker in service.workers if worker.failure), None)
-    if not (service.registry.join(1) and service.lanes.idle):
+    saving = not failure and any(offer.config.prefix_cache_dir for offer in offers)
+    if not (service.registry.join(1 + saving * CLOSING_SECONDS) and service.lanes.idle):
         os._exit(1 if failure else 0)
     if failure:
         raise UnavailableError(failure)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenloom.engine.cache.blocks import chain
+from tokenloom.kernels.cache import PoolName
 from tokenloom.kernels.step import BLOCK, Chunk, Encoding, Span
 
 
@@ -52,6 +53,7 @@ class Allocation:
 
         self.hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
         self.cached_blocks = 0  # how many have been offered to the prefix cache
+        self.useless: list[tuple[PoolName, bytes]] = []  # what it has taken out of that, and the disk need not keep
         self.fork = 0  # how many blocks it has in common with an earlier sequence, so a later one may resume there
         self.latest_state = 0  # the position of the latest state that it has cached
         self.inherited: set[int] = set()  # positions before its own where its conversation may resume

@@ -4,11 +4,19 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 def chain(parent: bytes, tokens: Iterable[int]) -> bytes:
     """A hash of `tokens` after whatever `parent` stands for. It is a strong one, since prompts are not trusted."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class Entry(NamedTuple):
+    """A block's stay in the prefix cache, for all of which its content is the same."""
+
+    block: int
+    serial: int
 
 
 class BlockPool:
@@ -17,6 +25,8 @@ class BlockPool:
         self.reserved = 0  # free blocks that admitted sequences will need for their prompts
         self.by_hash: dict[bytes, int] = {}  # the prefix cache
         self._hash_of: dict[int, bytes] = {}
+        self._entries: dict[bytes, Entry] = {}
+        self._serial = self._settled = 0
         self._holders: dict[int, int] = {}
         self._untouched = 0  # blocks from here on have never been used, so their pages cost nothing yet
         self._blank: list[int] = []
@@ -33,6 +43,18 @@ class BlockPool:
     @property
     def untouched(self) -> int:
         return self.size - self._untouched
+
+    def is_held(self, key: bytes) -> bool:
+        return self.by_hash.get(key) in self._holders
+
+    def settle(self) -> None:
+        """The steps that fill all cached blocks have been launched."""
+        self._settled = self._serial
+
+    def entry(self, key: bytes) -> Entry | None:
+        """For any thread. If it is the same before and after a block is copied, the copy is right."""
+        entry = self._entries.get(key)
+        return entry if entry and entry.serial <= self._settled else None
 
     def take(self) -> int:
         """Hold a block to write to. One must be free."""
@@ -70,12 +92,14 @@ class BlockPool:
 
     def cache(self, block: int, key: bytes) -> bool:
         """Let a held block be found by its hash, unless another held block has that hash already."""
-        if block in self._hash_of or self.by_hash.get(key) in self._holders:
+        if block in self._hash_of or self.is_held(key):
             return False
         # An older copy would be evicted before the blocks that follow this one, and leave a hole among them.
         self.forget(key)
         self.by_hash[key] = block
         self._hash_of[block] = key
+        self._serial += 1
+        self._entries[key] = Entry(block, self._serial)
         return True
 
     def renew(self, key: bytes) -> None:
@@ -91,7 +115,8 @@ class BlockPool:
                 self._blank.append(block)
 
     def _uncache(self, block: int) -> None:
-        del self.by_hash[self._hash_of.pop(block)]
+        key = self._hash_of.pop(block)
+        del self.by_hash[key], self._entries[key]
 
     def _evict(self) -> int:
         return self._evictable.popitem(last=False)[0]

@@ -7,14 +7,14 @@ rejected draft or a failed step goes back to the slot that it came from.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 
 from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
 from tokenloom.engine.cache.blocks import BlockPool, StatePool
 from tokenloom.engine.cache.lineage import LONG, Ancestor, Lineage
 from tokenloom.engine.cache.thinning import surplus
-from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.cache import CacheSize, PoolName
 from tokenloom.kernels.step import BLOCK
 
 STATE_INTERVAL = 256  # positions between the saved states that enter the prefix cache, before they are thinned
@@ -51,9 +51,13 @@ class CacheManager:
         self._lineage = Lineage()
         self._window = window
         self._needs_state = bool(size.states) and not optional_state  # to resume from a cached prefix
-        self._state_tokens = state_tokens
+        self.state_tokens = state_tokens
         self._prefix_cache = prefix_cache
         self._rotary_switch = rotary_switch
+
+    @property
+    def pools(self) -> dict[PoolName, BlockPool]:
+        return {"blocks": self.blocks, "window_blocks": self.window_blocks, "states": self.states}
 
     @property
     def usage(self) -> float:
@@ -102,6 +106,12 @@ class CacheManager:
                 self.states.value(allocation.hash_at(position), STATE_INTERVAL)
             if not changed:
                 self._drop_dead_ends(allocation, ancestor)
+        self.resume(allocation, allocation.fork)
+
+    def resume(self, allocation: Allocation, found: int) -> None:
+        """It goes on from where the cache has brought it. An earlier sequence had its first `found` blocks."""
+        allocation.fork, resumed = max(allocation.fork, found), allocation.computed
+        allocation.inherited.add(resumed)
         if resumed and not allocation.continues:
             self.states.mark_fork(allocation.hash_at(resumed))
         if allocation.prompt_length >= LONG:
@@ -125,8 +135,9 @@ class CacheManager:
         found = next((index for index in range(first, most) if hashes[index] not in self.blocks.by_hash), most)
         if found == first:
             return 0
-        allocation.fork = found
-        if (count := self._resumable(allocation, first, found)) == first:
+        allocation.fork = max(allocation.fork, found)
+        cached = {name: pool.by_hash for name, pool in self.pools.items()}
+        if (count := self.resumable(allocation, first, found, cached)) == first:
             return 0
         self.cancel(allocation)
         before = len(allocation.blocks)
@@ -215,7 +226,7 @@ class CacheManager:
                 self._set_state(allocation, slot)
             else:
                 self.states.release((slot,))
-        if self._window and (start := self._first_visible(computed) - _WINDOW_LAG) > allocation.window_start:
+        if self._window and (start := self.first_visible(computed) - _WINDOW_LAG) > allocation.window_start:
             self._slide_window(allocation, start)
 
     def cancel(self, allocation: Allocation) -> None:
@@ -227,8 +238,9 @@ class CacheManager:
     def invalidate_from(self, allocation: Allocation, position: int) -> None:
         """Take all from this position on out of the prefix cache, since it was not computed or may be wrong."""
         for key in allocation.hashes[position // BLOCK :]:
-            for pool in (self.blocks, self.window_blocks, self.states):
+            for name, pool in self.pools.items():
                 pool.forget(key)
+                allocation.useless.append((name, key))
         allocation.cached_blocks = min(allocation.cached_blocks, position // BLOCK)
         allocation.computed = min(allocation.computed, position)
 
@@ -270,23 +282,25 @@ class CacheManager:
                     self.window_blocks.cache(allocation.window_blocks[index], hashes[index])
         allocation.cached_blocks = max(allocation.cached_blocks, count)
 
-    def _resumable(self, allocation: Allocation, first: int, found: int) -> int:
-        """The most blocks, up to `found`, after which the window and the state are cached too."""
+    def resumable(
+        self, allocation: Allocation, first: int, found: int, cached: Mapping[PoolName, Container[bytes]]
+    ) -> int:
+        """The most blocks, up to `found`, after which the window and the state are among the `cached` too."""
         hashes, best, missing = allocation.hashes, first, -1
         for index in range(first, found):
-            if self._window and hashes[index] not in self.window_blocks.by_hash:
+            if self._window and hashes[index] not in cached["window_blocks"]:
                 missing = index
-            has_window = missing < self._first_visible((index + 1) * BLOCK)
-            if has_window and (not self._needs_state or hashes[index] in self.states.by_hash):
+            has_window = missing < self.first_visible((index + 1) * BLOCK)
+            if has_window and (not self._needs_state or hashes[index] in cached["states"]):
                 best = index + 1
         return best
 
-    def _first_visible(self, position: int) -> int:
+    def first_visible(self, position: int) -> int:
         """The first block that the query at this position reads in a layer with a window."""
         return max(0, position - self._window + 1) // BLOCK
 
     def _resume_window(self, allocation: Allocation, first: int, count: int) -> None:
-        start = max(first, self._first_visible(count * BLOCK))
+        start = max(first, self.first_visible(count * BLOCK))
         held = [self.window_blocks.hold(key) for key in allocation.hashes[start:count]]
         self.window_blocks.release(allocation.window_blocks[first:])
         allocation.window_blocks = allocation.window_blocks[:first] + array("i", [0] * (start - first) + held)
@@ -296,8 +310,8 @@ class CacheManager:
 
     def _slide_window(self, allocation: Allocation, start: int) -> None:
         """Free the blocks before `start`. Only those that another sequence is likely to resume after stay cached."""
-        near_end = self._first_visible(allocation.prompt_length - WINDOW_REUSE), blocks_for(allocation.prompt_length)
-        before_fork = self._first_visible(allocation.fork * BLOCK), allocation.fork
+        near_end = self.first_visible(allocation.prompt_length - WINDOW_REUSE), blocks_for(allocation.prompt_length)
+        before_fork = self.first_visible(allocation.fork * BLOCK), allocation.fork
         for index in range(allocation.window_start, start):
             wanted = any(low <= index < high for low, high in (near_end, before_fork))
             self.window_blocks.release((allocation.window_blocks[index],), keep_cached=wanted)
@@ -310,7 +324,7 @@ class CacheManager:
         if self.states.free < len(needed):
             return False
         if self._prefix_cache and stop - start > 1:
-            stride = max(1, self._state_tokens // STATE_INTERVAL) * STATE_INTERVAL
+            stride = max(1, self.state_tokens // STATE_INTERVAL) * STATE_INTERVAL
             regular = range(stop - stop % STATE_INTERVAL, start, -stride)
             wanted = dict.fromkeys([*self._own_points(allocation), stop - stop % BLOCK, *regular])
             needed.update([n for n in wanted if start < n < stop and n not in needed][: (self.states.free - 1) // 2])
@@ -334,7 +348,7 @@ class CacheManager:
         for position, before in pairwise([*reversed(kept), 0]):
             self.states.value(allocation.hash_at(position), weight * (position - before))
             if self._window:
-                for key in allocation.hashes[self._first_visible(position) : position // BLOCK]:
+                for key in allocation.hashes[self.first_visible(position) : position // BLOCK]:
                     self.window_blocks.renew(key)
         return tuple(kept)
 
@@ -347,7 +361,7 @@ class CacheManager:
                 self.states.mark_fork(key)
             if previous % STATE_INTERVAL and previous != position and previous not in self._own_points(allocation):
                 self.states.forget(allocation.hash_at(previous))
-            elif self._state_tokens:
+            elif self.state_tokens:
                 self._thin_states(allocation)
             if position in self._own_points(allocation):
                 self._keep_resume_points(allocation)
@@ -363,7 +377,7 @@ class CacheManager:
         saved, length = self.saved_states(allocation), len(allocation.tokens)
         needed = {allocation.first_point, allocation.user_turn, allocation.prompt_ends[0], allocation.latest_state}
         needed.update(position for position, slot in saved.items() if slot in self.states.forks)
-        for position in surplus(list(saved), needed, length // self._state_tokens, length):
+        for position in surplus(list(saved), needed, length // self.state_tokens, length):
             self._drop_state(allocation, allocation.hash_at(position))
 
     def _drop_dead_ends(self, allocation: Allocation, ancestor: Ancestor) -> None:
@@ -371,13 +385,14 @@ class CacheManager:
 
         Two chats with one system prompt and a few words each look alike, but share nothing that is new to the first.
         """
-        if self._state_tokens and ancestor.shared + 2 * BLOCK <= allocation.shared < allocation.prompt_length - BLOCK:
+        if self.state_tokens and ancestor.shared + 2 * BLOCK <= allocation.shared < allocation.prompt_length - BLOCK:
             for position, key in ancestor.resume_points.items():
                 if position > allocation.shared:
                     self._drop_state(allocation, key)
 
     def _drop_state(self, allocation: Allocation, key: bytes) -> None:
         self.states.forget(key)
+        allocation.useless.append(("states", key))
 
     def _set_state(self, allocation: Allocation, slot: int) -> None:
         if allocation.state >= 0:

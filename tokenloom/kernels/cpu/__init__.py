@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
-from tokenloom.kernels.cache import CacheSize, CacheSpec, State
+from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, LayerCache, State
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.image import Image
 from tokenloom.kernels.cpu.memory import pages, round_up
@@ -112,6 +112,22 @@ class CpuKernels:
 
         of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
         return [next(of_kind[spec]) for spec in specs]
+
+    def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
+        if isinstance(layer.spec, State):  # a view, since even one copy of a state is too long beside a step
+            found = layer.memory[places[0], None] if len(places) == 1 else layer.memory[list(places)]
+        else:
+            shelves, slots = np.divmod(places, native.SHELF)
+            found = np.ascontiguousarray(layer.memory[shelves, :, :, slots])
+        data: Bytes = found.reshape(len(places), -1).view(np.uint8)
+        return data
+
+    def write_cache(self, layer: LayerCache, places: Sequence[int], data: Bytes) -> None:
+        if isinstance(layer.spec, State):
+            layer.memory[list(places)] = data.view(np.float32)
+        else:
+            shelves, slots = np.divmod(places, native.SHELF)
+            layer.memory[shelves, :, :, slots] = data.reshape(len(places), *layer.memory.shape[1:3], -1)
 
     def free_memory(self) -> int:
         return free_memory()

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.kernels.cache import Bytes as Bytes
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.native import GROUP
 from tokenloom.kernels.cpu.placement import nodes_to_interleave
 
 logger = logging.getLogger(__name__)
-
-Bytes = NDArray[np.uint8]
 
 HUGE_PAGE = 2 << 20
 

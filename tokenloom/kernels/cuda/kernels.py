@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
-from tokenloom.kernels.cache import CacheSize, CacheSpec, KeysAndValues
+from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, KeysAndValues, LayerCache
 from tokenloom.kernels.cuda.card import Card, CardKernels
 from tokenloom.kernels.ops import HOST_CACHE_SHARE
 from tokenloom.kernels.packed import Matrix
@@ -105,6 +105,12 @@ class CudaKernels:
         pools = [size.count(spec) * BLOCK for spec in specs if isinstance(spec, KeysAndValues)]
         self._slots, self._cache_bytes = min(pools, default=self._context), sum(cache.nbytes for cache in caches)
         return caches
+
+    def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
+        return self._reference.read_cache(layer, places)
+
+    def write_cache(self, layer: LayerCache, places: Sequence[int], data: Bytes) -> None:
+        self._reference.write_cache(layer, places, data)
 
     def free_memory(self) -> int:
         return self._reference.free_memory()

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 
-_opened: ContextVar[list["Source"] | None] = ContextVar("opened", default=None)
+_opened: ContextVar[tuple[list["Source"], ...]] = ContextVar("opened", default=())
 _earlier: ContextVar[dict[tuple[str, str | None], "Source"] | None] = ContextVar("earlier", default=None)
 _checks: ContextVar[list[Callable[[], None]] | None] = ContextVar("checks", default=None)
 
@@ -47,7 +47,7 @@ class Stamp(NamedTuple):
 def noting_sources() -> Iterator[list["Source"]]:
     """Gather every Source that is made in the block."""
     sources: list[Source] = []
-    token = _opened.set(sources)
+    token = _opened.set((*_opened.get(), sources))
     try:
         yield sources
     finally:
@@ -92,7 +92,7 @@ class Source:
         self.listed: list[str] | None = None  # if the listing was asked for
         self.listed_gguf: list[str] | None = None  # if a folder's GGUF files were
         self.is_pinned = not self._folder  # every answer was the Hub's, and so holds for as long as the commit does
-        if (sources := _opened.get()) is not None:
+        for sources in _opened.get():
             sources.append(self)
         self._is_repeat = False
         if earlier and not self._folder:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.kernels.cache import CacheSize
+from tokenloom.kernels.cache import CacheSize, LayerCache
 from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.model import EngineModel, Task
@@ -37,8 +37,8 @@ class PooledModel:
     def cache_room(self, rows: int, outputs: int) -> int:
         return self.network.cache_room(rows, outputs if self.chunkable else rows)
 
-    def allocate(self, size: CacheSize) -> None:
-        self.network.allocate(size)
+    def allocate(self, size: CacheSize) -> Sequence[LayerCache]:
+        return self.network.allocate(size)
 
     def extend(self, chunks: Sequence[Chunk]) -> Floats:
         plans = [self._plan(chunk) for chunk in chunks]

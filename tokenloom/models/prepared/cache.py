@@ -51,6 +51,7 @@ class _Place:
                 elif content["files"] != current_files and not validity.is_current(content["files"]):
                     cause = "the model's files have changed"
                 elif entry.size <= free_memory():  # otherwise a load says what is lacking
+                    self._folder.renew(self._path)
                     return Decoding(entry.arrays(self._threads), self._threads, self._pin).value(content["value"])
         except (FileNotFoundError, NotADirectoryError, StartupError):
             pass  # there is no entry, or the model's own files are at fault, which a load will say

@@ -1,14 +1,9 @@
-"""One entry of the weight cache on disk: its arrays, a manifest in JSON, and a footer. Every byte is under a checksum.
-
-Nothing is synced. A file that a crash has torn fails its checksums, like any other damage.
-"""
+"""One entry of the weight cache on disk: its arrays, and then a manifest. Every byte is under a checksum."""
 
 import ctypes
-import json
 import mmap
 import os
 import re
-import struct
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,21 +13,17 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from tokenloom import host
+from tokenloom.disk.manifest import DamagedError, ending, read_manifest
 from tokenloom.kernels.cpu.memory import HUGE_PAGE, Bytes, interleaved_nodes, pages, round_up
 
 _MAGIC = b"tokenloom weights"
-_FOOTER = struct.Struct(f"<QQ{len(_MAGIC)}s")  # the manifest's length and checksum
 _SPAN = 32 * HUGE_PAGE  # under one checksum
 _PIECE = 2 * HUGE_PAGE  # written or read at once. The page cache makes huge pages only of whole, aligned writes.
 _PROBES = 16
 _MADV_POPULATE_READ = 22
-
-
-class DamagedError(Exception):
-    """The message says how."""
 
 
 class Layout:
@@ -47,7 +38,7 @@ class Layout:
         self.size = round_up(end + 1, mmap.PAGESIZE)
         places = [(start, each.dtype.str, each.shape) for start, each in zip(self._starts, self._arrays, strict=True)]
         self._manifest = {"size": self.size, "arrays": places, "content": content}
-        self.most_bytes = self.size + len(self._text([2**64] * -(-self.size // _SPAN))) + _FOOTER.size  # of the file
+        self.most_bytes = self.size + len(self._ending([2**64] * -(-self.size // _SPAN)))  # of the file
 
     def write(self, file: BinaryIO, advance: Callable[[int], object]) -> None:
         checksums, hasher = [], xxh3_64()
@@ -59,13 +50,12 @@ class Layout:
             if file.tell() % _SPAN == 0 or file.tell() == self.size:
                 checksums.append(hasher.intdigest())
                 hasher.reset()
-        manifest = self._text(checksums)
-        file.write(manifest + _FOOTER.pack(len(manifest), xxh3_64_intdigest(manifest), _MAGIC))
+        file.write(self._ending(checksums))
         file.flush()
         file.truncate()
 
-    def _text(self, checksums: list[int]) -> bytes:
-        return json.dumps(self._manifest | {"checksums": checksums}).encode()
+    def _ending(self, checksums: list[int]) -> bytes:
+        return ending(self._manifest | {"checksums": checksums}, _MAGIC)
 
     def _pieces(self) -> Iterator[memoryview]:
         piece, first = np.empty(_PIECE, np.uint8), 0
@@ -84,19 +74,9 @@ class Entry:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        end = file.seek(0, os.SEEK_END) - _FOOTER.size
-        file.seek(max(0, end))
-        length, checksum, magic = _FOOTER.unpack(file.read().ljust(_FOOTER.size))
-        if magic != _MAGIC or length > end:
-            raise DamagedError("its end is missing")
-        file.seek(end - length)
-        if xxh3_64_intdigest(text := file.read(length)) != checksum:
-            raise DamagedError("its manifest fails its checksum")
-        self._manifest = json.loads(text)
+        self._manifest = read_manifest(file, _MAGIC)
         self.size: int = self._manifest["size"]
         self.content: dict[str, Any] = self._manifest["content"]
-        if self.size != end - length:
-            raise DamagedError("it has the wrong length")
 
     def arrays(self, threads: int) -> list[NDArray[Any]]:
         """Mapped if the system gives a file huge pages. Otherwise copied, as decoding is slower without them."""

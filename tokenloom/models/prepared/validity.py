@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = (
     *("device", "threads", "deterministic", "gpu_memory_fraction", "cache_tokens", "max_running", "max_waiting"),
     *("step_tokens", "prefix_cache", "speculation", "draft_model", "chat_format", "model_defaults", "truncate_inputs"),
     *("weight_cache", "weight_cache_dir", "weight_cache_gb", "media_host", "pin_threads"),
+    *("prefix_cache_dir", "prefix_cache_gb"),
 )
 _LIBRARIES = ("gguf", "numpy", "safetensors", "tokenizers", "tokenloom", "torch", "transformers")
 _COARSEST_CLOCK = 2 * 10**9  # nanoseconds, on FAT
