@@ -94,7 +94,7 @@ class BlockFormat:
         def each(bits: Bits) -> Bits:
             place = np.where(bits < 0, ~bits, bits)
             moved = place + np.where(place < end, block * end, (count - 1) * end + block * entry_bits) * (place != ZERO)
-            return np.where(bits < 0, ~moved, moved).reshape(-1, bits.shape[1])
+            return np.reshape(np.where(bits < 0, ~moved, moved), (-1, bits.shape[1]))
 
         def scales(own: BlockScales) -> BlockScales:
             return replace(own, coarse=each(own.coarse), fine=None if own.fine is None else each(own.fine))
@@ -123,7 +123,8 @@ class BlockFormat:
                 return values
             return values * (_read(lines, described.fine, torch.int8).float() - described.fine_zero)
 
-        return _read(lines, self.codes, torch.uint8), scales(self.scales), self.offsets and scales(self.offsets)
+        offsets = scales(self.offsets) if self.offsets else None
+        return _read(lines, self.codes, torch.uint8), scales(self.scales), offsets
 
 
 def _read(lines: Tensor, numbers: Bits, dtype: torch.dtype) -> Tensor:

@@ -138,8 +138,8 @@ def _joined(extents: Iterator[tuple[int, int]]) -> list[tuple[int, int]]:
 @cache
 def _pointer_offsets(kind: Any) -> NDArray[np.int64]:
     if issubclass(kind, ctypes.Array):
-        elements = np.arange(kind._length_) * ctypes.sizeof(kind._type_)  # type: ignore[call-overload]
-        return np.add.outer(elements, _pointer_offsets(kind._type_)).ravel()
+        elements = np.arange(kind._length_) * ctypes.sizeof(kind._type_)
+        return np.ravel(np.add.outer(elements, _pointer_offsets(kind._type_)))
     if issubclass(kind, ctypes.Structure):
         return np.concatenate([getattr(kind, name).offset + _pointer_offsets(of) for name, of, *_ in kind._fields_])
     return np.zeros(int(kind in (ctypes.c_void_p, ctypes.c_char_p) or hasattr(kind, "contents")), np.int64)

@@ -71,7 +71,7 @@ def _superblocks(values: Tensor, count: int) -> Tensor:
     """The bytes of each `count` values of each row, padded with zeros: [rows, superblocks, bytes]."""
     rows, size = values.contiguous().flatten().view(torch.uint8).view(len(values), -1), count * values.itemsize
     missing = -rows.shape[1] % size
-    return (pad(rows, (0, missing)) if missing else rows).unflatten(1, (-1, size))
+    return (pad(rows, (0, missing)) if missing else rows).view(len(rows), -1, size)
 
 
 def _narrowest(values: Tensor, units: tuple[float, ...]) -> tuple[Tensor, float]:

@@ -42,6 +42,7 @@ def encoder_frame(tokenizer: tokenizers.Tokenizer) -> Any:
         (processors.BertProcessing, "[CLS]", "[SEP]"),
         (processors.RobertaProcessing, "<s>", "</s>"),
     ):
-        if None not in (ids := (tokenizer.token_to_id(start), tokenizer.token_to_id(end))):
-            return kind((end, ids[1]), (start, ids[0]))
+        first, last = tokenizer.token_to_id(start), tokenizer.token_to_id(end)
+        if first is not None and last is not None:
+            return kind((end, last), (start, first))
     raise ValueError("it has neither [CLS] and [SEP] nor <s> and </s>")
