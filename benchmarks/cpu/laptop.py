@@ -3,7 +3,8 @@
 import argparse
 import random
 import shlex
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -35,8 +36,9 @@ def eight_answers(url: str, rng: random.Random) -> float:
 MEASURES: dict[str, Measure] = {"one answer": one_answer, "a prompt": a_prompt, "eight answers": eight_answers}
 
 
-def laptop(arguments: argparse.Namespace) -> None:
-    """Each side may serve several files, and in each round counts its best one. Speculation is off."""
+@contextmanager
+def contenders_of(arguments: argparse.Namespace) -> Iterator[dict[str, contenders.Server]]:
+    """Ours first, with speculation off. Each side may serve several files, and in each round counts its best one."""
     with ExitStack() as stack:
         field = {
             f"tokenloom, {Path(model).name}": stack.enter_context(
@@ -44,9 +46,13 @@ def laptop(arguments: argparse.Namespace) -> None:
             )
             for model in arguments.laptop_models
         }
-        ours = len(field)
         field |= {name: stack.enter_context(contenders.peer(*words)) for name, *words in arguments.laptop_peer}
         heading("tokens/s", *field, "our best over the peers' best")
-        for name, measure in MEASURES.items():
-            compare(name, field.values(), measure, arguments.rounds, ours=ours)
+        yield field
         memory_and_start(field.values())
+
+
+def laptop(arguments: argparse.Namespace) -> None:
+    with contenders_of(arguments) as field:
+        for name, measure in MEASURES.items():
+            compare(name, field.values(), measure, arguments.rounds, ours=len(arguments.laptop_models))

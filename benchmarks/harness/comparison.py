@@ -3,10 +3,12 @@
 import random
 import statistics
 from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
 
 from benchmarks.harness.contenders import Server
 
 Measure = Callable[[str, random.Random], float]
+Result = TypeVar("Result")
 RUN = random.random()  # new prompts for every run, or a peer would answer from the last run's cache
 
 
@@ -21,10 +23,12 @@ def heading(*cells: str) -> None:
     print("|" + "---|" * len(cells))
 
 
-def in_turns(name: str, servers: Iterable[Server], measure: Measure, rounds: int) -> list[list[float]]:
+def in_turns(
+    name: str, servers: Iterable[Server], measure: Callable[[str, random.Random], Result], rounds: int
+) -> list[list[Result]]:
     """[round][server]. Within a round, all get the same requests."""
 
-    def turn(server: Server, number: int) -> float:
+    def turn(server: Server, number: int) -> Result:
         with server.turn() as url:
             return measure(url, random.Random(f"{RUN} {name} {number}"))
 
@@ -34,8 +38,11 @@ def in_turns(name: str, servers: Iterable[Server], measure: Measure, rounds: int
 def compare(
     name: str, servers: Iterable[Server], measure: Measure, rounds: int, lower: bool = False, ours: int = 1
 ) -> list[float]:
+    return report(name, in_turns(name, servers, measure, rounds), lower, ours)
+
+
+def report(name: str, results: list[list[float]], lower: bool = False, ours: int = 1) -> list[float]:
     """Print each server's figure, and how many times better the best of the first `ours` is than that of the rest."""
-    results = in_turns(name, servers, measure, rounds)
     sides = [(figures[:ours], figures[ours:]) for figures in results]
     ratios = [min(rest) / min(first) if lower else max(first) / max(rest) for first, rest in sides if rest]
     medians = [statistics.median(figures) for figures in zip(*results, strict=True)]

@@ -47,6 +47,17 @@ def test_models_are_listed_and_shown_without_a_load_and_an_empty_request_loads_o
         assert sdk.chat(names[0], HI, options=FEW).eval_count == 8 and loaded(served) == names[:2]
 
 
+def test_a_key_cannot_unload_a_model_that_others_share(able):
+    with (
+        serving_ollama(able, {"idle_unload": 600, "api_key": "one,two", "served_model_name": "tiny"}) as served,
+        ollama.Client(served.url, headers={"Authorization": "Bearer one"}, trust_env=False) as sdk,
+    ):
+        assert sdk.generate("tiny").done_reason == "load"
+        with pytest.raises(ollama.ResponseError, match=r"keep_alive: .* other keys"):
+            sdk.generate("tiny", keep_alive=0)
+        assert [each.model for each in sdk.ps().models] == ["tiny:latest"]
+
+
 def test_a_servers_only_model_is_known_from_its_load_and_stays(served, sighted):
     [listed] = served.sdk.list().models
     assert (listed.model, listed.details.format, listed.details.quantization_level) == (

@@ -108,6 +108,9 @@ async def _load_or_unload(body: Generating, service: Service) -> Response:
     offer = service.find(body.model)
     if not body.unloads:
         await service.borrow(body.model or offer.name, None, body.timeout)
+    elif service.keys:
+        problem = "0 asks to unload the model, which would drop other keys' cached prompts. The server decides that."
+        raise RequestError("keep_alive", problem)
     elif not service.registry.dismiss(offer):
         problem = (
             "0 asks to unload the model, and a server keeps its only model. To let it go, start with --idle-unload."
