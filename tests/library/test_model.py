@@ -49,7 +49,8 @@ def steps_until_idle(model, steps):
 
 
 def test_the_fields_are_those_of_the_http_route():
-    assert set(GenerateBody.model_fields) - {"prompt", "stream", "timeout", "disable_any_whitespace"} == GENERATE_FIELDS
+    of_the_route = {"model", "prompt", "stream", "timeout", "disable_any_whitespace"}
+    assert set(GenerateBody.model_fields) - of_the_route == GENERATE_FIELDS
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from benchmarks.harness.workloads import PROSE
 from tests.families import TINY, rope
 from tests.models.steps import KERNELS, expected_logits, logits_after, logits_in_steps, model_of, random_tokens
 from tests.tiny import END, GRANITE, generate, random_network, save, tiny_config, tiny_network
+from tests.vision.seeing import FAMILIES as SEEING
 from tokenloom.errors import StartupError
 from tokenloom.kernels.quantize import quantize_int8
 from tokenloom.kernels.step import Chunk
@@ -35,8 +36,10 @@ def checkpoint(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert {family for family, _ in TINY.values()} == FAMILIES.keys()
-    assert VISION.keys() == set(MULTIMODAL)
+    seeing = {family.model_type for family in SEEING.values()}  # these are compared with pictures among their text
+    their_text = {AutoConfig.for_model(kind).get_text_config().model_type for kind in seeing}
+    assert {family for family, _ in TINY.values()} | their_text == FAMILIES.keys()
+    assert VISION.keys() | seeing == set(MULTIMODAL)
 
 
 def test_any_split_into_steps_gives_transformers_logits(checkpoint):

@@ -146,7 +146,6 @@ def library() -> Any:
     return loaded
 
 
-@cache
 def builds() -> dict[str, Any]:
     """Those of the kernels that this CPU runs, fastest first. Builds for one instruction set give the same bits."""
     pointers = itertools.takewhile(bool, map(library().tl_isa, itertools.count())) if library() else ()
