@@ -105,6 +105,7 @@ async def _borrow(body: Generating | PoolingBody, service: Service) -> Loan:
 async def _load_or_unload(body: Generating, service: Service) -> Response:
     """Applications load every kind of model through these routes."""
     check_text_size(service)
+    body.check_extras()
     offer = service.find(body.model)
     if not body.unloads:
         await service.borrow(body.model or offer.name, None, body.timeout)
