@@ -45,8 +45,9 @@ install: $(VENV)/.installed
 serve: install
 	$(BIN)/tokenloom serve $(ARGS)
 
+# The processes share the cores, so none may spin while it waits.
 test: install $(VENV)/.with-dev $(VENV)/.with-templates
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: install $(VENV)/.with-dev
 	$(BIN)/ruff check .
