@@ -13,14 +13,14 @@ def bar_chart(figures: dict[str, dict[str, float]]) -> str:
         for index, (server, figure) in enumerate(by_server.items()):
             width = round(330 * figure / max(by_server.values()))
             parts.append(
-                f'<rect x="190" y="{y + 2}" width="{width}" height="15" fill="{COLOURS[index % len(COLOURS)]}"/>'
+                f'<rect x="230" y="{y + 2}" width="{width}" height="15" fill="{COLOURS[index % len(COLOURS)]}"/>'
             )
             parts.append(
-                f'<text x="{196 + width}" y="{y + 14}">{escape(server)} {figure:,.{2 if figure < 100 else 0}f}</text>'
+                f'<text x="{236 + width}" y="{y + 14}">{escape(server)} {figure:,.{2 if figure < 10 else 0}f}</text>'
             )
             y += 19
         y += 12
     opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{y}" font-family="sans-serif" font-size="13">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y}" font-family="sans-serif" font-size="13">'
     )
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
