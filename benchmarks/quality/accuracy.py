@@ -28,7 +28,8 @@ def theirs(model: str, dtype: torch.dtype) -> Logits:
 def ours(name: str, quantize: str | None = None) -> Logits:
     model = load_model(EngineConfig(model=name, device="cpu", dtype="bfloat16", quantize=quantize)).model
     model.allocate(CacheSize(WINDOW // BLOCK, WINDOW // BLOCK))
-    return lambda window: model.extend([Chunk(0, window, 0, WINDOW, range(WINDOW // BLOCK), outputs=WINDOW)])
+    blocks = range(WINDOW // BLOCK)
+    return lambda window: torch.tensor(model.extend([Chunk(0, window, 0, WINDOW, blocks, outputs=WINDOW)]))
 
 
 @torch.inference_mode()

@@ -95,6 +95,11 @@ LIBRARIES = {
     "anthropic": by_anthropic,
     "anthropic streamed": partial(by_anthropic, streamed=True),
 }
+# These ask for a typed output as one more tool. The model calls both at once and guesses, as it does in transformers.
+ONE_CALL_A_TURN = {
+    "pydantic-ai": {"parallel_tool_calls": False},
+    "langchain": {"model_kwargs": {"parallel_tool_calls": False}},
+}
 each_library = pytest.mark.parametrize("library", LIBRARIES)
 typed_or_not = pytest.mark.parametrize("output", [None, Weather], ids=["text", "typed"])
 
@@ -125,8 +130,10 @@ def is_right(library, output, task, **settings):
 
 @each_library
 @typed_or_not
-def test_the_task_in_the_docs_is_done_with_a_library_s_defaults(library, output):
-    assert mostly(lambda: is_right(library, output, "Look up the temperature in Paris, then report the weather."))
+def test_the_task_in_the_docs_is_done_as_they_show(library, output):
+    task = "Look up the temperature in Paris, then report the weather."
+    settings = ONE_CALL_A_TURN.get(library, {}) if output else {}
+    assert mostly(lambda: is_right(library, output, task, **settings))
 
 
 @each_library

@@ -58,7 +58,11 @@ def test_langchain_calls_a_tool_and_sends_back_its_result(langchain):
     [call], [streamed_call] = answer.tool_calls, streamed(asking, [question]).tool_calls
     assert (call["name"], Weather(**call["args"])) == (streamed_call["name"], Weather(**streamed_call["args"]))
     reply = langchain.invoke([question, answer, ToolMessage("Sunny", tool_call_id=call["id"])], max_tokens=4)
-    assert reply.usage_metadata["input_tokens"] > answer.usage_metadata["total_tokens"]
+    bare = langchain.invoke([question], max_tokens=1)  # the forced call's prompt also shows the tool
+    assert (
+        reply.usage_metadata["input_tokens"]
+        > bare.usage_metadata["input_tokens"] + answer.usage_metadata["output_tokens"]
+    )
 
 
 def test_langchain_completes_a_batch_of_prompts(url, model):

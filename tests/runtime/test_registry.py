@@ -52,7 +52,7 @@ class Machine:
             runtime = mock.Mock(unload=unload, users=0, closed=False, info=dict)
             runtime.worker.engine.untouched_bytes = 0
             runtime.worker.engine.stats.return_value = mock.Mock(
-                preemptions=1, cache_queries=0, cache_hits=0, drafted=0, accepted=0
+                preemptions=1, cache_queries=0, cache_hits=0, disk_hits=0, drafted=0, accepted=0
             )
             runtimes.append(runtime)
             return runtime

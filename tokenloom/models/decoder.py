@@ -166,7 +166,7 @@ def _load_ends(
             return lambda x: ops.project(x, matrix, norm=norm, scale=head.scale)
         assert norm
         # The head is linear, so its result is divided by the cap if its input is.
-        divided = replace(norm, weight=ops.to_device(ops.to_host(norm.weight) * head.scale / head.soft_cap))
+        divided = replace(norm, weight=norm.weight * head.scale / head.soft_cap)
         return lambda x: ops.project(x, matrix, norm=divided, activation="tanh", scale=head.soft_cap)
 
     return table, after
