@@ -288,6 +288,17 @@ def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(
     assert checkpoint.generation_config() == {"temperature": 0.7, "suppress_tokens": [11, 12], "eos_token_id": [2, 9]}
 
 
+@pytest.mark.parametrize(
+    ("adds", "template", "prompt"),
+    [(True, "A", "<s>A"), (True, "{{ bos_token }}A", "<s>A"), (True, "<s>A", "<s>A"), (False, "A", "A")],
+)
+def test_a_chat_begins_with_one_start_token_if_the_file_puts_one_before_texts(adds, template, prompt, tmp_path):
+    metadata, tensors = contents(DATA / "llama.gguf")
+    metadata |= {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds}
+    tokenizer = Checkpoint(str(write(tmp_path / "model.gguf", metadata, tensors))).tokenizer()
+    assert tokenizer.render([{"role": "user", "content": ""}]) == prompt
+
+
 def pooling_file(tmp_path, pooling, settings=(), **more):
     """The path of a file that pools, its tokenizer, and a function that gives transformers' last hidden states."""
     metadata, tensors = contents(DATA / "llama.gguf")

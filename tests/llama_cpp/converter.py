@@ -68,6 +68,7 @@ def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16", head=Fals
     stated = mock.patch.object(ModelBase, "load_hparams", lambda *_, **__: json.loads(json.dumps(config)))
     with stated, mock.patch.object(kind, "no_mtp", new=not head):
         converter = kind(folder, gguf.LlamaFileType[precision], path, eager=True, model_name=folder.name)
+        converter = getattr(converter, "impl", converter)  # Mistral 3's hands its work to another
         if vocabulary:
             converter.set_vocab = write_vocabulary
         converter.write()

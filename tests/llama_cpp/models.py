@@ -54,6 +54,8 @@ GEMMA = {"vocabulary": "llama-spm", "template": "google-gemma-2-2b-it"}
 GRANITE4 = {"pre": "dbrx", "template": "ibm-granite-granite-4.0"}
 NEMOTRON3 = {"pre": "tekken", "template": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"}
 MAMBA_HEADS = {"mamba_d_head": 32}
+# Without experts the two sizes are equal as released, and a GGUF file takes one for the other.
+GRANITE4_DENSE = MAMBA_HEADS | {"shared_intermediate_size": WIDTHS["intermediate_size"]}
 
 # By transformers' model type, and then by what sets a second model of that type apart.
 MODELS = {
@@ -65,7 +67,9 @@ MODELS = {
     # Rows of 256 values get K-quants, where narrower ones fall back to other types.
     "mistral": Model("mistralai/Mistral-7B-Instruct-v0.3", {"hidden_size": 256, "intermediate_size": 256}, "llama-spm"),
     "ministral3": Model(
-        "mistralai/Ministral-3-3B-Instruct-2512", pre="tekken", template="mistralai-Ministral-3-14B-Reasoning-2512"
+        "mistralai/Devstral-Small-2-24B-Instruct-2512",
+        pre="tekken",
+        template="mistralai-Ministral-3-14B-Reasoning-2512",
     ),
     "mixtral": Model("mistralai/Mixtral-8x7B-v0.1", vocabulary="llama-spm"),
     "smollm3": Model("HuggingFaceTB/SmolLM3-3B-Base", pre="smaug-bpe", template="HuggingFaceTB-SmolLM3-3B"),
@@ -73,7 +77,7 @@ MODELS = {
     "qwen2_moe": Model("Qwen/Qwen1.5-MoE-A2.7B-Chat", pre="qwen2"),
     "qwen3": Model("Qwen/Qwen3-0.6B", **QWEN3),
     "qwen3_moe": Model("Qwen/Qwen3-30B-A3B", **QWEN3),
-    "qwen3_next": Model("Qwen/Qwen3-Next-80B-A3B-Thinking", **QWEN3),
+    "qwen3_next": Model("Qwen/Qwen3-Next-80B-A3B-Instruct", **QWEN3),
     "qwen3_5_text": Model("Qwen/Qwen3.5-27B", {"linear_num_value_heads": 6}, **QWEN3_5),
     "qwen3_5_moe_text": Model("Qwen/Qwen3.5-35B-A3B", **QWEN3_5),
     "phi": Model("microsoft/phi-1", {"intermediate_size": 256}, pre="phi-2"),
@@ -84,7 +88,7 @@ MODELS = {
     "gemma": Model("google/gemma-2b", **GEMMA),
     "gemma2": Model("google/gemma-2-2b-it", **GEMMA),
     "gemma3_text": Model("google/gemma-3-1b-it", **GEMMA),
-    "gemma4_text": Model("google/gemma-4-E2B-it", vocabulary="llama-spm"),
+    "gemma4_text": Model("google/gemma-4-E4B-it", vocabulary="llama-spm"),
     "gemma4_text-experts": Model("google/gemma-4-26B-A4B", vocabulary="llama-spm"),
     "gemma4_unified_text": Model("google/gemma-4-12B-it", vocabulary="gemma-4", template="google-gemma-4-31B-it"),
     "glm4": Model("zai-org/GLM-4-9B-0414", pre="glm4"),
@@ -92,12 +96,17 @@ MODELS = {
     # llama.cpp knows how it scores experts only by the size of its vocabulary.
     "glm4_moe_lite": Model("zai-org/GLM-4.7-Flash", {"vocab_size": 154_880}, pre="glm4", template="GLM-4.7-Flash"),
     "deepseek_v3": Model("deepseek-ai/DeepSeek-V3", pre="deepseek-v3", template="deepseek-ai-DeepSeek-V3.1"),
-    "deepseek_v3-kimi": Model("moonshotai/Kimi-K2-Instruct", pre="kimi-k2", template="Kimi-K2-Instruct"),
-    "granite": Model("ibm-granite/granite-4.1-30b", pre="dbrx", template="ibm-granite-granite-4.1"),
+    # transformers does not know its type, kimi_k2, whose code is DeepSeek's.
+    "deepseek_v3-kimi": Model(
+        "moonshotai/Kimi-K2-Instruct", {"model_type": "deepseek_v3"}, pre="kimi-k2", template="Kimi-K2-Instruct"
+    ),
+    "granite": Model(
+        "ibm-granite/granite-3.3-8b-instruct", pre="refact", template="ibm-granite-granite-3.3-2B-Instruct"
+    ),
     "granitemoe": Model("ibm-granite/granite-3.1-1b-a400m-instruct"),
     "granitemoehybrid": Model("ibm-granite/granite-4.0-h-tiny", MAMBA_HEADS, **GRANITE4),
-    "granitemoehybrid-dense": Model("ibm-granite/granite-4.0-h-350m", MAMBA_HEADS, **GRANITE4),
-    "granitemoehybrid-attention": Model("ibm-granite/granite-4.0-350m", MAMBA_HEADS),
+    "granitemoehybrid-dense": Model("ibm-granite/granite-4.0-h-350m", GRANITE4_DENSE, **GRANITE4),
+    "granitemoehybrid-attention": Model("ibm-granite/granite-4.0-350m", GRANITE4_DENSE),
     "nemotron_h": Model("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", **NEMOTRON3),
     "nemotron_h-latent": Model("nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8", **NEMOTRON3),
     "nemotron_h-dense": Model("nvidia/Nemotron-H-56B-Base-8K", pre="tekken", template="NVIDIA-Nemotron-Nano-v2"),

@@ -58,5 +58,8 @@ def llama_server(path, *more):
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} -c {CONTEXT} -np 1 -t 1 -fa off -ctk f32 -ctv f32 --no-warmup --fit off"
     command = [str(FOLDER / "build/bin/llama-server"), "-m", str(path), *flags.split(), *more]
-    with launched(f"http://127.0.0.1:{port}", command, "/health") as server:
-        yield post
+    try:
+        with launched(f"http://127.0.0.1:{port}", command, "/health") as server:
+            yield post
+    except SystemExit as failure:  # which would leave a fixture broken for all later models
+        pytest.fail(str(failure))

@@ -75,8 +75,9 @@ def write_files(model, folder, in_converters_process, head=False):
 
 @pytest.fixture(scope="module", params=MODELS)
 def files(request, in_converters_process, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    yield write_files(MODELS[request.param], folder, in_converters_process)
+    model = MODELS[request.param]
+    folder = tmp_path_factory.mktemp(Path(model.name).name)  # llama.cpp knows Phi-3's tokenizer by the model's name
+    yield write_files(model, folder, in_converters_process)
     shutil.rmtree(folder)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.models.checkpoints.gguf.config import read_config
 from tokenloom.models.checkpoints.gguf.file import log_widened, read_parts
 from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
-from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer
+from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer, with_start_token
 from tokenloom.models.checkpoints.stored import ChatTemplates, reading
 from tokenloom.tokenizer import Tokenizer
 
@@ -42,6 +42,8 @@ class Gguf:
         keys = {"default": "tokenizer.chat_template"} | keys
         # The converter copies a template's file, with any byte order mark.
         texts = {use: self._metadata.get(key, "").removeprefix("\ufeff") for use, key in keys.items()}
+        with reading(f"the tokenizer in {self._path}"):
+            texts |= {use: with_start_token(t, self._metadata) for use, t in texts.items() if t and use != "rerank"}
         return {use: (text, f"{keys[use]} in {self._path}") for use, text in texts.items() if text}
 
     def generation_config(self) -> dict[str, Any]:

@@ -54,14 +54,27 @@ def read_tokenizer(metadata: Mapping[str, Any], width: int) -> Tokenizer:
     if metadata.get("general.architecture") == "bert":
         tokenizer.post_processor = encoder_frame(tokenizer)
         return Tokenizer(tokenizer, roles=settle_roles(tokenizer, named), has_token_types=kind == "bert")
-    starts = settings.get("add_bos_token", kind != "gpt2" or PRE_TOKENIZERS[settings["pre"]].starts)
-    # Early files of Gemma 4 wrongly say that it has no start token. An embedding model may pool at its end token.
-    added = {"bos": starts or kind == "gemma4", "eos": settings.get("add_eos_token")}
+    added = {"bos": _starts(settings), "eos": settings.get("add_eos_token")}  # an embedding model may pool at its end
     frame = {key: settings[f"{key}_token_id"] for key, wanted in added.items() if wanted and f"{key}_token" in named}
     if frame:
         single = [part for part in ("bos", "$A", "eos") if part in (*frame, "$A")]
         tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=list(frame.items()))
     return Tokenizer(tokenizer, roles=settle_roles(tokenizer, named))
+
+
+def with_start_token(template: str, metadata: Mapping[str, Any]) -> str:
+    """llama.cpp puts the start token before a chat as before any text, so exporters take it out of the template."""
+    settings, tokens, _ = _vocabulary(metadata)
+    if not (_starts(settings) and _has_id(settings, "bos", tokens)):
+        return template
+    written = "bos_token" in template or tokens[settings["bos_token_id"]] in template
+    return template if written else "{{ bos_token }}" + template
+
+
+def _starts(settings: Mapping[str, Any]) -> bool:
+    """Early files of Gemma 4 wrongly say that it has no start token."""
+    kind, rules = settings.get("model"), PRE_TOKENIZERS.get(settings.get("pre", ""))
+    return kind == "gemma4" or bool(settings.get("add_bos_token", kind != "gpt2" or (rules and rules.starts)))
 
 
 def read_end_tokens(metadata: Mapping[str, Any]) -> list[int]:
