@@ -284,7 +284,7 @@ def test_the_chat_templates_end_tokens_and_sampling_defaults_come_from_the_file(
     }
     checkpoint = Checkpoint(str(write(tmp_path / "model.gguf", metadata, tensors)))
     render, messages = checkpoint.tokenizer().render, [{"role": "user", "content": ""}]
-    assert (render(messages), render(messages, [{}])) == ("<s>A", "B")
+    assert (render(messages), render(messages, [{}])) == ("<s>A", "<s>B")
     assert checkpoint.generation_config() == {"temperature": 0.7, "suppress_tokens": [11, 12], "eos_token_id": [2, 9]}
 
 

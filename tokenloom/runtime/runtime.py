@@ -47,13 +47,13 @@ class Runtime:
             if config.context_length:
                 raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
             logger.warning("%s, so that is the limit for a request.", notice)
+        self._predicts = loaded.predicts and config.drafts_with_head
         self._speak(loaded, loaded.sampling_defaults)
         views = {name: self._view(loaded, manners) for name, manners in loaded.manners.items()}
         drafter = None
         if draft:
             weights = draft.identities[draft.default_adapter]
             drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
-        self._predicts = loaded.predicts and config.drafts_with_head
         engine = Engine(model, self.vocabulary.size, self.policy, drafter, self._predicts)
         if config.prefix_cache_dir:
             from tokenloom.runtime.prefixes import disk_settings  # which reads all of the package's code
