@@ -131,6 +131,9 @@ class EngineConfig(Settings):
         "auto", "weight precision; auto keeps the checkpoint's", choices=("auto", "float32", "bfloat16", "float16")
     )
     quantize: str | None = setting(None, "quantize the weights at load", choices=("int8", "int4"))
+    kv_dtype: str = setting(
+        "auto", "the KV cache's precision; auto is --dtype's, and int8 takes about half", choices=("auto", "int8")
+    )
     kernels: str = setting(
         "auto",
         "which kernels run the model",

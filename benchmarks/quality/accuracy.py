@@ -25,8 +25,9 @@ def theirs(model: str, dtype: torch.dtype) -> Logits:
     return lambda window: network(torch.tensor([window])).logits[0].float()
 
 
-def ours(name: str, quantize: str | None = None) -> Logits:
-    model = load_model(EngineConfig(model=name, device="cpu", dtype="bfloat16", quantize=quantize)).model
+def ours(name: str, quantize: str | None = None, kv_dtype: str = "auto") -> Logits:
+    config = EngineConfig(model=name, device="cpu", dtype="bfloat16", quantize=quantize, kv_dtype=kv_dtype)
+    model = load_model(config).model
     model.allocate(CacheSize(WINDOW // BLOCK, WINDOW // BLOCK))
     blocks = range(WINDOW // BLOCK)
     return lambda window: torch.tensor(model.extend([Chunk(0, window, 0, WINDOW, blocks, outputs=WINDOW)]))
@@ -42,6 +43,7 @@ def accuracy(arguments: argparse.Namespace) -> None:
     loaders = {
         "transformers, bfloat16": partial(theirs, model, torch.bfloat16),
         **{f"tokenloom, {kind or 'bfloat16'}": partial(ours, model, kind) for kind in (None, "int8", "int4")},
+        "tokenloom, bfloat16, --kv-dtype int8": partial(ours, model, kv_dtype="int8"),
         **{Path(file).name: partial(ours, file) for file in arguments.gguf},
     }
     heading(f"over {WINDOW * len(windows):,} tokens", "mean KL", "same top token")

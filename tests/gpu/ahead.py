@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.gpu.weights import FORMATS, quantized
 from tokenloom.kernels import packed
+from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.rows import combine
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
@@ -37,6 +38,7 @@ from tokenloom.kernels.ops import (
     StateSpace,
 )
 from tokenloom.kernels.packed import Matrix
+from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.sampling import SamplingBatch, SamplingRow
 from tokenloom.kernels.step import Chunk, Step
 from tokenloom.kernels.weights import Linear
@@ -82,18 +84,22 @@ def weight(kind, *shape, dtype=BF16):
     return replace(row, **tall, levels=None if row.levels is None else row.levels.to(META))
 
 
-def attend(heads, kv_heads, size, dtype=BF16, counts=(1, 200), window=0, **options):
+def cache_of(attention, dtype, int8):
+    return ReferenceKernels(META, dtype).allocate([replace(attention.keeps, int8=int8)], CacheSize(128, 128))[0]
+
+
+def attend(heads, kv_heads, size, dtype=BF16, counts=(1, 200), window=0, int8=False, **options):
     attention = Attention(heads, kv_heads, size, 0.1, window, empty(2048, 2, size // 2), **options)
     qkv = rows(sum(counts), (heads + 2 * kv_heads) * size, dtype)
-    tuned(dtype).attend(batch(counts), qkv, attention, empty(2, 2048, kv_heads, size, dtype=dtype))
+    tuned(dtype).attend(batch(counts), qkv, attention, cache_of(attention, dtype, int8))
 
 
-def attend_latent(heads=20, plain=192, value=256, dtype=BF16, counts=(1, 200)):
+def attend_latent(heads=20, plain=192, value=256, dtype=BF16, counts=(1, 200), int8=False):
     attention, count = LatentAttention(heads, 0.1, empty(2048, 2, 32), rms(512)), sum(counts)
     matrices = [Matrix([empty(heads, *shape, dtype=dtype)], None, False) for shape in ((512, plain), (value, 512))]
     inputs, cache = (
         (rows(count, heads * (plain + 64), dtype), rows(count, 576, dtype)),
-        empty(1, 2048, 1, 576, dtype=dtype),
+        cache_of(attention, dtype, int8),
     )
     tuned(dtype).attend_latent(batch(counts), *inputs, *matrices, attention, cache)
 
@@ -183,6 +189,8 @@ TESTED = {
     "Qwen3-Next: recurrent layers": recurrent,
     "Nemotron 3 Nano: Mamba-2": scan,
     "GLM-4.7-Flash: latent attention": attend_latent,
+    "Qwen3.5 35B, int8 cache: attention": partial(attend, 16, 2, 256, int8=True),
+    "GLM-4.7-Flash, int8 cache: latent attention": partial(attend_latent, int8=True),
     "other sizes": other_sizes,
 }
 CASES = TESTED | {
@@ -204,6 +212,9 @@ CASES = TESTED | {
     "DeepSeek-V3: latent attention": partial(attend_latent, 128, 128, 128),
     "float32: latent attention": partial(attend_latent, dtype=torch.float32),
     "Llama 4 Scout: attention": partial(attend, 40, 8, 128, window=8192, chunked=True),
+    "Llama 3 8B, int8 cache: attention": partial(attend, 32, 8, 128, int8=True),
+    "gpt-oss-20b, int8 cache: attention": partial(attend, 64, 8, 64, int8=True, sinks=empty(64)),
+    "Gemma 4 31B, int8 cache: attention": partial(attend, 32, 4, 512, int8=True),
     "other options": other_options,
     **{
         f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)

@@ -61,9 +61,9 @@ def attend(attention, step, qkv, cache, capacity=None, one_tile=False):
     capacity = capacity or Capacity.of(step)
     padding = qkv.new_full((capacity.rows - len(qkv), qkv.shape[1]), math.nan)
     batch = upload(step, make_card(), capacity)
-    return kernels.attend(batch, torch.cat([qkv, padding]), attention, cache, make_card().is_hopper(), one_tile)[
-        : len(qkv)
-    ]
+    return kernels.attend(
+        batch, torch.cat([qkv, padding]), attention, cache, qkv.dtype, make_card().is_hopper(), one_tile
+    )[: len(qkv)]
 
 
 def compare(attention, step, qkv, cache, capacity=None):
@@ -157,7 +157,9 @@ def test_heads_of_256_have_the_same_bits_whether_or_not_their_columns_are_taken_
     attention = layer(200, heads=2, kv_heads=1, sinks=noise(2))
     step, qkv, cache = scene(attention, torch.bfloat16, [(40, 43, 0)])
     batches = [upload(step, make_card(), Capacity(3, sequences, 1, 64)) for sequences in (1, 3)]
-    as_prefill, as_decodes = (kernels.attend(batch, qkv, attention, cache, hopper and FITS_HOPPER) for batch in batches)
+    as_prefill, as_decodes = (
+        kernels.attend(batch, qkv, attention, cache, qkv.dtype, hopper and FITS_HOPPER) for batch in batches
+    )
     assert as_prefill.equal(as_decodes)
 
 

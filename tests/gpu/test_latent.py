@@ -34,7 +34,7 @@ def step(start, stop):
 
 def attend(rows, layer, cache, start=0, stop=ROWS):
     """With two rows of padding."""
-    ops, count = tuned(cache.dtype), stop - start
+    ops, count = tuned(rows[0].dtype), stop - start
     padded = [ours(torch.cat([x[start:stop], torch.full_like(x[:2], math.nan)])) for x in rows]
     batch = ops.upload(step(start, stop), Capacity(count + 2, 8, 1, FIRST + ROWS))
     return ops.attend_latent(batch, *padded, *layer, cache).values[:count]

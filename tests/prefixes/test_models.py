@@ -50,7 +50,7 @@ def hybrid(tmp_path_factory):
     ("case", "settings"),
     [
         *((case, {"dtype": "bfloat16"}) for case in ("llama", "gemma3", "mistral", "qwen3_5", "deepseek_v3", "lfm2")),
-        ("nemotron_h", {"weight_cache": True}),
+        ("nemotron_h", {"weight_cache": True, "kv_dtype": "int8"}),
     ],
     ids=str,
 )
@@ -77,7 +77,7 @@ def test_tenants_and_salts_stay_apart(ask, tiny_llama):
     assert [ask(tiny_llama, fields=scope)[1] for scope in scopes * 2] == [0] * 4 + [288] * 4
 
 
-@pytest.mark.parametrize("setting", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"kernels": "reference"}], ids=str)
+@pytest.mark.parametrize("setting", [{"kv_dtype": "int8"}, {"quantize": "int8"}, {"kernels": "reference"}], ids=str)
 def test_settings_that_change_the_bits_share_a_folder_and_nothing_in_it(ask, tiny_llama, setting):
     assert [ask(tiny_llama, **each)[1] for each in ({}, setting) * 2] == [0, 0, 288, 288]
 

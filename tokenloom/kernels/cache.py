@@ -1,5 +1,6 @@
 """What a layer keeps from one step to the next, and how much of it there is room for."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -17,16 +18,30 @@ _LONE_STATE_TOKENS = 4096
 
 @dataclass(frozen=True)
 class KeysAndValues:
-    """A paged KV cache. With a window, it lives in the window's blocks, which are freed as they fall behind."""
+    """A paged KV cache. With a window, it lives in the window's blocks, which are freed as they fall behind.
+
+    With `int8`, each head of each position is stored as codes from -127 to 127 and one float32 scale. A few dimensions
+    of a key are far larger than the rest, so keys and queries first go through a Hadamard transform, which spreads
+    those out and keeps their products. A latent and its rotary key each have a transform and a scale of their own.
+    """
 
     kv_heads: int
     head_size: int
     window: int = 0  # 0 keeps every position
     latent: bool = False  # a value is the start of its key, so only keys are stored
+    int8: bool = False
 
     @property
     def tensors(self) -> int:
         return 1 if self.latent else 2
+
+    def slot_bytes(self, value_bytes: int) -> int:
+        """Of a position's keys, or of its values. Codes and scales together are padded, so that loads stay aligned."""
+        values = self.kv_heads * self.head_size
+        if not self.int8:
+            return values * value_bytes
+        words = math.ceil(values / 4) + self.kv_heads + self.latent
+        return 16 * math.ceil(words / 4)
 
     @property
     def pool(self) -> PoolName:

@@ -195,7 +195,7 @@ class Kernels(Protocol[Batch, Rows, Matrix, Cache]):
     repeatable: bool  # a row's result is bit-equal whatever else the step holds
     asynchronous: bool  # a forward pass and `sample` only enqueue their work, and a step may hold placeholders
     device_type: str  # cpu or cuda
-    precision: Precision  # of the weights, unless they are quantized, and of the KV cache
+    precision: Precision  # of the weights, unless they are quantized, and of the KV cache, unless its spec says int8
 
     def to_device(self, values: NDArray[Any]) -> DeviceArray:
         """It may share memory with `values`."""

@@ -14,6 +14,7 @@ from torch.nn import functional
 from tokenloom.host import free_memory
 from tokenloom.kernels import packed
 from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, LayerCache, State
+from tokenloom.kernels.cache_codes import decode, encode, spread
 from tokenloom.kernels.ops import (
     HOST_CACHE_SHARE,
     Activation,
@@ -128,6 +129,14 @@ def _row_states(batch: RaggedBatch, cache: Tensor, shape: tuple[int, ...]) -> It
                 cache[saves[position + 1]] = state.flatten()
 
 
+def stored(cache: Tensor, slots: Tensor, attention: Attention) -> Tensor:
+    """[2, slots, key heads, size]: the keys and values there. From eight bits they come as float32, and keys spread."""
+    if cache.dtype != torch.int8:
+        return cache[:, slots]
+    values = decode(cache[:, slots], [attention.head_size] * attention.kv_heads)
+    return values.view(2, len(slots), attention.kv_heads, attention.head_size)
+
+
 def _by_place(layer: LayerCache) -> Tensor:
     """A view of its bytes, with the block or the slot as the first axis."""
     memory: Tensor = layer.memory.view(torch.uint8)
@@ -174,8 +183,10 @@ class ReferenceKernels:
         def cache(spec: CacheSpec) -> Tensor:
             if isinstance(spec, State):
                 return torch.empty(size.states, spec.size, dtype=torch.float32, device=self.device)
-            shape = (spec.tensors, size.count(spec) * BLOCK, spec.kv_heads, spec.head_size)
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
+            slots = spec.tensors, size.count(spec) * BLOCK
+            if spec.int8:
+                return torch.empty(*slots, spec.slot_bytes(1), dtype=torch.int8, device=self.device)
+            return torch.empty(*slots, spec.kv_heads, spec.head_size, dtype=self.dtype, device=self.device)
 
         return [cache(spec) for spec in specs]
 
@@ -270,12 +281,12 @@ class ReferenceKernels:
         if not attention.shares_cache:
             self.store(batch, qkv.like(qkv.values[:, width:]), attention, cache)
         results, row = [], 0
-        for chunk, query in batch.split(q.to(self.dtype)):
+        for chunk, query in batch.split(spread(q) if cache.dtype == torch.int8 else q.to(self.dtype)):
             rows = slice(row, row := row + len(query))
             oldest = max(0, chunk.start + 1 - window) if window else 0
             end = batch.step.ends[row - 1]
             visible = partial(_visible, attention, batch.positions[rows], batch.ends[rows], range(oldest, end))
-            keys, values = cache[:, _slots(chunk, window, oldest, end).to(self.device)]
+            keys, values = stored(cache, _slots(chunk, window, oldest, end).to(self.device), attention)
             results.append(mix(query, keys, values, visible, attention).flatten(1))
         return qkv.like(torch.cat(results).float())
 
@@ -297,22 +308,32 @@ class ReferenceKernels:
         heads, size, angles = attention.heads, attention.size, _angles(batch, attention.rotary)
         parts = queries.values.tensor_split([-heads * attention.rotated], 1)
         plain, turning = (part.unflatten(1, (heads, -1)) for part in parts)
-        q = torch.cat([by_head(plain, key_up), rotate(turning, angles)], -1).to(self.dtype)
         latent, key = latents.values[:, None].tensor_split([size], -1)
-        written = torch.cat([normalize(latent, attention.norm), rotate(key, angles)], -1)
-        cache[0, batch.slots(0)] = written.to(self.dtype)
+        asked = by_head(plain, key_up), rotate(turning, angles)
+        written = normalize(latent, attention.norm), rotate(key, angles)
+        if coded := cache.dtype == torch.int8:
+            q = torch.cat([*map(spread, asked)], -1)
+            cache[0, batch.slots(0)] = encode([spread(each[:, 0]) for each in written], cache.shape[-1])
+        else:
+            q = torch.cat(asked, -1).to(self.dtype)
+            cache[0, batch.slots(0)] = torch.cat(written, -1).to(self.dtype)
         results, row, shared = [], 0, Attention(heads, 1, size, attention.scale, 0, None)
         for chunk, query in batch.split(q):
             rows = slice(row, row := row + len(query))
             visible = partial(_visible, shared, batch.positions[rows], batch.ends[rows], range(chunk.stop))
             keys = cache[0, _slots(chunk, 0, 0, chunk.stop).to(self.device)]
+            keys = decode(keys, [size, attention.rotated])[:, None] if coded else keys
             results.append(mix(query, keys, keys[..., :size], visible, shared))
-        return queries.like(by_head(torch.cat(results), value_up).flatten(1))
+        mixed = torch.cat(results)
+        return queries.like(by_head(spread(mixed) if coded else mixed, value_up).flatten(1))
 
     def store(self, batch: RaggedBatch, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
         k, v = kv.values.chunk(2, 1)
         k, v = _heads(batch, k, attention, attention.key_norm), _heads(batch, v, attention, attention.value_norm, False)
-        cache[:, batch.slots(attention.window)] = torch.stack([k, v]).to(self.dtype)
+        if cache.dtype == torch.int8:
+            cache[:, batch.slots(attention.window)] = encode(torch.stack([spread(k), v]).unbind(2), cache.shape[-1])
+        else:
+            cache[:, batch.slots(attention.window)] = torch.stack([k, v]).to(self.dtype)
         return kv
 
     def convolve(self, batch: RaggedBatch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:

@@ -33,6 +33,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         *,
         bidirectional: bool = False,
         quantize: str | None = None,
+        int8_cache: bool = False,
     ) -> None:
         """`quantize` is what the kernels do to the matrices that they pack."""
         self.architecture = architecture
@@ -64,8 +65,10 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         recurrent = any(isinstance(spec, State) for spec in read.cache_specs)
         self._predictor = Predictor(prediction_head, top, count) if prediction_head else None
         self._draft_head = head_after(self._predictor.final_norm) if self._predictor else self._head
-        self._cache_specs = read.cache_specs
-        layout = _cache_layout(read.cache_specs, kernels.precision.size)
+        self._cache_specs = [
+            spec if isinstance(spec, State) else replace(spec, int8=int8_cache) for spec in read.cache_specs
+        ]
+        layout = _cache_layout(self._cache_specs, kernels.precision.size)
         self.cache_layout = replace(layout, optional_state=bool(prediction_head) and not recurrent)
         self.token_bytes = self.cache_layout.token_bytes + self.cache_layout.window_token_bytes
 
@@ -197,7 +200,7 @@ def _read_tied(
 
 def _cache_layout(specs: Sequence[CacheSpec], value_bytes: int) -> CacheLayout:
     paged = [spec for spec in specs if not isinstance(spec, State)]
-    sizes = [(spec.window, spec.tensors * spec.kv_heads * spec.head_size * value_bytes) for spec in paged]
+    sizes = [(spec.window, spec.tensors * spec.slot_bytes(value_bytes)) for spec in paged]
     return CacheLayout(
         token_bytes=sum(size for window, size in sizes if not window),
         window=max((spec.window for spec in paged), default=0),

@@ -72,7 +72,7 @@ def adopt_network(
 def _identities(
     checkpoint: Checkpoint, model: EngineModel, config: EngineConfig, files: str, adapters: dict[str, str]
 ) -> dict[int, str]:
-    base = f"{files} {model.kernels.name} {config.dtype} {config.quantize} {config.context_length}"
+    base = f"{files} {model.kernels.name} {config.dtype} {config.quantize} {config.kv_dtype} {config.context_length}"
     base += " with its prediction head" if checkpoint.drafting else ""  # whose keys are in the same blocks
     tuned = {checkpoint.adapter_numbers[name]: f"{base} {digest}" for name, digest in adapters.items()}
     return {checkpoint.default_adapter: base} | tuned
@@ -94,7 +94,13 @@ def _decoder(plan: Plan, architecture: Architecture) -> EngineModel:
     with checkpoint.showing_progress():
         source = plan.source(checkpoint)
         model = Decoder(
-            architecture, source, kernels, plan.context, bidirectional=bidirectional, quantize=config.quantize
+            architecture,
+            source,
+            kernels,
+            plan.context,
+            bidirectional=bidirectional,
+            quantize=config.quantize,
+            int8_cache=plan.int8_cache,
         )
     checkpoint.refuse_unread()
     checkpoint.refuse_unapplied_adapters()

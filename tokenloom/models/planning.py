@@ -53,6 +53,10 @@ class Plan:
         return bool(self.architecture and self.architecture.prediction_head)
 
     @property
+    def int8_cache(self) -> bool:
+        return self.config.kv_dtype == "int8"
+
+    @property
     def is_encoder(self) -> bool:
         return bool(self.pipeline) and self.checkpoint.config.model_type in ENCODERS
 
@@ -104,6 +108,9 @@ def read_plan(config: EngineConfig) -> Plan:
         except UnsupportedError as error:
             architecture, missing = None, str(error)
             _refuse_attention(pipeline, config)
+            if config.kv_dtype != "auto":
+                problem = f"--kv-dtype {config.kv_dtype} needs the decoder, which does not implement {missing}."
+                raise StartupError(problem) from None
             context = context_of(stated_context(checkpoint.config.get_text_config(), config), config)
         found = None
         if architecture and not pipeline:

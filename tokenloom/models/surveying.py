@@ -104,7 +104,9 @@ def _cache_layout(plan: Plan) -> CacheLayout:
         return CacheLayout(token_bytes=_cached_values(plan.checkpoint.config.get_text_config()) * plan.dtype.itemsize)
     shapes, kernels = Shapes(plan.checkpoint), cast(AnyKernels, NoKernels(precision_of(plan.dtype)))
     with np.errstate(all="ignore"):
-        decoder = Decoder(plan.architecture, plan.source(shapes), kernels, min(plan.context, _DRY_CONTEXT))
+        decoder = Decoder(
+            plan.architecture, plan.source(shapes), kernels, min(plan.context, _DRY_CONTEXT), int8_cache=plan.int8_cache
+        )
     shapes.refuse_unread()
     plan.checkpoint.refuse_unapplied_adapters()
     return decoder.cache_layout

@@ -20,7 +20,7 @@ _NO_MODEL = re.compile(r"(?i)mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf
 _SUFFIX = re.compile(r"(?i)(-00001-of-\d{5})?\.gguf$")
 # Flags that only some models fit: those that generate, and those whose survey does not refuse them.
 _TO_GENERATE = ("attention", "chat_format", "chat_template", "draft_model")
-_IF_TAKEN = ("context_length", "draft_model", "quantize")
+_IF_TAKEN = ("context_length", "draft_model", "kv_dtype", "quantize")
 _DEFAULTS = EngineConfig()
 
 

@@ -129,6 +129,7 @@ class Runtime:
             "device": kernels.device_type,
             "dtype": kernels.precision.name,
             "quantize": self.config.quantize,
+            "kv_dtype": "int8" if self.config.kv_dtype == "int8" else kernels.precision.name,
             "attention": "prefix" if self.model.bidirectional else "causal",
             "kernels": kernels.name,
             "repeatable": kernels.repeatable,

@@ -11,7 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.runtime.offer import Offer
 
 # Those that change an answer. A limit may be raised, and an adapter added, for the lines that failed without it.
-_SETTINGS = ("attention", "chat_format", "dtype", "mmproj", "model_defaults", "picture_tokens", "quantize")
+_SETTINGS = ("attention", "chat_format", "dtype", "kv_dtype", "mmproj", "model_defaults", "picture_tokens", "quantize")
 _ADAPTER = "lora "
 ADVICE = "Run it as before, or name another output file."
 

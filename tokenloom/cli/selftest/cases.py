@@ -158,14 +158,16 @@ def _experts(weight: MakeWeight, make: Maker, grouped: bool = False) -> Stage:
     return lambda batch, x, logits: ops.experts(x, logits, routing, up, down, activation="silu"), [HIDDEN, count]
 
 
-def _attention(size: int, rotated: int, make: Maker, normed: bool = False, window: int = 0) -> Stage:
+def _attention(
+    size: int, rotated: int, make: Maker, normed: bool = False, window: int = 0, int8: bool = False
+) -> Stage:
     """Scores are spread widely enough for each position to matter. The one with a window has the rarer options too."""
     attention = Attention(8, 2, size, 1.5 * size**-0.5, window, make.rotary(rotated))
     if normed:
         attention = replace(attention, query_norm=make.norm(size), key_norm=make.norm(size))
     if window:
         attention = replace(attention, soft_cap=3.0, sinks=make.between(0, 3, attention.heads))
-    cache = make.cache(attention.keeps)
+    cache = make.cache(replace(attention.keeps, int8=int8))
     return lambda batch, qkv: make.ops.attend(batch, qkv, attention, cache), [12 * size]
 
 
@@ -182,12 +184,12 @@ def _stored_attention(make: Maker) -> Stage:
     return forward, [4 * size, 8 * size]
 
 
-def _latent_attention(make: Maker) -> Stage:
+def _latent_attention(make: Maker, int8: bool = False) -> Stage:
     ops, heads, size, plain, rotated = make.ops, 4, 512, 128, 64
     attention = LatentAttention(heads, 1.5 * (plain + rotated) ** -0.5, make.rotary(rotated), make.norm(size))
     key_up = ops.pack_experts(([Linear(make.weight(plain, size).T)] for _ in range(heads)), heads)
     value_up = ops.pack_experts(([Linear(make.weight(plain, size))] for _ in range(heads)), heads)
-    cache = make.cache(attention.keeps)
+    cache = make.cache(replace(attention.keeps, int8=int8))
 
     def forward(batch: Any, queries: Any, latents: Any) -> Any:
         return ops.attend_latent(batch, queries, latents, key_up, value_up, attention, cache)
@@ -240,6 +242,8 @@ CASES = {
     "gated MLP, float16": Case(partial(_mlp, "silu", True), {"dtype": "float16"}),
     "gated MLP, float32": Case(partial(_mlp, "silu", True), {"dtype": "float32"}),
     "attention, float16": Case(partial(_attention, 128, 128), {"dtype": "float16"}),
+    "attention, int8 cache": Case(partial(_attention, 128, 128, int8=True)),
+    "latent attention, int8 cache": Case(partial(_latent_attention, int8=True)),
     "embedding, int4": Case(partial(_embedding, _int4)),
     "product, int8": Case(partial(_product, Maker.weight), {"quantize": "int8"}),
     **{f"product, {kind}": Case(partial(_product, weight)) for kind, weight in _QUANTIZED.items()},

@@ -106,12 +106,17 @@ class CpuKernels:
         def caches(spec: CacheSpec, layers: int) -> Sequence[Cache]:
             if isinstance(spec, State):
                 return list(pages((layers, size.states, spec.size), np.float32))
-            block_bytes = BLOCK * round_up(spec.head_size, 16) * self.precision.size
+            size_in_block = round_up(spec.head_size, 16)
+            head_bytes = size_in_block + 4 * (1 + spec.latent) if spec.int8 else size_in_block * self.precision.size
             shelves = -(-size.count(spec) // native.SHELF)
-            return list(pages((shelves, layers, spec.tensors, spec.kv_heads, native.SHELF, block_bytes)).swapaxes(0, 1))
+            shape = shelves, layers, spec.tensors, spec.kv_heads, native.SHELF, BLOCK * head_bytes
+            return list(pages(shape, np.int8 if spec.int8 else np.uint8).swapaxes(0, 1))
 
         of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
         return [next(of_kind[spec]) for spec in specs]
+
+    def _format_of(self, cache: Cache) -> int:
+        return native.CODES8 if cache.dtype == np.int8 else native.FLOAT_FORMATS[self.precision.name]
 
     def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
         if isinstance(layer.spec, State):  # a view, since even one copy of a state is too long beside a step
@@ -127,7 +132,9 @@ class CpuKernels:
             layer.memory[list(places)] = data.view(np.float32)
         else:
             shelves, slots = np.divmod(places, native.SHELF)
-            layer.memory[shelves, :, :, slots] = data.reshape(len(places), *layer.memory.shape[1:3], -1)
+            layer.memory[shelves, :, :, slots] = data.view(layer.memory.dtype).reshape(
+                len(places), *layer.memory.shape[1:3], -1
+            )
 
     def free_memory(self) -> int:
         return free_memory()
@@ -219,7 +226,7 @@ class CpuKernels:
             key_norm=_norm(attention.key_norm),
             value_norm=_norm(attention.value_norm),
             shelf_stride=cache.strides[0] // cache.shape[-1],
-            format=native.FLOAT_FORMATS[self.precision.name],
+            format=self._format_of(cache),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_size=attention.head_size,
@@ -250,7 +257,7 @@ class CpuKernels:
             rotary=address(attention.rotary),
             key_norm=_norm(attention.norm),
             shelf_stride=cache.strides[0] // cache.shape[-1],
-            format=native.FLOAT_FORMATS[self.precision.name],
+            format=self._format_of(cache),
             heads=attention.heads,
             kv_heads=1,
             head_size=attention.size,

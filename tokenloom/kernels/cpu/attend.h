@@ -82,11 +82,19 @@ INLINE void write_as(const Attention *a, size_t at, size_t slot, const float *ke
     for (int i = 0; i < size; i++) memcpy(values + i * depth * bytes, narrowed + i * bytes, bytes);
 }
 
+// The offset of the block that a row writes to.
+INLINE size_t written_block(const Attending *j, int row, int kv_head) {
+    int block = block_table(j, j->context->row_chunks[row])[row_position(j->context, row) / BLOCK];
+    return place(j->a, kv_head, block) * j->block_bytes;
+}
+
 static void write_head(const Attending *j, int row, int kv_head, const float *key, const float *value, int size) {
     const Attention *a = j->a;
-    int position = row_position(j->context, row), block = block_table(j, j->context->row_chunks[row])[position / BLOCK];
-    size_t at = place(a, kv_head, block) * j->block_bytes, slot = position % BLOCK;
-    if (a->format == F32) write_as(a, at, slot, key, value, size, F32);
+    size_t at = written_block(j, row, kv_head), slot = row_position(j->context, row) % BLOCK;
+    if (a->format == CODES8) {
+        block_scales(a->keys + at, size, 0)[slot] = encode(key, size, a->keys + at + slot, BLOCK);
+        block_scales(a->values + at, size, 0)[slot] = encode(value, size, a->values + at + slot * size, 1);
+    } else if (a->format == F32) write_as(a, at, slot, key, value, size, F32);
     else if (a->format == F16) write_as(a, at, slot, key, value, size, F16);
     else write_as(a, at, slot, key, value, size, BF16);
 }
@@ -128,12 +136,14 @@ static void write_rows(void *job, int index, int thread) {
         for (int h = 0; h < a->kv_heads; h++) {
             for (int g = 0; g < j->group; g++) {
                 read_head(j, queries, h * j->group + g, a->query_norm, a->wide_norms ? &of_queries : NULL, angles, query);
+                if (a->format == CODES8) spread(query, a->head_size);
                 char *to = j->queries + (((size_t)h * step->rows + row) * j->group + g) * j->query_bytes;
                 for (int i = 0; i < j->size; i += LANES) write_a(to, i, load(query + i) * scale, a->format);
             }
             if (a->shares_cache) continue;
             read_head(j, keys, h, a->key_norm, a->wide_norms ? &of_keys : NULL, angles, key);
             read_head(j, keys + a->kv_heads * a->head_size, h, a->value_norm, NULL, NULL, value);
+            if (a->format == CODES8) spread(key, a->head_size);
             if (is_faulty(value, j->size, a->format)) key[0] = NAN, memset(value, 0, sizeof value);
             write_head(j, row, h, key, value, j->size);
         }
@@ -224,9 +234,18 @@ static void attend_tile(const Attending *j, const Work *w, int first, int rows, 
         multiply(&t, rows, format);
     }
 
+    _Alignas(64) float key_scales[SPAN], value_scales[SPAN];
+    for (int i = 0; format == CODES8 && i < count / BLOCK; i++) {
+        size_t at = blocks[i] * j->block_bytes;
+        memcpy(key_scales + i * BLOCK, block_scales(keys + at, j->size, 0), BLOCK * sizeof(float));
+        memcpy(value_scales + i * BLOCK, block_scales(values + at, j->size, 0), BLOCK * sizeof(float));
+    }
     float tops[ROWS], totals[ROWS];
-    for (int r = 0; r < rows; r++)
+    for (int r = 0; r < rows; r++) {
+        if (format == CODES8) scale_by(scores[r], key_scales, count);
         totals[r] = weigh_visible(j, chunk, first + r, low, count, scores[r], weights[r], &tops[r]);
+        if (format == CODES8) scale_by(weights[r], value_scales, count);
+    }
 
     int padded = ROUND_UP(j->size, COLUMNS);
     _Alignas(64) float mixed[ROWS][padded];
@@ -260,6 +279,6 @@ static bool attend(Context *context, const Op *op) {
     j.qkv_stride = ROUND_UP(op->source_width, GROUP);
     j.target_stride = ROUND_UP(op->width, GROUP);
     j.query_bytes = j.size * a_size(a->format);
-    j.block_bytes = BLOCK * j.size * b_size(a->format);
+    j.block_bytes = block_size(j.size, 1, a->format);
     return write_and_attend(context, &j, write_rows, &j);
 }

@@ -36,6 +36,7 @@ typedef struct {
 typedef struct {
     // On each shelf, [key heads][SHELF] blocks.
     // A block of keys is [size / depth][BLOCK][depth], and one of values [BLOCK / depth][size][depth].
+    // In eight bits its scales follow (cache_codes.h).
     char *keys, *values;
     const float *rotary, *query_scales, *sinks;
     const int *rotary_axes;

@@ -26,13 +26,33 @@ typedef struct {
     }
 TRANSPOSE(transpose_floats, uint32_t, 16, x)
 TRANSPOSE(transpose_halves, uint16_t, 16, x)
+TRANSPOSE(transpose_bytes, uint8_t, 16, x)
 // Two positions of two dimensions fill 64 bits, in which the middle values trade places.
 TRANSPOSE(transpose_pairs, uint64_t, 8, (x & 0xffff00000000ffff) | (x >> 16 & 0xffff0000) | (x & 0xffff0000) << 16)
 
 INLINE void transpose_strip(const void *from, void *to, int format) {
     if (format == F32) transpose_floats(from, to);
+    else if (format == CODES8) transpose_bytes(from, to);
     else if (depth_of(format) == 2) transpose_pairs(from, to);
     else transpose_halves(from, to);
+}
+
+// In eight bits, a latent and its rotary key have a scale each. So a tile of scores is the sum of two products.
+static void score_codes(const Latent *l, Tile t, int rows, const float *latent_scales, const float *rotary_scales) {
+    int size = l->op->attention.head_size;
+    _Alignas(64) float rotary[ROWS][COLUMNS];
+    Tile rest = t;
+    t.steps = size;
+    rest.a += size * sizeof(float), rest.steps -= size, rest.ahead += size * t.ahead_step;
+    rest.c = rotary[0], rest.c_stride = COLUMNS;
+    for (int v = 0; v < VECTORS; v++) rest.b[v] += size * BLOCK;
+    multiply(&t, rows, CODES8);
+    multiply(&rest, rows, CODES8);
+    for (int r = 0; r < rows; r++)
+        for (int i = 0; i < COLUMNS; i += LANES) {
+            float *to = t.c + r * t.c_stride + i;
+            WRITE(to, fused(load(to), load(latent_scales + i), load(rotary[r] + i) * load(rotary_scales + i)));
+        }
 }
 
 // All of a work's queries pass over each panel of keys or values, which is then read from memory only once.
@@ -45,6 +65,11 @@ static void attend_latent_span(const Attending *j, const Work *w, int span, char
     const char *blocks[SPAN / BLOCK];
     for (int i = 0; i < count / BLOCK; i++)
         blocks[i] = a->keys + place(a, 0, block_table(j, chunk)[low / BLOCK + i]) * j->block_bytes;
+
+    _Alignas(64) float scales[2][SPAN];
+    for (int i = 0; format == CODES8 && i < ROUND_UP(count, COLUMNS); i += BLOCK)
+        for (int part = 0; part < 2; part++)
+            memcpy(scales[part] + i, block_scales(blocks[MIN(i, count - 1) / BLOCK], key_size, part), BLOCK * sizeof(float));
 
     _Alignas(64) float scores[TASK_QUERIES][SPAN + BLOCK];
     const char *queries = j->queries + ((size_t)chunk->row * j->group + w->first) * j->query_bytes;
@@ -60,13 +85,17 @@ static void attend_latent_span(const Attending *j, const Work *w, int span, char
             int from = i * w->count / tiles;
             t.a = queries + from * j->query_bytes, t.c = &scores[from][column];
             t.ahead = next + i * t.steps * t.ahead_step;
-            multiply(&t, (i + 1) * w->count / tiles - from, format);
+            int rows = (i + 1) * w->count / tiles - from;
+            if (format == CODES8) score_codes((const Latent *)j, t, rows, scales[0] + column, scales[1] + column);
+            else multiply(&t, rows, format);
         }
     }
 
     float tops[TASK_QUERIES], totals[TASK_QUERIES];
-    for (int r = 0; r < w->count; r++)
+    for (int r = 0; r < w->count; r++) {
         totals[r] = weigh_visible(j, chunk, w->first + r, low, count, scores[r], scores[r], &tops[r]);
+        if (format == CODES8) scale_by(scores[r], scales[0], count);
+    }
 
     size_t strip_bytes = BLOCK * STRIP * b_size(format);
     _Alignas(64) char strips[COLUMNS / STRIP][SPAN / BLOCK * strip_bytes + 64];
@@ -94,6 +123,24 @@ INLINE float *of_head(float *all, const Step *step, int head, int row, int size)
     return all + ((size_t)head * step->rows + row) * ROUND_UP(size, GROUP);
 }
 
+static void write_latent_codes(const Latent *l, int row, float *x) {
+    const Attention *a = &l->op->attention;
+    char *block = a->keys + written_block(&l->attending, row, 0);
+    int size = a->head_size, slot = row_position(l->attending.context, row) % BLOCK;
+    spread(x + size, a->rotated);
+    block_scales(block, l->key_size, 0)[slot] = encode(x, size, block + slot, BLOCK);
+    block_scales(block, l->key_size, 1)[slot] = encode(x + size, a->rotated, block + size * BLOCK + slot, BLOCK);
+}
+
+// Latents in eight bits are mixed as they are stored, and `spread` is its own inverse.
+static void gather_mixed(void *job, int index, int thread) {
+    const Latent *l = job;
+    const Attending *j = &l->attending;
+    for (int row = index * WRITE_ROWS; row < MIN(j->context->step->rows, (index + 1) * WRITE_ROWS); row++)
+        for (int h = 0; h < j->a->heads; h++)
+            spread(l->wide + row * j->target_stride + h * j->size, l->op->attention.head_size);
+}
+
 static void write_latents(void *job, int index, int thread) {
     const Latent *l = job;
     const Attending *j = &l->attending;
@@ -110,17 +157,20 @@ static void write_latents(void *job, int index, int thread) {
             memcpy(x, of_head(l->wide, step, h, row, size), size * sizeof(float));
             memcpy(x + size, turning + h * rotated, rotated * sizeof(float));
             rotate(x + size, rotated / 2, angles);
+            if (a->format == CODES8) spread(x, size), spread(x + size, rotated);
             char *to = j->queries + ((size_t)row * a->heads + h) * j->query_bytes;
             for (int i = 0; i < l->key_size; i += LANES) write_a(to, i, load(x + i) * (a->scale * LOG2_E), a->format);
         }
         const float *latent = row_of(step, op->other, op->other_width, row);
         Moments m = moments(latent, size, &a->key_norm);
         for (int i = 0; i < l->key_size; i += LANES) WRITE(x + i, normalized(latent, i, size, &a->key_norm, m));
+        if (a->format == CODES8) spread(x, size);
         bool faulty = is_faulty(x, l->key_size, a->format);
         memcpy(x + size, latent + size, rotated * sizeof(float));
         rotate(x + size, rotated / 2, angles);
         if (faulty) memset(x, 0, sizeof x), x[size] = NAN;
-        write_head(j, row, 0, x, NULL, l->key_size);
+        if (a->format == CODES8) write_latent_codes(l, row, x);
+        else write_head(j, row, 0, x, NULL, l->key_size);
     }
 }
 
@@ -156,7 +206,7 @@ static bool attend_latent(Context *context, const Op *op) {
     j->target = l.wide = l.narrow + narrow_size;
     j->target_stride = (size_t)heads * j->size;
     j->query_bytes = l.key_size * a_size(a.format);
-    j->block_bytes = BLOCK * l.key_size * b_size(a.format);
+    j->block_bytes = block_size(l.key_size, 2, a.format);
     int *mixed_rows = (int *)(l.wide + (size_t)pairs * j->size), *adapters = mixed_rows + pairs, starts[heads + 1];
     for (int h = 0; h <= heads; h++) starts[h] = h * step->rows;
     for (int h = 0, i = 0; h < heads; h++)
@@ -168,6 +218,7 @@ static bool attend_latent(Context *context, const Op *op) {
                     .rows = pairs};
     parallel(context->pool, tasks, split_heads, &l);
     if (!run_projections(context, &p, 1) || !write_and_attend(context, j, write_latents, &l)) return false;
+    if (a.format == CODES8) parallel(context->pool, tasks, gather_mixed, &l);
     p.source = l.wide, p.source_rows = mixed_rows, p.target = l.narrow, p.width = l.value_size;
     share_rows(op->down, heads, starts, shares);
     if (!run_projections(context, &p, 1)) return false;

@@ -11,6 +11,7 @@
 #include "panel.h"
 #include "adapter.h"
 
+#include "cache_codes.h"
 #include "attend.h"
 #include "attention_plan.h"
 #include "embed.h"

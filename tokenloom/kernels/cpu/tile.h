@@ -5,7 +5,7 @@ enum { ROWS = 6, COLUMNS = VECTORS * LANES };
 
 // How a format of B is stored, and the form that A takes beside it.
 INLINE int depth_of(int format) { return format == BF16 ? BF16_DEPTH : 1; }
-INLINE int b_size(int format) { return format == F32 ? 4 : 2; }
+INLINE int b_size(int format) { return format == F32 ? 4 : format == CODES8 ? 1 : 2; }
 INLINE int a_size(int format) { return 4 / depth_of(format); }
 
 // Between the true order of lanes and the one that from_bf16 gives, either way.
@@ -21,6 +21,7 @@ INLINE void write_a(char *row, int i, vf x, int format) {
 
 INLINE vf read_b(const char *from, const int format) {
     if (depth_of(format) * b_size(format) == 4) return READ(vf, from);
+    if (format == CODES8) return __builtin_convertvector(from_int8((const int8_t *)from), vf);  // of a KV cache
     return format == F16 ? from_f16(READ(vh, from)) : from_bf16(READ(vh, from));
 }
 
@@ -84,6 +85,7 @@ INLINE void float_tile(const Tile *t, const int rows, const int format) {
     static __attribute__((noinline)) void tile_##n(const Tile *t, int format) { \
         if (format == F32) float_tile(t, n, F32);                   \
         else if (format == F16) float_tile(t, n, F16);              \
+        else if (format == CODES8) float_tile(t, n, CODES8);        \
         else float_tile(t, n, BF16);                                \
     }
 WITH_ROWS(1) WITH_ROWS(2) WITH_ROWS(3) WITH_ROWS(4) WITH_ROWS(5) WITH_ROWS(6)

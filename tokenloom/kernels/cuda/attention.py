@@ -14,7 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom.kernels.cache_codes import scales_of, spread_stages
 from tokenloom.kernels.cuda.batch import DECODE_SPAN, MOST_LANES, PREFILL_SPAN, SPLIT, Batch
+from tokenloom.kernels.cuda.cache_codes import spread, store_codes
 from tokenloom.kernels.cuda.rows import normalize, tanh
 from tokenloom.kernels.ops import Attention, Norm
 from tokenloom.kernels.step import BLOCK
@@ -65,10 +67,11 @@ def lanes_of(attention: Attention) -> int:
 
 
 def attend(
-    batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, hopper: bool, one_tile: bool = False
-) -> Tensor:
+    batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, dtype: torch.dtype, hopper: bool,
+    one_tile: bool = False,
+) -> Tensor:  # fmt: skip
     """With `one_tile`, prefill uses decoding's tile, for a card on which the two would round differently."""
-    return mix(batch, rotate_and_store(batch, qkv, attention, cache), None, attention, cache, hopper, one_tile)
+    return mix(batch, rotate_and_store(batch, qkv, attention, cache, dtype), None, attention, cache, hopper, one_tile)
 
 
 def mix(
@@ -77,21 +80,29 @@ def mix(
 ) -> Tensor:  # fmt: skip
     """Attend over a written cache. In a cache of latents a key is its value and then a tail, which meets `tails`."""
     heads, size, capacity = attention.heads, attention.head_size, batch.capacity
-    group, padded, tail = heads // attention.kv_heads, padded_size(size), cache.shape[-1] - size
+    group, padded, tail = (
+        heads // attention.kv_heads,
+        padded_size(size),
+        0 if tails is None else tails.shape[1] // heads,
+    )
+    scales = cache_scales(cache, attention.kv_heads * size + tail)
     all_lanes = lanes_of(attention)
     lanes = min(all_lanes, capacity.lanes)
-    stride, short, tall = tiles(size, cache.dtype, hopper and not tail)  # a latent's columns cannot be taken apart
+    stride, short, tall = tiles(size, queries.dtype, hopper and not tail)  # a latent's columns cannot be taken apart
+    if tail and cache.dtype == torch.int8:  # widening a latent takes the registers of a taller tile
+        tall = short
     ends = batch.causal_ends if attention.causal else batch.ends
     out = torch.empty_like(queries)
 
     def launch(spans: Tensor, most: int, span: int, tile: Tile, parts: Tensor | None, sums: Tensor | None) -> None:
         span_tiles = triton.cdiv(span * group, tile.queries)
         _attend[(min(PROGRAMS, most * span_tiles * attention.kv_heads * padded // tile.values),)](
-            queries, tails, cache[0], cache[-1], attention.sinks, out, parts, sums, spans, batch.positions, ends,
-            batch.window_tables if attention.window else batch.tables, batch.blocks,
+            queries, tails, cache[0], cache[-1], *scales, attention.sinks, out, parts, sums, spans, batch.positions,
+            ends, batch.window_tables if attention.window else batch.tables, batch.blocks,
             float(attention.scale), attention.window or 2**30, lanes, float(attention.soft_cap),
             attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, tile.values,
-            span_tiles, stride, SPLIT, all_lanes, BLOCK, num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
+            span_tiles, stride, SPLIT, all_lanes, BLOCK, cache.stride(1), num_warps=tile.warps, num_stages=tile.stages,
+            **UNFUSED,
         )  # fmt: skip
 
     if capacity.prefills:
@@ -119,7 +130,15 @@ def padded_size(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
 
-def rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor) -> Tensor:
+def cache_scales(cache: Tensor, codes: int) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the keys and of the values, if they are in eight bits. A latent's is the value's, and comes first."""
+    if cache.dtype != torch.int8:
+        return None, None
+    scales = scales_of(cache, codes)
+    return (scales[0], scales[1]) if len(cache) == 2 else (scales[0, :, 1:], scales[0])
+
+
+def rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Tensor, dtype: torch.dtype) -> Tensor:
     """Write the keys and values to the cache, and return the queries."""
     rows, size, rotary = len(qkv), attention.head_size, attention.rotary
 
@@ -131,16 +150,17 @@ def rotate_and_store(batch: Batch, qkv: Tensor, attention: Attention, cache: Ten
     width = attention.heads * size
     k, v = (qkv, qkv) if attention.shares_cache else qkv[:, width:].chunk(2, 1)
     # An empty tensor would reach the kernel as a null pointer.
-    q, queries = (qkv[:, :width], cache.new_empty(rows, width)) if width else (qkv, cache)
+    q, queries = (qkv[:, :width], cache.new_empty(rows, width, dtype=dtype)) if width else (qkv, qkv)
     height = max(1, 1024 // padded_size(size))
     _prepare[(triton.cdiv(rows, height), attention.heads + (0 if attention.shares_cache else attention.kv_heads))](
         *source(q, attention.query_norm),
         *source(k, None if attention.shares_cache else attention.key_norm),
         *source(v, None if attention.shares_cache else attention.value_norm),
-        queries, *cache.unbind(), rotary, attention.rotary_axes, attention.query_scales, batch.positions,
+        queries, *cache.unbind(), *cache_scales(cache, attention.kv_heads * size),
+        rotary, attention.rotary_axes, attention.query_scales, batch.positions,
         batch.rotary_rows, batch.window_slots if attention.window else batch.slots, rows,
         attention.heads, attention.kv_heads, size, padded_size(size), 0 if rotary is None else rotary.shape[2], height,
-        attention.chunked * attention.window, **UNFUSED,
+        attention.chunked * attention.window, cache.stride(1), spread_stages(size), **UNFUSED,
     )  # fmt: skip
     return queries
 
@@ -166,9 +186,10 @@ def read_head(source, inside, d, angles, weight, eps, SIZE: tl.constexpr, HALF: 
 @triton.jit(do_not_specialize=["rows"])
 def _prepare(
     q_in, q_norm, q_eps, Q_STRIDE: tl.constexpr, k_in, k_norm, k_eps, K_STRIDE: tl.constexpr,
-    v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, rotary, rotary_axes, query_scales, positions,
-    rotary_rows, slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    HALF: tl.constexpr, HEIGHT: tl.constexpr, PERIOD: tl.constexpr,
+    v_in, v_norm, v_eps, V_STRIDE: tl.constexpr, queries, keys, values, key_scales, value_scales, rotary, rotary_axes,
+    query_scales, positions, rotary_rows, slots, rows, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED: tl.constexpr, HALF: tl.constexpr, HEIGHT: tl.constexpr, PERIOD: tl.constexpr, WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     head, d = tl.program_id(1), tl.arange(0, PADDED)[None, :]
@@ -184,6 +205,8 @@ def _prepare(
         q = read_head(q_in + row * Q_STRIDE + head * SIZE, inside, d, angles, q_norm, q_eps, SIZE, HALF)
         if query_scales is not None:
             q *= tl.load(query_scales + tl.load(positions + row, row < rows, 0))
+        if key_scales is not None:
+            q = spread(q, STAGES)
         tl.store(queries + (row * HEADS + head) * SIZE + d, q, inside)
     else:
         column = (head - HEADS) * SIZE
@@ -193,9 +216,14 @@ def _prepare(
         # A masked score does hide a NaN key, so the key carries the fault to just those rows that see it.
         sound = tl.min((tl.abs(v) < float("inf")).to(tl.int32), 1)[:, None] == 1
         slot = tl.load(slots + row, row < rows, -1).to(tl.int64)
-        at = slot * (KV_HEADS * SIZE) + column + d
-        tl.store(keys + at, tl.where(sound, k, float("nan")), inside & (slot >= 0))
-        tl.store(values + at, tl.where(sound, v, 0.0), inside & (slot >= 0))
+        at, k, v = slot * WIDTH + column + d, tl.where(sound, k, float("nan")), tl.where(sound, v, 0.0)
+        if key_scales is None:
+            tl.store(keys + at, k, inside & (slot >= 0))
+            tl.store(values + at, v, inside & (slot >= 0))
+        else:
+            own = slot * (WIDTH // 4) + head - HEADS
+            store_codes(keys + at, key_scales + own, spread(k, STAGES), slot >= 0, d < SIZE)
+            store_codes(values + at, value_scales + own, v, slot >= 0, d < SIZE)
 
 
 @triton.jit
@@ -205,10 +233,19 @@ def _lane_share(strides, lane, RUN: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
+def _load_as(source, inside, like):
+    """Codes of eight bits are exact in any type of query."""
+    x = tl.load(source, inside, 0)
+    if source.dtype.element_ty == tl.int8:
+        x = x.to(tl.float32).to(like.dtype)
+    return x
+
+
+@triton.jit
 def _lane(
-    q, q_tail, keys, values, table, lane, oldest, limit, begin, end, columns, scale, SOFT_CAP: tl.constexpr,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr, RUN: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr,
+    q, q_tail, keys, values, key_scales, value_scales, kv_head, table, lane, oldest, limit, begin, end, columns, scale,
+    SOFT_CAP: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, TAIL: tl.constexpr, STRIDE: tl.constexpr,
+    RUN: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Online softmax over a lane's positions from `oldest` up to `limit`. A query sees from `begin` up to `end`.
 
@@ -226,12 +263,19 @@ def _lane(
         kept = (j >= oldest) & (j < limit)  # blocks behind the window are freed, and the last one is partly unwritten
         slot = tl.load(table + j // BLOCK, kept, 0).to(tl.int64) * BLOCK + j % BLOCK
         place, inside = (slot * WIDTH)[:, None] + d, kept[:, None] & (d < SIZE)
-        k = tl.load(keys + place, inside, 0.0)
+        k = _load_as(keys + place, inside, q)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if key_scales is not None:
+            key_scale = tl.load(key_scales + slot * (WIDTH // 4) + kv_head, kept, 0.0)
+            value_scale = tl.load(value_scales + slot * (WIDTH // 4) + kv_head, kept, 0.0)
+            scores *= (value_scale if TAIL > 0 else key_scale)[None, :]
         if TAIL > 0:
             e = tl.arange(0, q_tail.shape[1])[None, :]
-            k_tail = tl.load(keys + (slot * WIDTH)[:, None] + SIZE + e, kept[:, None] & (e < TAIL), 0.0)
-            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+            k_tail = _load_as(keys + (slot * WIDTH)[:, None] + SIZE + e, kept[:, None] & (e < TAIL), q)
+            if key_scales is None:
+                scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+            else:
+                scores += tl.dot(q_tail, tl.trans(k_tail), input_precision="ieee") * key_scale[None, :]
         if SOFT_CAP > 0:
             scores = tanh(scores * (scale / SOFT_CAP)) * (SOFT_CAP * LOG2_E)
         else:
@@ -242,7 +286,9 @@ def _lane(
         ones = tl.full((STRIDE, 16), 1.0, tl.float32).to(q.dtype)
         mass = tl.dot(weights, ones, mass * fade, input_precision="ieee")
         place, inside = (slot * WIDTH)[:, None] + columns, kept[:, None] & (columns < SIZE)
-        v = k if TAIL > 0 else tl.load(values + place, inside, 0.0)
+        v = k if TAIL > 0 else _load_as(values + place, inside, q)
+        if key_scales is not None:  # in the weights, a small scale would underflow float16
+            v = (v.to(tl.float32) * value_scale[:, None]).to(q.dtype)
         mixed = tl.dot(weights, v, mixed * fade, input_precision="ieee")
         best = higher
     return best, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, mass, 0.0), 1), mixed
@@ -270,10 +316,12 @@ def _first_seen(position, window, CHUNKED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["window", "lanes"])
 def _attend(
-    queries, tails, keys, values, sinks, out, parts, sums, spans, positions, ends, tables, blocks, scale, window, lanes,
+    queries, tails, keys, values, key_scales, value_scales, sinks, out, parts, sums, spans, positions, ends, tables,
+    blocks, scale, window, lanes,
     SOFT_CAP: tl.constexpr, CHUNKED: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, TAIL: tl.constexpr, PADDED_TAIL: tl.constexpr, QUERIES: tl.constexpr, VALUES: tl.constexpr,
     TILES: tl.constexpr, STRIDE: tl.constexpr, SPLIT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A task is one key head, for a tile of a span's queries: over one lane with `sums`, and otherwise over all."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -307,8 +355,8 @@ def _attend(
             if sums is not None:
                 lane = tl.load(span + 3)
                 best, mass, mixed = _lane(
-                    q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, columns, scale,
-                    SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                    q, q_tail, head_keys, head_values, key_scales, value_scales, kv_head, table, lane, oldest, limit,
+                    begin, end, columns, scale, SOFT_CAP, WIDTH, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                 )  # fmt: skip
                 part = ((tl.load(span + 2) + offset).to(tl.int64) * HEADS + head) * lanes + lane
                 tl.store(sums + 2 * part, best, real)
@@ -319,8 +367,9 @@ def _attend(
                 mixed, used = tl.zeros((QUERIES, VALUES), tl.float32), tl.minimum((limit + SPLIT - 1) // SPLIT, LANES)
                 for lane in range(used):
                     lane_best, lane_mass, lane_mixed = _lane(
-                        q, q_tail, head_keys, head_values, table, lane, oldest, limit, begin, end, columns, scale,
-                        SOFT_CAP, KV_HEADS * SIZE + TAIL, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
+                        q, q_tail, head_keys, head_values, key_scales, value_scales, kv_head, table, lane, oldest,
+                        limit, begin, end, columns, scale,
+                        SOFT_CAP, WIDTH, SIZE, TAIL, STRIDE, SPLIT // STRIDE, LANES, BLOCK,
                     )  # fmt: skip
                     best, mass, mixed = _fold(best, mass, mixed, lane_best, lane_mass, lane_mixed)
                 tl.store(out + top + at + columns, _finish(best, mass, mixed, sinks, head), inside)

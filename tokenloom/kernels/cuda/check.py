@@ -92,6 +92,11 @@ def _theirs(argument: object) -> object:
     return argument.theirs if isinstance(argument, Batches) else argument
 
 
+def _poison(cache: Tensor, slots: Tensor) -> None:
+    """Or an earlier run's keys could stand in. Four bytes of -1 are a scale of NaN."""
+    cache[:, slots] = -1 if cache.dtype == torch.int8 else math.nan
+
+
 class Comparison:
     """Operations that run on both paths, and go on with the tuned path's result."""
 
@@ -126,19 +131,22 @@ class Comparison:
 
     def attend(self, batch: Batches, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
         if not attention.shares_cache:
-            cache[:, batch.theirs.slots(attention.window)] = math.nan  # or an earlier run's keys could stand in
+            _poison(cache, batch.theirs.slots(attention.window))
         return self._compare("attend", batch, qkv, attention, cache)
 
     def attend_latent(self, batch: Batches, *arguments: Any) -> Rows:
-        arguments[-1][:, batch.theirs.slots(0)] = math.nan
+        _poison(arguments[-1], batch.theirs.slots(0))
         return self._compare("attend_latent", batch, *arguments)
 
     def store(self, batch: Batches, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
         slots = batch.theirs.slots(attention.window)
         self.reference.store(batch.theirs, reference.Rows(_plain(kv), kv.adapters.numbers), attention, cache)
-        expected, cache[:, slots] = cache[:, slots], math.nan
+        expected = reference.stored(cache, slots, attention)
+        _poison(cache, slots)
         self.tuned.store(batch.ours, kv, attention, cache)
-        require_close("what is stored in the cache", cache[:, slots], expected, self.tolerance)
+        require_close(
+            "what is stored in the cache", reference.stored(cache, slots, attention), expected, self.tolerance
+        )
         return kv
 
     def convolve(self, *arguments: Any) -> Rows:

@@ -236,7 +236,7 @@ class Tuned:
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
         hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
-        return qkv.like(attention_kernels.attend(batch, qkv.settled(), attention, cache, hopper, one_tile))
+        return qkv.like(attention_kernels.attend(batch, qkv.settled(), attention, cache, self.dtype, hopper, one_tile))
 
     def attend_latent(
         self,
@@ -259,7 +259,7 @@ class Tuned:
         return queries.like(by_head(mixed, value_up))
 
     def store(self, batch: Batch, kv: Rows, attention: Attention, cache: Tensor) -> Rows:
-        attention_kernels.rotate_and_store(batch, kv.settled(), attention, cache)
+        attention_kernels.rotate_and_store(batch, kv.settled(), attention, cache, self.dtype)
         return kv
 
     def convolve(self, batch: Batch, x: Rows, convolution: Convolution, cache: Tensor) -> Rows:

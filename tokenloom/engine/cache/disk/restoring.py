@@ -44,11 +44,8 @@ class Restoration:
         stop = self._first + self._note("blocks", blocks, thread)
         if stop - self._first < FEWEST_BLOCKS:
             return
-        if "window_blocks" in self._files:
-            start = self._cache.first_visible(self._first * BLOCK)
-            self._note("window_blocks", self._files["window_blocks"].walk(self._hashes, start, stop), thread)
-        if "states" in self._files:
-            self._note("states", self._files["states"].walk(self._hashes, self._first, stop), thread)
+        for pool in self._files.keys() - {"blocks"}:
+            self._note(pool, self._files[pool].walk(self._hashes, self._first, stop), thread)
         self.found = stop
 
     def _note(self, pool: PoolName, walk: Iterable[tuple[int, Run | None]], thread: Background) -> int:
