@@ -149,7 +149,9 @@ class EngineConfig(Settings):
     max_running: int | None = setting(None, "most requests in a step (default: 64, on a GPU 256)", within=(1, 4096))
     max_waiting: int = setting(1024, "most requests queued beyond those running", within=(0, 2**20))
     step_tokens: int | None = setting(
-        None, "most tokens in a step; fewer keeps streams smoother (default: 256, on a GPU 4,096)", within=(1, 2**16)
+        None,
+        "most tokens in a step; fewer keeps streams smoother (default: 16 a thread, from 256 to 2,048; on a GPU 4,096)",
+        within=(1, 2**16),
     )
     prefix_cache: bool = setting(True, "reuse the cache between requests that start alike")
     prefix_cache_dir: str | None = setting(

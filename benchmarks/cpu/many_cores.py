@@ -5,13 +5,12 @@ pool deals them. The critical path is the work between jobs, plus each job's las
 Efficiency is the time of a step planned for one thread, over the threads times the critical path.
 
 It leaves out the memory bandwidth that cores share, which bounds real decoding long before 96 of them, and the time
-that activations take to move between their caches. It times the forward pass, without sampling or the scheduler.
+that activations take to move between their caches. It times the forward pass in C, without sampling or Python.
 """
 
 import argparse
 import heapq
 import random
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -52,7 +51,7 @@ _MOST_TASKS = 1 << 21
 class Timing(NamedTuple):
     tasks: NDArray[Any]  # of native.TIMED_TASK, in the order in which they ran
     nanoseconds: NDArray[np.int64]  # each task's
-    gaps: NDArray[np.int64]  # before each task, and after the last
+    gaps: NDArray[np.int64]  # before each task
 
 
 def time_tasks(pool: ThreadPool, threads: int, run: Callable[[], object], repeats: int) -> Timing:
@@ -62,15 +61,13 @@ def time_tasks(pool: ThreadPool, threads: int, run: Callable[[], object], repeat
         timeline = native.Timeline(native.address(room), len(room), threads=threads)
         pool.call(native.library().tl_time_tasks, timeline)
         try:
-            start = time.monotonic_ns()
             run()
-            end = time.monotonic_ns()
         finally:
             pool.call(native.library().tl_time_tasks, None)
         if timeline.count > len(room):
             raise SystemExit(f"A step has more than {len(room):,} tasks.")
         tasks = room[: timeline.count]
-        edges.append(np.diff(np.r_[start, np.c_[tasks["start"], tasks["end"]].ravel(), end]))
+        edges.append(np.diff(np.r_[tasks["start"][0], np.c_[tasks["start"], tasks["end"]].ravel()]))
     least = np.min(edges, 0)
     return Timing(tasks, least[1::2], least[::2])
 
@@ -97,7 +94,6 @@ def critical_path(timing: Timing, threads: int) -> Iterator[tuple[int, int, int]
     firsts = np.flatnonzero(np.diff(timing.tasks["job"], prepend=-1)).tolist()
     for first, end in zip(firsts, [*firsts[1:], len(timing.tasks)], strict=True):
         costs, serial = timing.nanoseconds[first:end].tolist(), int(timing.gaps[first])
-        serial += int(timing.gaps[end]) if end == len(timing.tasks) else 0
         shared = threads > 1 and len(costs) > 1
         length = JOB + last_thread(timing.tasks["lane"][first:end].tolist(), costs, threads) if shared else sum(costs)
         yield int(timing.tasks["operation"][first]), serial + sum(costs), serial + length

@@ -41,3 +41,11 @@ def test_a_cache_that_fits_only_in_what_another_was_promised_is_refused_with_the
     load(tiny_llama, cache_tokens=tokens)
     with pytest.raises(StartupError, match=r"Other models have .* close one"):
         load(tiny_llama, cache_tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [({"threads": 1}, 256), ({"threads": 40}, 640), ({"threads": 200}, 2048), ({"threads": 40, "step_tokens": 64}, 64)],
+)
+def test_a_step_grows_with_many_threads(load, tiny_llama, settings, tokens):
+    assert load(tiny_llama, **settings).policy.step_tokens == tokens

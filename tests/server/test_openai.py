@@ -22,7 +22,7 @@ GO_ON = {"ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def served(tiny_llama):
-    with serving_sdk(tiny_llama) as served:
+    with serving_sdk(tiny_llama, step_tokens=256) as served:
         yield served
 
 

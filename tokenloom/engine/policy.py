@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenloom.config import EngineConfig
 from tokenloom.engine.cache.manager import STATE_INTERVAL, WINDOW_REUSE, CacheManager, blocks_for, window_span
 from tokenloom.errors import StartupError
+from tokenloom.host import usable_cores
 from tokenloom.kernels.cache import CacheLayout, CacheSize
 from tokenloom.kernels.step import BLOCK
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # max_running, step_tokens, and the rows up to which a step is bound by reading weights, so that drafts are nearly free
 _DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
+# Many cores share one memory, and a step reads every weight however few its rows. It lasts no longer than on 16 cores.
+_STEP_TOKENS_A_THREAD = 16
 _STATES_PER_SEQUENCE = 3  # the state that it has, that of the step in flight, and that of the next
 _FEWEST_STATES = _STATES_PER_SEQUENCE + 1
 _RESUME_POINTS = 8  # saved states that two conversations need, however short they are
@@ -76,6 +79,8 @@ def choose_policies(
     `promised` bytes look free, and are other models'. A two-way span is never split, and has up to `unsplit` tokens.
     """
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
+    if model.kernels.device_type == "cpu":
+        step_tokens = max(step_tokens, _STEP_TOKENS_A_THREAD * min(128, config.threads or usable_cores()))
     max_running, step_tokens = config.max_running or max_running, config.step_tokens or step_tokens
     if config.cache_tokens:
         memory = model.kernels.free_memory()

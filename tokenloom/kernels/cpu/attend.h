@@ -27,6 +27,7 @@ typedef struct Attending {
     int size, group;  // the padded head size; query heads to a key head
     size_t qkv_stride, target_stride, query_bytes, block_bytes, partial_bytes;
     char *queries;  // [key heads][rows][group], scaled and in the form of A
+    int write_parts;  // the tasks that share a run of rows, each for some of the key heads
     Work *works;
     struct Merge *merges;
     char *partials;
@@ -126,14 +127,15 @@ static void write_rows(void *job, int index, int thread) {
     const Attention *a = j->a;
     const Step *step = j->context->step;
     float query[j->size], key[j->size], value[j->size], gathered[j->size];
-    for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
+    int first = index / j->write_parts * WRITE_ROWS, part = index % j->write_parts;
+    for (int row = first; row < MIN(step->rows, first + WRITE_ROWS); row++) {
         const float *angles = a->rotary ? angles_of(a, step, row, gathered) : NULL;
         const float *queries = j->qkv + row * j->qkv_stride, *keys = queries + a->heads * a->head_size;
         float scale = a->scale * LOG2_E * (a->query_scales ? a->query_scales[row_position(j->context, row)] : 1);
         Moments of_queries = {0}, of_keys = {0};
         if (a->wide_norms) of_queries = moments(queries, a->heads * a->head_size, &a->query_norm);
         if (a->wide_norms && !a->shares_cache) of_keys = moments(keys, a->kv_heads * a->head_size, &a->key_norm);
-        for (int h = 0; h < a->kv_heads; h++) {
+        for (int h = part * a->kv_heads / j->write_parts; h < (part + 1) * a->kv_heads / j->write_parts; h++) {
             for (int g = 0; g < j->group; g++) {
                 read_head(j, queries, h * j->group + g, a->query_norm, a->wide_norms ? &of_queries : NULL, angles, query);
                 if (a->format == CODES8) spread(query, a->head_size);

@@ -104,7 +104,7 @@ static PlanSize plan(const Attending *j) {
     return size;
 }
 
-// `write` is given `job` and the number of a run of WRITE_ROWS rows. It stages their queries, and fills the cache.
+// `write` is given `job` and the number of a part of a run of WRITE_ROWS rows. It stages queries, and fills the cache.
 static bool write_and_attend(Context *context, Attending *j, Task *write, void *job) {
     const Step *step = context->step;
     j->group = j->a->heads / j->a->kv_heads;
@@ -116,7 +116,9 @@ static bool write_and_attend(Context *context, Attending *j, Task *write, void *
     if (!j->queries || !j->works || !j->partials) return false;
     j->merges = (Merge *)(j->works + size.works);
     if (j->group) plan(j);
-    parallel(context->pool, CEIL_DIV(step->rows, WRITE_ROWS), write, job);
+    int runs = CEIL_DIV(step->rows, WRITE_ROWS);
+    j->write_parts = MIN(j->a->kv_heads, CEIL_DIV(context->threads, MAX(1, runs)));
+    parallel(context->pool, runs * j->write_parts, write, job);
     parallel(context->pool, size.works, attend_work, j);
     parallel(context->pool, size.merges, merge_spans, j);
     return true;

@@ -5,6 +5,7 @@ enum {
     SLICE = 1024,    // inputs at a time, so that a panel of any height is reused from the cache
     LEAD = 4096,     // bytes by which prefetching leads a lone tile
     CODE_LEAD = 8192,  // the same for quantized weights, as measured on Zen 5
+    CACHED_ROWS = 256 << 10,  // bytes of staged rows that a core's second cache holds beside the weights
 };
 
 // Rows that were staged together. Tile i of this block has those from bounds[i] up to bounds[i + 1].
@@ -93,11 +94,15 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size, rows = block->bounds[tiles] - first;
     // The passes over a superblock share the prefetching, and the first must find all of it there.
     int passes = tiles * VECTORS / vectors_at_once(rows / tiles);
-    int lead = CODE_LEAD + superblock_size - superblock_size / passes;
+    // Weights are read fastest panel by panel. But rows that outgrow the second cache meet all panels while they are in it.
+    bool across = !part->widened && columns.count > COLUMNS && rows * a_bytes(inputs, part->format) > CACHED_ROWS;
+    int lead = across ? superblock_size : CODE_LEAD + superblock_size - superblock_size / passes;
     int with_header = MIN(header_prefetch(part), superblock_size);
     int left = superblock_size - with_header, share = CEIL_DIV(left, tiles);
-    const char *b = part->data + (size_t)columns.first * coded_bytes(part);
+    size_t column_size = coded_bytes(part);
+    const char *data = part->data + columns.first * column_size;
     CodeLoop *loop = part->widened ? NULL : packed_loop(part, rows, tiles);
+    HeaderReader *read = header_reader(part);
     Header header;
     union {
         _Alignas(64) float wide[GROUP][COLUMNS];
@@ -107,21 +112,19 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     bool unpacks = !loop && !part->widened;
     if (unpacks) loop = unpacked_loop(part);
     memset(sums, 0, rows * sizeof sums[0]);
-    for (int column = 0; column < columns.count; column += COLUMNS)
-        for (int k = 0; k < inputs; k += SUPERBLOCK) {
-            int count = MIN(SUPERBLOCK, inputs - k);
-            const char *codes = b + header_size, *ahead = b + lead + with_header;
-            read_header(part, b, &header, b + lead);
-            b = codes + count / UNIT * unit_size;
-            if (part->widened) {
-                for (int i = 0; i < count; i += GROUP) {
-                    for (int v = 0; v < VECTORS; v++) widen(part, codes, &header, i, v, room.wide);
-                    add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float),
-                                room.wide[0], GROUP, block, &sums[0][column], ahead + i * left / SUPERBLOCK,
-                                CEIL_DIV(share, SUPERBLOCK));
-                }
-                continue;
+    for (int column = 0, k = 0; k < inputs && column < columns.count;) {
+        int count = MIN(SUPERBLOCK, inputs - k);
+        const char *b = data + column * column_size + (size_t)k / SUPERBLOCK * superblock_size;
+        const char *codes = b + header_size, *ahead = b + lead + with_header;
+        read(part, b, &header, b + lead);
+        if (part->widened) {
+            for (int i = 0; i < count; i += GROUP) {
+                for (int v = 0; v < VECTORS; v++) widen(part, codes, &header, i, v, room.wide);
+                add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float),
+                            room.wide[0], GROUP, block, &sums[0][column], ahead + i * left / SUPERBLOCK,
+                            CEIL_DIV(share, SUPERBLOCK));
             }
+        } else {
             // The tiles of unpacked codes ask for little memory each, so with few of them the unpacking does it.
             bool asked = unpacks && tiles < PREFETCHING_TILES;
             if (unpacks) unpack(part, codes, count, room.bytes, ahead, asked ? left : 0);
@@ -133,4 +136,7 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
                 loop(&t, block->bounds[i + 1] - block->bounds[i]);
             }
         }
+        if (across && (column += COLUMNS) >= columns.count) column = 0, k += SUPERBLOCK;
+        if (!across && (k += SUPERBLOCK) >= inputs) k = 0, column += COLUMNS;
+    }
 }

@@ -43,8 +43,8 @@ def cores_to_pin(threads: int, pin: bool | None) -> list[Core]:
     cores = allowed_cores()
     cpus = {cpu for core in cores for cpu in core.cpus}
     if pin is None:
-        fills = len(cores) <= threads <= usable_cores()
-        pin = threads > 1 and fills and (cpus < _cpu_list(CPUS / "online") or len({core.node for core in cores}) > 1)
+        its_own = cpus < _cpu_list(CPUS / "online") or len({core.node for core in cores}) > 1
+        pin = its_own and max(2, len(cores)) <= threads <= usable_cores()
     return [cores[thread * len(cores) // threads] for thread in range(threads)] if pin and cores else []
 
 

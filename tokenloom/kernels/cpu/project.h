@@ -106,13 +106,16 @@ static void multiply_task(void *job, int index, int thread) {
         first -= ROUND_UP(matrix->parts[part].outputs, p->task_columns), column += matrix->parts[part].outputs;
     int width = MIN(p->task_columns, matrix->parts[part].outputs - first);
 
+    size_t stride = ROUND_UP(p->width, GROUP), rows = block.bounds[block.tiles] - block.bounds[0];
+    float *to = p->target + (share->first + block.bounds[0]) * stride + column + first;
+    // Rows lie too far apart for the processor to guess the next.
+    for (size_t r = 0; r < rows; r++) prefetch_bytes((const char *)(to + r * stride), width * sizeof(float));
+
     _Alignas(64) float sums[TASK_ROWS][GROUP], ups[TASK_ROWS][GROUP];
     multiply_part(p, share, part, &block, (Columns){first, width}, sums);
     if (matrix->gated) multiply_part(p, share, 1, &block, (Columns){first, width}, ups);
 
-    for (int r = 0; r < block.bounds[block.tiles] - block.bounds[0]; r++) {
-        size_t row = share->first + block.bounds[0] + r;
-        float *to = p->target + row * ROUND_UP(p->width, GROUP) + column + first;
+    for (size_t r = 0; r < rows; r++, to += stride) {
         for (int i = 0; i < width; i += LANES) {
             vf y = matrix->gated ? activate_gated(load(sums[r] + i), load(ups[r] + i), p->activation)
                                  : activate(load(sums[r] + i), p->activation);

@@ -32,6 +32,10 @@ static void convolve_channels(void *job, int index, int thread) {
         for (int t = 0; t < c->taps; t++)
             inputs[t] = n + t < past ? before[n + t] : row_of(step, op->source, channels, row + t - past) + first;
         float *to = row_of(step, op->target, channels, row) + first;
+        // Rows lie too far apart for the processor to guess the next.
+        size_t ahead = 2 * ROUND_UP(channels, GROUP);
+        for (int i = 0; n + 2 < chunk->count && i < count; i += 16)
+            __builtin_prefetch(inputs[past] + ahead + i), __builtin_prefetch(to + ahead + i, 1);
         for (int i = 0; i < count; i += LANES) {
             vf sum = c->bias ? load_some(c->bias + first + i, count - i, 0) : splat(0);
             for (int t = 0; t < c->taps; t++)

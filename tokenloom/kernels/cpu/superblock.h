@@ -51,12 +51,12 @@ INLINE void read_coarse(const Scales *scales, const char *from, int spans, float
 typedef uint32_t ColumnWords __attribute__((vector_size(COLUMNS)));  // a byte for each column
 typedef uint8_t ColumnBytes __attribute__((vector_size(COLUMNS)));
 
-INLINE void read_fine(const Scales *scales, const char *from, int spans, float to[][COLUMNS], const char *ahead) {
-    const char *fine = from + COLUMNS * number_bytes(scales->format), *high = fine + spans / 2 * COLUMNS;
+INLINE void read_fine(const Scales *scales, const char *from, const int spans, float to[][COLUMNS], const char *ahead,
+                      const int format, const int bits, const uint8_t zero) {
+    const char *fine = from + COLUMNS * number_bytes(format), *high = fine + spans / 2 * COLUMNS;
     _Alignas(64) char bytes[MAX_SPANS][COLUMNS];
-    if (scales->fine_bits < 8) {
-        uint32_t high_mask = scales->fine_bits == 6 ? 0x30303030 : 0;
-        uint8_t zero = scales->fine_zero;
+    if (bits < 8) {
+        uint32_t high_mask = bits == 6 ? 0x30303030 : 0;
         for (int four = 0; four < spans; four += 4, fine += 2 * COLUMNS, high += COLUMNS)
             UNROLLED for (int i = 0; i < 4; i++) {
                 ColumnWords above = READ(ColumnWords, high), low = READ(ColumnWords, fine + i / 2 * COLUMNS);
@@ -64,11 +64,12 @@ INLINE void read_fine(const Scales *scales, const char *from, int spans, float t
                 WRITE(bytes[four + i], (ColumnBytes)((low >> i % 2 * 4 & 0x0f0f0f0f) | (above & high_mask)) - zero);
             }
         fine = bytes[0];
+        OPAQUE(fine);  // widening is cheapest as part of a load
     }
     vf coarse[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++)
-        coarse[v] = read_floats(from + v * LANES * number_bytes(scales->format), scales->format) * scales->unit;
-    for (int i = 0; i < spans; i++) {
+        coarse[v] = read_floats(from + v * LANES * number_bytes(format), format) * scales->unit;
+    UNROLLED for (int i = 0; i < spans; i++) {
         prefetch_bytes(ahead + i * span_prefetch(F16), span_prefetch(F16));
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             vi factors = from_int8((const int8_t *)fine + i * COLUMNS + v * LANES);
@@ -78,7 +79,7 @@ INLINE void read_fine(const Scales *scales, const char *from, int spans, float t
 }
 
 static void read_scales(const Scales *scales, const char *from, int spans, float to[][COLUMNS], const char *ahead) {
-    if (scales->fine_bits) read_fine(scales, from, spans, to, ahead);
+    if (scales->fine_bits) read_fine(scales, from, spans, to, ahead, scales->format, scales->fine_bits, scales->fine_zero);
     else if (scales->format == F16) read_coarse(scales, from, spans, to, ahead, F16);
     else if (scales->format == F32) read_coarse(scales, from, spans, to, ahead, F32);
     else if (scales->format == BF16) read_coarse(scales, from, spans, to, ahead, BF16);
@@ -105,6 +106,28 @@ static void read_header(const Part *part, const char *from, Header *to, const ch
     for (int i = 0; part->zero && i < spans; i++)
         UNROLLED for (int v = 0; v < COLUMNS; v += LANES)
             WRITE(to->offsets[i] + v, fused(load(to->scales[i] + v), shift, load(to->offsets[i] + v)));
+}
+
+// With few rows a header takes a quarter of the time, so the two commonest kinds have readers without a branch.
+typedef void HeaderReader(const Part *part, const char *from, Header *to, const char *ahead);
+
+static void read_six_bit_header(const Part *part, const char *from, Header *to, const char *ahead) {
+    read_fine(&part->scales, from, 8, to->scales, ahead, F16, 6, 0);
+    read_fine(&part->offsets, from + 8 * COLUMNS, 8, to->offsets, ahead + 8 * span_prefetch(F16), F16, 6, 0);
+}
+
+static void read_eight_bit_header(const Part *part, const char *from, Header *to, const char *ahead) {
+    read_fine(&part->scales, from, 16, to->scales, ahead, F16, 8, 0);
+}
+
+INLINE bool are_fine(const Scales *scales, int bits) {
+    return scales->format == F16 && scales->fine_bits == bits && !scales->fine_zero;
+}
+
+INLINE HeaderReader *header_reader(const Part *part) {
+    if (part->zero) return read_header;
+    if (part->span == 32 && are_fine(&part->scales, 6) && are_fine(&part->offsets, 6)) return read_six_bit_header;
+    return part->span == 16 && are_fine(&part->scales, 8) && !part->offsets.count ? read_eight_bit_header : read_header;
 }
 
 // One step's `bits` from the words that start at `words`, moved to bit `place` of each byte.
