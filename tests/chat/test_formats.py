@@ -77,8 +77,8 @@ def written_by(template, kind, *messages):
     served, (_, end) = model(template, kind), TEMPLATES[template]
     prompt, whole = served.render(HI, TOOLS, add_generation_prompt=True), served.render([*HI, *messages], TOOLS)
     assert whole.startswith(prompt)
-    answer = whole[len(prompt) :].removesuffix(served.tokenizer.eos_token)
-    return answer[: answer.rindex(end)] if end else answer
+    answer = whole[len(prompt) :]
+    return answer[: answer.rindex(end)] if end else answer.removesuffix(served.tokenizer.eos_token)
 
 
 def parsed(answer):

@@ -7,12 +7,12 @@ WIDTHS = {
     **dict.fromkeys(("hidden_size", "n_embd", "block_dim", "conv_dim"), 64),
     **dict.fromkeys(("num_attention_heads", "n_head", "num_heads"), 4),
     **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "block_ff_dim"), 96),
-    **dict.fromkeys(("moe_intermediate_size", "moe_latent_size"), 32),
+    **dict.fromkeys(("moe_intermediate_size", "moe_latent_size", "hidden_size_per_layer_input"), 32),
     **dict.fromkeys(("shared_intermediate_size", "shared_expert_intermediate_size"), 64),
     **dict.fromkeys(("moe_shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"), 64),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16),
     **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), 4),
-    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "hidden_size_per_layer_input"), 2),
+    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads"), 2),
     **dict.fromkeys(("linear_num_value_heads", "mamba_n_heads"), 4),
     "num_global_key_value_heads": 1,
     "mamba_num_heads": 8,
@@ -22,13 +22,15 @@ WIDTHS = {
 
 @dataclass(frozen=True)
 class Model:
-    """The last three stand in for a tokenizer that is not at hand, as a gated repository's is not."""
+    """`vocabulary`, `pre` and `template` stand in for a tokenizer that is not at hand, such as a gated one."""
 
     name: str  # on the Hub
     widths: dict = field(default_factory=dict)  # in place of those above
     vocabulary: str = "gpt-2"  # one of llama.cpp's models/ggml-vocab-*.gguf
     pre: str | None = None  # the family's pre-tokenizer, if the vocabulary is another family's
     template: str | None = None  # one of llama.cpp's models/templates/*.jinja
+    precision: str = "MOSTLY_BF16"  # of the converted file
+    flags: tuple = ()  # for llama-server
 
     def shrink(self, config, tokens=None):
         """`tokens` is the size of a vocabulary that stands in."""
@@ -88,7 +90,8 @@ MODELS = {
     "gemma": Model("google/gemma-2b", **GEMMA),
     "gemma2": Model("google/gemma-2-2b-it", **GEMMA),
     "gemma3_text": Model("google/gemma-3-1b-it", **GEMMA),
-    "gemma4_text": Model("google/gemma-4-E4B-it", vocabulary="llama-spm"),
+    # The quantizer never changes per_layer_model_proj's type, and llama.cpp rounds a BF16 matrix's inputs.
+    "gemma4_text": Model("google/gemma-4-E4B-it", vocabulary="llama-spm", precision="ALL_F32"),
     "gemma4_text-experts": Model("google/gemma-4-26B-A4B", vocabulary="llama-spm"),
     "gemma4_unified_text": Model("google/gemma-4-12B-it", vocabulary="gemma-4", template="google-gemma-4-31B-it"),
     "glm4": Model("zai-org/GLM-4-9B-0414", pre="glm4"),
@@ -96,9 +99,13 @@ MODELS = {
     # llama.cpp knows how it scores experts only by the size of its vocabulary.
     "glm4_moe_lite": Model("zai-org/GLM-4.7-Flash", {"vocab_size": 154_880}, pre="glm4", template="GLM-4.7-Flash"),
     "deepseek_v3": Model("deepseek-ai/DeepSeek-V3", pre="deepseek-v3", template="deepseek-ai-DeepSeek-V3.1"),
-    # transformers does not know its type, kimi_k2, whose code is DeepSeek's.
+    # transformers does not know its type, kimi_k2, whose code is DeepSeek's. llama.cpp ignores the file's beta_fast.
     "deepseek_v3-kimi": Model(
-        "moonshotai/Kimi-K2-Instruct", {"model_type": "deepseek_v3"}, pre="kimi-k2", template="Kimi-K2-Instruct"
+        "moonshotai/Kimi-K2-Instruct",
+        {"model_type": "deepseek_v3"},
+        pre="kimi-k2",
+        template="Kimi-K2-Instruct",
+        flags=("--yarn-beta-fast", "1"),
     ),
     "granite": Model(
         "ibm-granite/granite-3.3-8b-instruct", pre="refact", template="ibm-granite-granite-3.3-2B-Instruct"

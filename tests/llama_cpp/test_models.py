@@ -66,11 +66,12 @@ def write_files(model, folder, in_converters_process, head=False):
     if not own:  # Gemma 3's converter cuts the table to the size that this file has
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * size}, "added_tokens": []}))
     in_converters_process(
-        converter.convert, folder, config, path := folder / "model.gguf", vocabulary, "MOSTLY_BF16", head
+        converter.convert, folder, config, path := folder / "model.gguf", vocabulary, model.precision, head
     )
     if not own:
         byte_tokenizer().save_pretrained(folder)
-    return SimpleNamespace(folder=folder, gguf=path, quantized=peer.quantize(path, "Q4_K_M"), logits=logits, own=own)
+    quantized = peer.quantize(path, "Q4_K_M")
+    return SimpleNamespace(folder=folder, gguf=path, quantized=quantized, logits=logits, own=own, flags=model.flags)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -84,7 +85,7 @@ def files(request, in_converters_process, tmp_path_factory):
 @pytest.fixture(scope="module")
 def post(files):
     """llama.cpp rounds a quantized matrix's inputs, so it is given the same values in float32."""
-    with peer.llama_server(peer.quantize(files.quantized, "F32")) as post:
+    with peer.llama_server(peer.quantize(files.quantized, "F32"), *files.flags) as post:
         yield post
 
 
