@@ -50,6 +50,7 @@ class RecordingModel:
 
     def allocate(self, size):
         self.size, self.full, self.windowed, self.states = size, {}, {}, {}
+        self.updates = {}  # that each slot holds in place of a state
         specs = KeysAndValues(1, 1), KeysAndValues(1, 1, window=1), State(1)
         return list(map(LayerCache, specs, (self.full, self.windowed, self.states)))
 
@@ -70,6 +71,7 @@ class RecordingModel:
 
     def write_cache(self, layer, places, data):
         contents = [self.contents[number] for number in data.view(int).flat]
+        self.updates |= dict.fromkeys(places if isinstance(layer.spec, State) else (), 0)
         layer.memory.update(zip(self._cells(layer, places), contents, strict=True))
 
     def recover(self):
@@ -113,9 +115,18 @@ class RecordingModel:
                 assert pool[table[p // BLOCK], p % BLOCK] == content(chunk, p + 1)
             if self.size.states:
                 assert self.states[chunk.state] == content(chunk, chunk.start) if chunk.start else chunk.state == -1
+                assert self.updates.get(chunk.state, 0) == chunk.updates < BLOCK
+            if chunk.updates:
+                assert self.states[chunk.base] == content(chunk, chunk.start - chunk.updates)
+                assert not self.updates[chunk.base]
+        for chunk in chunks:
+            whole = chunk.start - chunk.updates
+            for count, slot in chunk.saves:
+                whole = count if count < chunk.abridged_from or count % BLOCK == 0 else whole
+                self.updates[slot] = count - whole
         saves = {slot: content(chunk, count) for chunk in chunks for count, slot in chunk.saves}
         assert len(saves) == sum(len(chunk.saves) for chunk in chunks)
-        assert saves.keys().isdisjoint(chunk.state for chunk in chunks)
+        assert saves.keys().isdisjoint(slot for chunk in chunks for slot in (chunk.state, chunk.base))
         assert all(slot < self.size.states for slot in saves)
         self.states |= saves
 

@@ -39,7 +39,8 @@ def test_no_bit_changes_alone_crowded_cached_preempted_or_overlapped(load, tmp_p
     again = one_by_one(drafting, requests)
     assert bits(again) == alone and max(output.finish.usage.cached_tokens for output in again) >= 48
     cramped = load(tmp_path, threads=1, cache_tokens=256, prefix_cache=False)
-    assert bits(generate(cramped, [GREEDY, *requests * 2]))[1:] == alone * 2
+    long = [GREEDY | {"max_length": 200, "logprobs": True}]  # two of these cannot both fit
+    assert bits(generate(cramped, long * 2 + requests)) == bits(generate(plain, long)) * 2 + alone
     assert cramped.worker.engine.preemptions
 
 

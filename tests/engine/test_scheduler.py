@@ -14,6 +14,7 @@ KINDS = {
     "full": {},
     "window": {"window": 20, "window_blocks": 9},
     "states": {"states": 25},
+    "abridged states": {"states": 25, "abridges": True},
     "all": {"window": 5, "window_blocks": 30, "states": 60},
 }
 

@@ -154,6 +154,26 @@ def test_a_state_saved_at_any_position_goes_on_with_the_same_bits(isa, mixer, fi
     assert rest.equal(torch.cat([whole[at + 1 :] for at in stops]))
 
 
+@pytest.mark.parametrize("sizes", [(128, 128), (7, 70), (24, 40)])  # the small heads have room for only a few updates
+def test_a_state_replayed_from_abridged_slots_goes_on_with_the_same_bits(isa, sizes):
+    torch.manual_seed(0)
+    run, rng = compiled(OnTensors(isa, torch.float32, 3), *delta_rule(*sizes)), random.Random(0)
+    whole = run(Chunk(0, TOKENS, 0, 200, []))
+    start, state, base, updates, most = 0, -1, -1, 0, 0
+    while start < 170:
+        known, drafted = start + rng.choice([1] * 9 + [19]), rng.randint(0, 5)
+        free = [slot for slot in range(8) if slot not in (state, base)]
+        saves = list(zip(range(known, known + drafted + 1), free, strict=False))
+        abridged_from = known + (known > start + 1 or not start)
+        slots = {"state": state, "saves": saves, "abridged_from": abridged_from, "base": base, "updates": updates}
+        chunk = Chunk(0, TOKENS, start, known + drafted, [], **slots)
+        assert run(chunk).equal(whole[start : chunk.stop])
+        start, state = rng.choice(saves)
+        base, updates = chunk.base_after(start)
+        most = max(most, updates)
+    assert most > 12
+
+
 def test_the_row_operations_match_the_reference(isa):
     torch.manual_seed(0)
     rms, layer = norm(70), Norm(torch.rand(70), torch.randn(70), 1e-5, True)

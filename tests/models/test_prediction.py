@@ -24,6 +24,13 @@ def test_three_drafts_have_the_logits_of_transformers_head_and_the_models_own_ke
     assert logits_in_steps(without, TOKENS, [31]).equal(logits_in_steps(model, TOKENS, [31]))
 
 
+@pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe_lite"])
+def test_drafts_from_an_int8_cache_stay_close(case, tmp_path):
+    expected = expected_drafts(*save_with_head(case, tmp_path), TOKENS, 1)
+    drafts = drafts_after(model_of(tmp_path, kv_dtype="int8", threads=1), TOKENS, [17], 1)
+    assert 1e-4 < (drafts - expected).norm() / expected.norm() < 0.1
+
+
 @pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe"])
 def test_the_memory_plan_counts_a_head_only_if_it_is_read(case, tmp_path):
     _, head = save_with_head(case, tmp_path)

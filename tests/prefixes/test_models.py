@@ -12,6 +12,7 @@ import pytest
 
 from tests.engine.traffic import SCORED, bits
 from tests.families import TINY
+from tests.heads import save_with_head
 from tests.prepared.test_cache import overwrite_keeping_size_and_time
 from tests.tiny import generate, save, tiny_network
 from tokenloom.config import EngineConfig
@@ -63,6 +64,13 @@ def test_a_prompt_and_its_next_turn_come_back_after_a_restart_with_the_same_bits
     again, found = ask(model, step_tokens=7, threads=2, **settings)
     assert (again, cached) == (computed, 0) and found >= 272
     assert ask(model, turn, **settings) == (ask(model, turn, prefix_cache_dir=None, **settings)[0], 320)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe"])
+def test_a_prediction_heads_keys_come_back_too_and_are_never_taken_from_a_start_without_it(ask, tmp_path, case):
+    save_with_head(case, model := tmp_path / "model")
+    plain, first, second = ask(model, speculation=False), ask(model), ask(model)
+    assert first == plain == (second[0], 0) and second[1] >= 272
 
 
 def test_the_reference_s_layout_comes_back_too(ask, hybrid):

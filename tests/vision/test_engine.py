@@ -4,9 +4,11 @@ import gc
 from dataclasses import replace
 
 import pytest
+import torch
 
+from tests.checkpoints.files import edit_weights
 from tests.tiny import generate
-from tests.vision.seeing import noise, picture_of, prompt_of
+from tests.vision.seeing import Seeing, noise, picture_of, prompt_of
 from tokenloom.engine.request import Request
 from tokenloom.engine.sequence import Share
 from tokenloom.errors import GenerationError, RequestError
@@ -64,6 +66,20 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_in_chunks_and_from_the_cac
         assert [output.scores for output in outputs] == expected
     assert outputs[1].finish.usage.cached_tokens > len(PREAMBLE) + 16
     assert expected[0] != expected[2]
+
+
+def test_a_prediction_head_drafts_after_a_picture_and_changes_no_bit(load, tmp_path):
+    def add_head(weights):
+        layer = {name.partition("layers.1.")[2]: each for name, each in weights.items() if "model.layers.1." in name}
+        weights |= {f"mtp.layers.0.{name}": each.clone() for name, each in layer.items()}
+        weights |= {f"mtp.{name}.weight": torch.zeros(48) for name in ("norm", "pre_fc_norm_hidden")}
+        weights |= {"mtp.pre_fc_norm_embedding.weight": torch.zeros(48), "mtp.fc.weight": torch.eye(48, 96)}
+
+    Seeing("qwen3_5", tmp_path)
+    edit_weights(tmp_path, add_head)
+    drafting, plain = (load(tmp_path, speculation=each, threads=1) for each in (True, False))
+    assert answer(drafting, CAT, "What?").scores == answer(plain, CAT, "What?").scores
+    assert drafting.info()["prediction_head"] and drafting.worker.engine.stats().drafted
 
 
 def test_a_preempted_answer_goes_on_with_the_same_bits(seeing, load):

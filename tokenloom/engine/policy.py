@@ -38,6 +38,7 @@ class Policy:
     state_tokens: int = 0  # a sequence keeps one saved state for so many of its tokens; 0 is no bound
     rotary_switch: int | None = None
     optional_state: bool = False
+    abridges: bool = False  # saved states. That takes a sequence's third slot, as `overlap` does.
 
     @property
     def cache_tokens(self) -> int:
@@ -47,6 +48,7 @@ class Policy:
         return CacheManager(
             self.cache,
             window=self.window,
+            abridges=self.abridges,
             state_tokens=self.state_tokens,
             prefix_cache=self.prefix_cache,
             rotary_switch=self.rotary_switch,
@@ -139,6 +141,7 @@ def _divide(
             state_tokens=each.cache_layout.state_tokens,
             rotary_switch=each.rotary_switch,
             optional_state=each.cache_layout.optional_state,
+            abridges=each.cache_layout.abridges and not each.kernels.asynchronous,
         )
         policies.append(policy)
     return policies

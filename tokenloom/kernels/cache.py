@@ -53,6 +53,7 @@ class State:
     """A recurrent state: this many float32 values in each slot, however long the sequence."""
 
     size: int
+    abridges: bool = False  # the C kernels make use of `Chunk.abridged_from`
 
     @property
     def pool(self) -> PoolName:
@@ -89,6 +90,7 @@ class CacheLayout:
     window: int = 0  # the longest
     window_token_bytes: int = 0  # for a position, in the layers that keep a window
     state_bytes: int = 0  # for a slot
+    abridges: bool = False  # as some `State` does
     optional_state: bool = False  # only drafts depend on it, so a sequence may go on without
 
     @property

@@ -143,7 +143,7 @@ class DeltaRule:
 
     @property
     def keeps(self) -> State:
-        return State(self.value_heads * self.key_size * self.value_size)
+        return State(self.value_heads * self.key_size * self.value_size, abridges=True)
 
 
 @dataclass(frozen=True)

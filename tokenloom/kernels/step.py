@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+NEVER = 2**31 - 1  # a position
 BLOCK = 16  # positions in a cache block
 AXES = 3  # of a row's rotary position: time, height and width. Text has the same number on each.
 
@@ -74,10 +75,23 @@ class Chunk:
     # Its last tokens, where those are not known yet: a draft, after a placeholder if there is one (see sampling.py).
     speculative_tokens: Sequence[int] = ()
     outputs_first: bool = False  # the output rows are its first ones, as where an encoder's start token is pooled
+    # A large state changes by a small update at each position, so a slot may be abridged: kernels may write only the
+    # updates since the last whole state, of which there are fewer than BLOCK. A block's end is always saved whole.
+    abridged_from: int = NEVER  # the first n in `saves` that may be
+    base: int = -1  # if `state` was abridged, the slot of the whole state,
+    updates: int = 0  # and how many positions before `start` that is
+
+    def base_after(self, positions: int) -> tuple[int, int]:
+        """`base` and `updates` for a chunk that goes on from one of this one's saves."""
+        base, whole = self.base if self.updates else self.state, self.start - self.updates
+        for n, slot in self.saves:
+            if n <= positions and (n < self.abridged_from or n % BLOCK == 0):
+                base, whole = slot, n
+        return (base, positions - whole) if whole < positions else (-1, 0)
 
 
 # The columns of Step.layout. `blocks` and `window_blocks` are offsets into Step.blocks.
-LAYOUT = ("row", "count", "start", "blocks", "window_blocks", "state", "adapter")
+LAYOUT = ("row", "count", "start", "blocks", "window_blocks", "state", "adapter", "abridged_from", "base", "updates")
 _pack_layout = Struct(f"{len(LAYOUT)}i").pack
 
 
@@ -85,8 +99,8 @@ class Step:
     """Chunks packed into one ragged batch, as int32 arrays. Each row carries its position and what it may see.
 
     Every row's keys and values are written before any row attends, so a chunk may read blocks that another chunk of
-    the same step fills. That does not hold for states: a chunk may save to the slot that it reads, but to none that
-    another chunk of the step reads.
+    the same step fills. That does not hold for states: a chunk may save to the slot that it reads, unless that save
+    is abridged, but to none that another chunk of the step reads.
     """
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -118,7 +132,10 @@ class Step:
             if chunk.window_blocks is not None:
                 window_table = len(blocks)
                 blocks.extend(chunk.window_blocks)
-            layout += _pack_layout(row, end - row, start, table, window_table, chunk.state, chunk.adapter)
+            layout += _pack_layout(
+                row, end - row, start, table, window_table, chunk.state, chunk.adapter,
+                chunk.abridged_from, chunk.base, chunk.updates,
+            )  # fmt: skip
             if chunk.saves:
                 saves += [(row + positions - 1 - start, slot) for positions, slot in chunk.saves]
             if chunk.spans:

@@ -206,4 +206,5 @@ def _cache_layout(specs: Sequence[CacheSpec], value_bytes: int) -> CacheLayout:
         window=max((spec.window for spec in paged), default=0),
         window_token_bytes=sum(size for window, size in sizes if window),
         state_bytes=sum(4 * spec.size for spec in specs if isinstance(spec, State)),
+        abridges=any(isinstance(spec, State) and spec.abridges for spec in specs),
     )

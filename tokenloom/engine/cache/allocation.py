@@ -49,6 +49,7 @@ class Allocation:
         self.window_blocks = array("i")
         self.window_start = 0  # the entries of `window_blocks` before this one have been freed
         self.state = -1  # the slot of the recurrent state after `computed` positions
+        self.base, self.updates = -1, 0  # as in a Chunk. It holds that slot too.
         self.reserved = (0, 0)  # blocks and window blocks that it has yet to take for its known tokens
 
         self.hashes: list[bytes] = []  # of its full blocks, as far as they have been needed

@@ -22,6 +22,7 @@ STATE_INTERVAL = 256  # positions between the saved states that enter the prefix
 _WINDOW_LAG = 2
 # A prompt with another ending can resume anywhere in this many last positions of a cached one.
 WINDOW_REUSE = 512
+_MOST_UPDATES = 3  # after so many, a decode saves its state whole, since every step replays them all
 _LIKELIER = 8  # how much more a conversation's states count once it has had a second turn, as a side request never does
 
 
@@ -44,12 +45,14 @@ class CacheManager:
         prefix_cache: bool = True,
         rotary_switch: int | None = None,
         optional_state: bool = False,
+        abridges: bool = False,
     ) -> None:
         self.blocks = BlockPool(size.blocks)
         self.window_blocks = BlockPool(size.window_blocks)
         self.states = StatePool(size.states)
         self._lineage = Lineage()
         self._window = window
+        self._abridges = abridges
         self._needs_state = bool(size.states) and not optional_state  # to resume from a cached prefix
         self.state_tokens = state_tokens
         self._prefix_cache = prefix_cache
@@ -192,6 +195,8 @@ class CacheManager:
         )
         if self.states.size and not self._plan_saves(allocation, chunk, rewinds):
             return None
+        if self._abridges:
+            self._abridge(allocation, chunk)
         if stop // BLOCK > allocation.cached_blocks:
             self._cache_blocks(allocation, min(stop, len(allocation.tokens)) // BLOCK)
         allocation.launched = chunk
@@ -204,6 +209,8 @@ class CacheManager:
             # Half, so that a draft never takes the slot that another sequence needs for its next step.
             stop = min(stop, chunk.stop + self.states.free // 2)
             chunk.saves = [*chunk.saves, *((n, self.states.take()) for n in range(chunk.stop + 1, stop + 1))]
+            if self._abridges:
+                chunk.abridged_from = min(chunk.abridged_from, chunk.stop + 1)
         self.grow(allocation, stop)
         chunk.drafted = stop - chunk.stop
         chunk.speculative_tokens = [*chunk.speculative_tokens, *draft[: chunk.drafted]]
@@ -222,10 +229,8 @@ class CacheManager:
         for position, slot in chunk.saves:
             if self._prefix_cache and position % BLOCK == 0 and position <= computed:
                 self._cache_state(allocation, position, slot)
-            if position == computed:
-                self._set_state(allocation, slot)
-            else:
-                self.states.release((slot,))
+        if chunk.saves:
+            self._take_state(allocation, chunk)
         if self._window and (start := self.first_visible(computed) - _WINDOW_LAG) > allocation.window_start:
             self._slide_window(allocation, start)
 
@@ -394,7 +399,25 @@ class CacheManager:
         self.states.forget(key)
         allocation.useless.append(("states", key))
 
+    def _abridge(self, allocation: Allocation, chunk: ScheduledChunk) -> None:
+        """Most decodes save only an update. Their base holds one more slot, so not where drafts would then lack one."""
+        launched = allocation.launched
+        chunk.base, chunk.updates = (
+            launched.base_after(chunk.start) if launched else (allocation.base, allocation.updates)
+        )
+        decodes = chunk.stop - chunk.start == 1 and chunk.state >= 0
+        if decodes and chunk.updates < _MOST_UPDATES and self.states.free > self.states.size // 3:
+            chunk.abridged_from = chunk.stop
+
+    def _take_state(self, allocation: Allocation, chunk: ScheduledChunk) -> None:
+        """Keep what the chunk has saved of the state after the computed positions, and release all other slots."""
+        slots = [allocation.base, allocation.state, *(slot for _, slot in chunk.saves)]
+        if (state := dict(chunk.saves).get(allocation.computed)) is not None:
+            allocation.state = state
+            allocation.base, allocation.updates = chunk.base_after(allocation.computed)
+        self.states.release([slot for slot in slots if slot not in (-1, allocation.base, allocation.state)])
+
     def _set_state(self, allocation: Allocation, slot: int) -> None:
-        if allocation.state >= 0:
-            self.states.release((allocation.state,))
-        allocation.state = slot
+        """To a whole one."""
+        self.states.release([each for each in (allocation.base, allocation.state) if each >= 0])
+        allocation.state, allocation.base, allocation.updates = slot, -1, 0

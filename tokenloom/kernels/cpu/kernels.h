@@ -86,7 +86,7 @@ typedef struct {
 
 // A row of Step.layout in step.py.
 typedef struct {
-    int row, count, start, blocks, window_blocks, state, adapter;
+    int row, count, start, blocks, window_blocks, state, adapter, abridged_from, base, updates;
 } Chunk;
 
 typedef struct {

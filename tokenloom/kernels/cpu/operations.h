@@ -19,6 +19,7 @@
 #include "experts.h"
 #include "latent.h"
 #include "recurrent.h"
+#include "delta.h"
 #include "scan.h"
 #include "rows.h"
 #include "sample.h"

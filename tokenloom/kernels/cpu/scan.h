@@ -15,6 +15,11 @@ typedef struct {
     TimeStep *time_steps;  // [heads][rows]
 } Scan;
 
+INLINE void copy_floats(float *to, const float *from, int count) {
+    if (count >= COLUMNS) memcpy(to, from, COLUMNS * sizeof(float));  // a constant size is copied inline
+    else memcpy(to, from, count * sizeof(float));
+}
+
 // One position of one panel. `after` may be `before`. Adds C @ S to `sums`.
 INLINE void scan_step(const float *before, float *after, int state_size, const float *b, const float *c,
                       const vf *written, float decay, vf *sums) {
