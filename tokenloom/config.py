@@ -143,7 +143,9 @@ class EngineConfig(Settings):
     pin_threads: bool | None = setting(
         None, "keep each CPU thread on one core (default: if they fill a cpuset, or several NUMA nodes)"
     )
-    deterministic: bool = setting(False, "insist on answers that are bit-equal under any load")
+    deterministic: bool | None = setting(
+        None, "insist on answers that are bit-equal under any load, or on a GPU trade them for speed (default: try)"
+    )
     gpu_memory_fraction: float = setting(0.9, "share of the GPU's memory to use", within=(0.01, 1))
     cache_tokens: int | None = setting(None, "size of the cache (default: from free memory)", within=(16, 2**30))
     max_running: int | None = setting(None, "most requests in a step (default: 64, on a GPU 256)", within=(1, 4096))
@@ -183,6 +185,7 @@ class EngineConfig(Settings):
     def of_draft(self) -> Self:
         """The settings of its draft model."""
         own: dict[str, Any] = {"revision": None, "lora": (), "draft_model": None, "context_length": None}
+        own |= {"deterministic": False}  # a draft's bits reach no answer
         return replace(self, model=self.draft_model or "", attention="auto", mmproj="none", speculation=False, **own)
 
 

@@ -15,6 +15,7 @@ from tests.kernels.on_tensors import OnTensors
 from tests.kernels.test_matrices import assert_near, projection, rows, runner
 from tokenloom.errors import StartupError
 from tokenloom.kernels import packed
+from tokenloom.kernels.codes import Codes
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.weights import Linear
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
@@ -45,7 +46,7 @@ def test_torch_reads_the_values_that_the_gguf_package_reads(kind, monkeypatch):
     assert dense(weight[torch.tensor([69])]).float().equal(values[69:])
     stored = packed.pack([Linear(weight[::2])], torch.device("cpu"), torch.float32).weights[0]
     assert stored.to(torch.float32).equal(values[::2])
-    assert isinstance(stored, packed.Codes) == (kind in QUANTIZED)
+    assert isinstance(stored, Codes) == (kind in QUANTIZED)
 
 
 @pytest.mark.parametrize("isa", instruction_sets())

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tests.gpu.weights import FORMATS, quantized
+from tests.gpu.weights import KINDS, random_weight
 from tokenloom.kernels import packed
 from tokenloom.kernels.cache import CacheSize
 from tokenloom.kernels.cuda.card import Card
@@ -78,10 +78,9 @@ def batch(counts):
 def weight(kind, *shape, dtype=BF16):
     if kind == "plain":
         return empty(*shape, dtype=dtype)
-    (row,) = packed.pack([Linear(quantized(1, shape[-1], **FORMATS[kind]))], torch.device("cpu"), dtype).weights
-    tall = {name: getattr(row, name) for name in ("codes", "scales", "offsets")}
-    tall = {name: empty(*shape[:-1], x.shape[1], dtype=x.dtype) for name, x in tall.items() if x is not None}
-    return replace(row, **tall, levels=None if row.levels is None else row.levels.to(META))
+    (row,) = packed.pack([Linear(random_weight(kind, 1, shape[-1]))], torch.device("cpu"), dtype).weights
+    planes, fields = (empty(*shape[:-1], x.shape[1], dtype=x.dtype) for x in (row.planes, row.fields))
+    return replace(row, planes=planes, fields=fields, grid=None if row.grid is None else row.grid.to(META))
 
 
 def cache_of(attention, dtype, int8):
@@ -104,6 +103,20 @@ def attend_latent(heads=20, plain=192, value=256, dtype=BF16, counts=(1, 200), i
     tuned(dtype).attend_latent(batch(counts), *inputs, *matrices, attention, cache)
 
 
+def encoder(heads, size, patch):
+    """A block of an encoder of pictures, whose widths are no powers of two."""
+    ops, width, step = tuned(repeatable=False), heads * size, batch([200])
+    x = ops.project(
+        rows(200, patch, torch.float32), Matrix([weight("GGUF Q8_0", width, patch)], empty(width, dtype=BF16), False)
+    )
+    ops.normalize(x, Norm(empty(width), empty(width), 1e-6, True))
+    rotary, axes = empty(2048, 2, size // 2), empty(size // 2, dtype=torch.int32)
+    attention = Attention(heads, heads, size, 0.1, 0, rotary, rotary_axes=axes, shares_cache=True)
+    cache = empty(2, 2048, heads, size, dtype=BF16)
+    ops.store(step, rows(200, 2 * width), replace(attention, heads=0, shares_cache=False), cache)
+    ops.attend(step, x, attention, cache)
+
+
 def mlp(kind, sizes=TILE_ROWS, dtype=BF16, rank=0):
     adapters = (empty(4, rank, 4096, dtype=dtype), empty(4, 28672, rank, dtype=dtype)) if rank else ()
     matrix = Matrix([weight(kind, 28672, 4096, dtype=dtype)], None, True, *adapters)
@@ -112,8 +125,13 @@ def mlp(kind, sizes=TILE_ROWS, dtype=BF16, rank=0):
         tuned(dtype).project(x, matrix, norm=rms(4096), activation="silu")
 
 
-def split_product():
-    tuned(repeatable=False).project(rows(1, 14336), Matrix([weight("int4", 4096, 14336)], None, False))
+def split_product(kind, sizes=TILE_ROWS):
+    for count in sizes:
+        tuned().project(rows(count, 14336), Matrix([weight(kind, 4096, 14336)], None, False))
+
+
+def table(kind):
+    tuned().embed(batch([8]), Matrix([weight(kind, 128256, 4096)], None, False))
 
 
 def experts(kind, routing, hidden, inner, sizes, activation="silu"):
@@ -175,28 +193,33 @@ def other_sizes():
 TESTED = {
     "Llama 3 8B: attention": partial(attend, 32, 8, 128),
     "Llama 3 8B: bfloat16": partial(mlp, "plain"),
-    "Llama 3 8B: int4": partial(mlp, "int4"),
-    "Llama 3 8B: int4, split": split_product,
+    "Llama 3 8B: int4": partial(mlp, "quantize int4"),
+    "Llama 3 8B: bfloat16, split": partial(split_product, "plain"),
+    "Llama 3 8B: int4, split": partial(split_product, "quantize int4"),
     "Llama 3 8B: FP8": partial(mlp, "FP8 in blocks", [1]),
     "Llama 3 8B: IQ4_NL": partial(mlp, "IQ4_NL", [4096]),
+    "Llama 3 8B: Q6_K, split": partial(split_product, "GGUF Q6_K", [4096]),
+    "Llama 3 8B: IQ2_XS": partial(mlp, "GGUF IQ2_XS", [1]),
+    "Llama 3 8B: a table in Q5_K": partial(table, "GGUF Q5_K"),
     "Llama 3 8B: adapters": partial(mlp, "plain", [1], rank=32),
     "Llama 3 8B: sampler": partial(sample, 128256),
     "Gemma 2 9B: attention": partial(attend, 16, 8, 256, soft_cap=50.0),
     "Gemma 3: sampler": partial(sample, 262144),
     "Gemma 4 31B: attention": partial(attend, 32, 4, 512, query_norm=rms(512), key_norm=rms(512), value_norm=rms(512)),
-    "gpt-oss-20b: experts": partial(experts, "MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
+    "gpt-oss-20b: experts": partial(experts, "safetensors MXFP4", Routing(32, 4), 2880, 2880, [1], "clamped_swiglu"),
     "Qwen3.5 35B: attention": partial(attend, 16, 2, 256, query_norm=rms(256), key_norm=rms(256)),
     "Qwen3-Next: recurrent layers": recurrent,
     "Nemotron 3 Nano: Mamba-2": scan,
     "GLM-4.7-Flash: latent attention": attend_latent,
     "Qwen3.5 35B, int8 cache: attention": partial(attend, 16, 2, 256, int8=True),
     "GLM-4.7-Flash, int8 cache: latent attention": partial(attend_latent, int8=True),
+    "Qwen3-VL: the encoder": partial(encoder, 16, 72, 1536),
     "other sizes": other_sizes,
 }
 CASES = TESTED | {
     "gpt-oss-20b: attention": partial(attend, 64, 8, 64, sinks=empty(64)),
     "gpt-oss-20b: experts, prefill": partial(
-        experts, "MXFP4", Routing(32, 4), 2880, 2880, [512, 4096], "clamped_swiglu"
+        experts, "safetensors MXFP4", Routing(32, 4), 2880, 2880, [512, 4096], "clamped_swiglu"
     ),
     "Qwen2.5 7B: attention": partial(attend, 28, 4, 128),
     "Phi-3 mini: attention": partial(attend, 32, 32, 96),
@@ -215,11 +238,12 @@ CASES = TESTED | {
     "Llama 3 8B, int8 cache: attention": partial(attend, 32, 8, 128, int8=True),
     "gpt-oss-20b, int8 cache: attention": partial(attend, 64, 8, 64, int8=True, sinks=empty(64)),
     "Gemma 4 31B, int8 cache: attention": partial(attend, 32, 4, 512, int8=True),
+    "Qwen2.5-VL: the encoder": partial(encoder, 16, 80, 1184),
+    "Pixtral: the encoder": partial(encoder, 16, 64, 608),
     "other options": other_options,
-    **{
-        f"Llama 3 8B: {kind}, all tiles": partial(mlp, kind)
-        for kind in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "AWQ", "FP8 in blocks", "FP8 by rows")
-    },
+    **{f"{kind}, all tiles": partial(mlp, kind) for kind in KINDS},
+    **{f"{kind}, all tiles, in pieces": partial(split_product, kind) for kind in KINDS},
+    **{f"{kind}, as a table": partial(table, kind) for kind in KINDS},
     **{f"float32: heads of {size}": partial(attend, 8, 2, size, torch.float32) for size in (64, 128, 256, 512)},
     **{f"float32: {kind}": partial(mlp, kind, [1], torch.float32) for kind in ("plain", "Q4_K")},
 }

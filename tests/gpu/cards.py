@@ -1,7 +1,5 @@
 """The card that the tests use: the real one, or a stand-in on the CPU."""
 
-from contextlib import nullcontext
-
 import torch
 
 from tests.gpu.tape import Tape
@@ -13,6 +11,9 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 class StandIn(Card):
+    def name(self):
+        return "a stand-in"
+
     def is_hopper(self):
         return True
 
@@ -25,8 +26,11 @@ class StandIn(Card):
     def download(self, words):
         return words.numpy().copy
 
-    def unsplit_sums(self):
-        return nullcontext()
+    def linear(self, x, weight, bias, *, split):
+        """Unsplit, each row is summed in the same order."""
+        if split:
+            return torch.nn.functional.linear(x, weight, bias)
+        return ((x.float()[:, None] * weight).sum(-1) + (0 if bias is None else bias)).to(x.dtype)
 
 
 def make_card(fraction=0.9):

@@ -10,7 +10,7 @@ import pytest
 import triton
 
 from tests.gpu.ahead import TESTED
-from tokenloom.kernels.cuda import attention, experts, latent, products, recurrent, rows, sampler
+from tokenloom.kernels.cuda import attention, experts, latent, products, recurrent, rows, sampler, widening
 
 # The most that one program may ask for. sm_86 and sm_89 are compiled as sm_80 is, and allow less.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
@@ -30,7 +30,7 @@ def compiled():
 def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, sm):
     sources = {
         module: Path(module.__file__).read_text()
-        for module in (attention, experts, latent, products, recurrent, rows, sampler)
+        for module in (attention, experts, latent, products, recurrent, rows, sampler, widening)
     }
     launched = {
         name
@@ -60,7 +60,9 @@ def test_prompts_and_decoding_attend_with_the_same_instruction_and_layout(compil
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
-@pytest.mark.parametrize("case", ["Llama 3 8B: bfloat16", "Llama 3 8B: int4"])
+@pytest.mark.parametrize(
+    "case", ["Llama 3 8B: bfloat16", "Llama 3 8B: int4", "Llama 3 8B: bfloat16, split", "Llama 3 8B: int4, split"]
+)
 def test_every_tile_of_a_product_sums_with_the_same_instruction_and_layout(compiled, sm, case):
     first, *others = [each["order"] for each in compiled[sm] if (each["case"], each["kernel"]) == (case, "_multiply")]
     assert first

@@ -112,14 +112,17 @@ class Shapes(dict):
         return {}
 
 
-def test_llama_3_8b_has_ten_kernels_a_layer_and_multiplies_by_each_weight_once():
-    config = configured(LLAMA_3_8B)
+@pytest.mark.parametrize(("deterministic", "per_layer", "product"), [(False, 10, "mm"), (None, 13, "_multiply")])
+def test_llama_3_8b_has_few_kernels_a_layer_and_multiplies_by_each_weight_once(deterministic, per_layer, product):
+    config, settings = configured(LLAMA_3_8B), EngineConfig(deterministic=deterministic)
     with META:
         source = Shapes(AutoModelForCausalLM.from_config(config, dtype=BF16).state_dict())
-    model = Decoder(describe(config), source, CudaKernels(StandIn(META, 0.9), BF16, EngineConfig(), 8192), 8192)
+    card = StandIn(META, 0.9)
+    card.room = lambda memory: 2**35
+    model = Decoder(describe(config), source, CudaKernels(card, BF16, settings, 8192), 8192)
     one_row, mixed = (launches(model, each) for each in (Capacity(1, 1, 1, 8192), Capacity(512, 256, 256, 8192)))
-    assert (len(one_row), len(mixed)) == (32 * 10 + 6, 32 * 11 + 6)
-    weights = sum(launch.tensors[1].nbytes for launch in one_row if launch.name == "mm")
+    assert (len(one_row), len(mixed)) == (32 * per_layer + 6, 32 * 11 + 6)
+    weights = sum(launch.tensors[1].nbytes for launch in one_row if launch.name == product)
     assert weights == Costs.of(LLAMA_3_8B).weight_bytes(four_bits=False) == 15_009_316_864
 
 
@@ -145,8 +148,9 @@ def test_a_product_of_few_rows_loads_each_weight_once(quantize, bits):
     weight = torch.randn(64, 1024) / 50
     matrix = packed.pack([Linear(quantize(weight) if quantize else weight)], CPU, BF16)
     (stored,) = matrix.weights
-    parts = [stored.codes, stored.scales, stored.offsets] if quantize else [stored]
-    with loads(*(part for part in parts if part is not None)) as count:
+    # Of int4's 4.625 bits, the two words of coarse scales are loaded by each of the four tiles that share them.
+    parts = [stored.planes, stored.fields] if quantize else [stored]
+    with loads(*parts) as count:
         test_operations.tuned(BF16).project(test_operations.ours(torch.randn(16, 1024)), matrix)
     assert 8 * count["bytes"] == bits * weight.numel()
 

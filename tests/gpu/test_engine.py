@@ -5,6 +5,7 @@ import math
 import sys
 import weakref
 from contextlib import closing
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,13 +18,14 @@ from tokenloom.config import EngineConfig
 from tokenloom.engine.prompt import Prompt
 from tokenloom.errors import StartupError
 from tokenloom.kernels import choose
-from tokenloom.kernels.cuda import attention, card, check, experts, products, recurrent, rows, sampler, tuned
+from tokenloom.kernels.cuda import attention, card, check, experts, recurrent, rows, sampler, tuned, widening
 from tokenloom.kernels.cuda.batch import SPLIT
 from tokenloom.kernels.cuda.card import Memory
 from tokenloom.kernels.step import Span
 from tokenloom.models import loading
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.decoder import Decoder
+from tokenloom.models.planning import Plan
 from tokenloom.runtime.runtime import Runtime
 
 
@@ -35,7 +37,7 @@ def test_answers_match_transformers(load, case, dtype, tolerance):
     for prompt, answer in zip(prompts, generate(runtime, map(ask, prompts)), strict=True):
         assert len(answer.token_ids) == 3
         assert_right(network, prompt, answer, tolerance)
-    assert (runtime.info()["kernels"], runtime.info()["repeatable"]) == ("triton", False)
+    assert (runtime.info()["kernels"], runtime.info()["repeatable"]) == ("triton", True)
 
 
 def test_penalties_count_the_token_that_the_step_in_flight_picked(load):
@@ -62,14 +64,14 @@ def test_a_span_s_embeddings_take_the_place_of_its_tokens(load):
     assert_right(network, others, answer)
 
 
-def test_deterministic_answers_are_bit_equal_under_batching_chunking_reuse_and_drafts(load, monkeypatch):
+def test_by_default_answers_are_bit_equal_under_batching_chunking_reuse_and_drafts(load, monkeypatch):
     network = plain()
     looping = ask([1, 2, 3] * 3, max_length=7, logit_bias={1: 30, 2: 30, 3: 30})
     requests = [ask(temperature=0.9, top_p=0.9, seed=1, top_logprobs=2), ask(PROMPT[:35]), looping]
-    quiet = load(network, deterministic=True, dtype="float16", prefix_cache=False, speculation=False)
+    quiet = load(network, dtype="float16", prefix_cache=False, speculation=False)
     alone = [generate(quiet, [request])[0] for request in requests]
 
-    busy = load(network, deterministic=True, dtype="float16", step_tokens=13)
+    busy = load(network, dtype="float16", step_tokens=13)
     chunks, extend = [], busy.model.extend
     monkeypatch.setattr(busy.model, "extend", lambda step: chunks.extend(step) or extend(step))
     together = generate(busy, requests)
@@ -95,7 +97,7 @@ def test_a_request_that_turns_to_nan_harms_none_that_share_or_inherit_its_blocks
 
 def test_the_full_start_up_check_passes_and_reaches_a_second_split(load, monkeypatch):
     monkeypatch.setattr(check, "LENGTH", SPLIT + 8)
-    settings = {"context_length": 600, "cache_tokens": 600, "dtype": "bfloat16"}
+    settings = {"context_length": 600, "cache_tokens": 600, "dtype": "bfloat16", "deterministic": False}
     network, merge = plain(num_attention_heads=1), attention._merge
     assert load(network, **settings).info()["kernels"] == "triton"
 
@@ -167,7 +169,8 @@ def test_the_check_covers_each_kind_of_layer(load, monkeypatch, caplog, case, ca
 
 
 def test_the_check_covers_quantized_products_and_the_reference_then_reads_the_same_weights(load, monkeypatch, caplog):
-    monkeypatch.setattr(products, "_float_form", lambda levels: (0, 1.1))
+    layout = widening._layout
+    monkeypatch.setattr(widening, "_layout", lambda *arguments: replace(layout(*arguments), factor=1.1))
     runtime = load(network := plain(), quantize="int8")
     assert "a projection is off" in caplog.text
     assert runtime.info()["kernels"] == "reference"
@@ -187,26 +190,6 @@ def test_options_that_need_the_tuned_path_refuse_to_start_without_it(load, monke
     monkeypatch.setattr(*FAULTS["the embedding"])
     with pytest.raises(StartupError, match=f"the embedding is off by .* and {flag}"):
         load(small(), **settings)
-
-
-def test_deterministic_refuses_to_start_if_sums_depend_on_the_step(load, monkeypatch):
-    combine = rows.combine
-    monkeypatch.setattr(rows, "combine", lambda x, *given, **named: combine(x, *given, **named) * (1 + 1e-6 * len(x)))
-    with pytest.raises(StartupError, match="depend on how a prompt is split"):
-        load(plain(), deterministic=True)
-
-
-def test_deterministic_keeps_to_one_tile_on_a_card_whose_tiles_round_differently(load, monkeypatch, caplog):
-    multiply = products.multiply
-
-    def by_tile(x, weight, bias, out, tile, *groups, **options):
-        multiply(x, weight, bias, out, tile, *groups, **options)
-        out *= 1 + 2**-9 * (tile.rows == 16)
-
-    monkeypatch.setattr(products, "multiply", by_tile)
-    monkeypatch.setattr(check, "LENGTH", 8)
-    assert load(plain(), deterministic=True, dtype="float16").info()["repeatable"]
-    assert "one_product_tile=True" in caplog.text
 
 
 def test_a_card_that_the_check_left_unusable_ends_start_up_with_a_way_out(load, monkeypatch):
@@ -269,6 +252,12 @@ def test_weights_leave_host_memory_as_they_reach_the_card(monkeypatch, tmp_path)
 def test_a_model_that_cannot_fit_is_told_so_at_start_up(load):
     with pytest.raises(StartupError, match=r"The weights of .* need .* GB free"):
         load(small(), Gauged(0.25))
+
+
+def test_weights_that_outgrow_their_estimate_are_refused_as_they_are_stored(load, monkeypatch):
+    monkeypatch.setattr(Plan, "weight_bytes", lambda plan, device: 0)
+    with pytest.raises(StartupError, match=r"The weights need more than .* --gpu-memory-fraction"):
+        load(small(), Gauged(0.25 + 2**-18))
 
 
 @pytest.mark.parametrize(

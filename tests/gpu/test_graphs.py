@@ -1,6 +1,8 @@
 """The padding and bucketing that graphs rely on, and the calls that capture them. None of this needs a GPU."""
 
 import random
+import threading
+from functools import cache
 from unittest import mock
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from tests.gpu.cards import StandIn
+from tokenloom.kernels.cuda import card
 from tokenloom.kernels.cuda.batch import DECODE_SPAN, MOST_LANES, PREFILL_SPAN, SPLIT, Capacity, upload
 from tokenloom.kernels.cuda.card import Card, Memory
 from tokenloom.kernels.cuda.graphs import TABLE_WORDS, Graphs, capacities
@@ -125,6 +128,7 @@ def cuda(monkeypatch):
     calls.Event.return_value = mock.Mock(torch.cuda.Event)
     monkeypatch.setattr(torch.cuda, "Event", calls.Event)
     monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
+    monkeypatch.setattr(card, "_capture_stream", cache(card._capture_stream.__wrapped__))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda spec=torch.cuda.CUDAGraph: mock.Mock(spec))
     return calls
 
@@ -137,6 +141,29 @@ def test_each_pass_is_warmed_up_and_then_captured_into_one_pool(cuda):
     assert first.kwargs == second.kwargs
     assert first.kwargs["pool"] is cuda.graph_pool_handle.return_value
     assert replays == [first.args[0].replay, second.args[0].replay]
+
+
+def test_models_that_come_and_go_capture_on_one_stream_with_a_pool_each(cuda):
+    cuda.graph_pool_handle.side_effect = object
+    for _ in range(2):
+        Card(CPU, 1).capture([lambda: None])
+    first, second = (call.kwargs for call in cuda.graph.call_args_list)
+    assert (first["stream"] is second["stream"], first["pool"] is second["pool"]) == (True, False)
+
+
+def test_another_thread_waits_for_a_capture_before_it_waits_for_the_card(cuda):
+    cuda.mem_get_info.return_value = (5, 80)
+    other, emptied = threading.Thread(target=Card(CPU, 1).memory), []
+
+    def run():
+        if not emptied:
+            other.start()
+        other.join(0.05)
+        emptied.append(cuda.empty_cache.call_count)
+
+    Card(CPU, 1).capture([run])
+    other.join()
+    assert (emptied, cuda.empty_cache.call_count) == ([0, 0], 1)
 
 
 def test_the_peak_is_read_before_it_is_reset_and_free_memory_after_the_cache_is_emptied(cuda):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tests.gpu.cards import ON_GPU
 from tests.gpu.serving import PROMPT, ask, assert_right, plain, small
 from tests.gpu.weights import FORMATS, random_weight
 from tests.tiny import generate
-from tokenloom.kernels.cuda import check, graphs
+from tokenloom.kernels.cuda import check, graphs, proof
 from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.step import Chunk
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
@@ -33,6 +34,7 @@ def serve(load, monkeypatch):
         monkeypatch.setattr(check, "LENGTH", 1)
         for name in ("check_sampler", "check_graphs"):
             monkeypatch.setattr(check, name, lambda *arguments: None)
+        monkeypatch.setattr(proof, "Proof", mock.MagicMock(return_value=mock.Mock(positions=0)))
     return make
 
 

@@ -10,8 +10,8 @@ import torch
 from tests.gpu.cards import DEVICE, DTYPES, assert_close, make_card, noise
 from tests.gpu.weights import FORMATS, random_weight
 from tokenloom.errors import StartupError
-from tokenloom.kernels import packed, reference, reference_math
-from tokenloom.kernels.cuda import cublas, experts, products
+from tokenloom.kernels import codes, packed, reference, reference_math
+from tokenloom.kernels.cuda import experts, products, widening
 from tokenloom.kernels.cuda.batch import Capacity
 from tokenloom.kernels.cuda.tuned import Adapters, Rows, Tuned
 from tokenloom.kernels.ops import Activation, Convolution, DeltaRule, Norm, Routing, StateSpace
@@ -85,18 +85,18 @@ def test_each_activation_matches(activation):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_quantized_matrix_keeps_its_values_in_few_bits_and_is_multiplied_by_them(kind, monkeypatch):
-    monkeypatch.setattr(packed, "SLAB", 2000)
+    monkeypatch.setattr(codes, "SLAB", 2000)
     part, x = linear(kind, 20, 224, biased=True), noise(3, 224)
     matrix, weight = packed.pack([part], DEVICE, F32), part.weight.dequantize().to(DEVICE)
     (stored,) = matrix.weights
     assert stored.to(F32).equal(weight)
-    assert stored.codes.nbytes == 20 * 256 // (2 if part.weight.bits <= 4 else 1)
+    assert stored.planes.nbytes <= 20 * 256 * part.weight.bits // 8
     assert_close(tuned(F32).project(ours(x), matrix).values, x @ weight.T + matrix.bias, F32)
 
 
 def test_only_levels_that_are_no_float_format_are_looked_up():
     formats = {kind: packed.pack([linear(kind, 1, 32)], DEVICE, F32).weights[0].format for kind in FORMATS}
-    tables = [kind for kind, form in formats.items() if form.levels and not products._float_form(form.levels)[0]]
+    tables = [kind for kind, form in formats.items() if form.levels and not widening._float_form(form.levels)[0]]
     assert tables == ["IQ4_NL"]
 
 
@@ -121,34 +121,10 @@ def test_a_row_has_the_same_bits_in_every_tile(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "int4"])
-def test_a_sum_that_is_split_for_few_rows_matches_with_its_bias_and_adapters(kind):
+def test_a_sum_that_is_split_for_few_rows_matches_with_its_bias_and_adapters(kind, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_PIECE", 512)
     parts = [linear(kind, 9, 1600, biased=True, ranks={2: 4}), linear("Q8_0", 5, 1600)]
     compare("project", F16, ours(noise(3, 1600), [2, 0, 2]), packed.pack(parts, DEVICE, F16), repeatable=False)
-
-
-def test_cublas_serves_repeatable_answers_only_at_sizes_where_it_sums_in_our_order(monkeypatch):
-    calls = []
-
-    def library(x, weight, bias):
-        """Our order at 2 rows, a sum split in two at 4, and no algorithm at 8."""
-        calls.append(len(x))
-        if len(x) == 8:
-            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
-        total = 0
-        for columns in (slice(None),) if len(x) == 2 else (slice(48), slice(48, None)):
-            out = x.new_empty((len(x), len(weight)), dtype=F32)
-            part = weight[:, columns].contiguous()
-            products.multiply(x[:, columns], part, None, out, products.choose_tile(part, BF16, 1))
-            total = total + out
-        return total.to(x.dtype)
-
-    monkeypatch.setattr(cublas.functional, "linear", library)
-    ops, matrix = tuned(BF16), packed.pack([linear("plain", 16, 256)], DEVICE, BF16)
-    ops.try_cublas(matrix, [2, 4, 8])
-    calls.clear()
-    for rows in (1, 2, 4, 8):
-        ops.project(ours(noise(rows, 256)), matrix)
-    assert calls == [2]
 
 
 @pytest.mark.parametrize("kind", ["plain", "Q4_0"])

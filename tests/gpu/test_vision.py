@@ -22,7 +22,7 @@ def opened(load, monkeypatch, tmp_path):
     def make(name, **changes):
         use_card(monkeypatch, make_card())
         model = Seeing(name, tmp_path, **changes)
-        config = EngineConfig(model=model.folder, kernels="triton", context_length=128)
+        config = EngineConfig(model=model.folder, kernels="triton", context_length=128, deterministic=False)
         loaded = load_model(config)
         return model, loaded, sight_of(loaded, config)
 

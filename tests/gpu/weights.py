@@ -1,8 +1,14 @@
 """Random weights in each quantized layout that a checkpoint can bring."""
 
+from dataclasses import replace
+
 import torch
 
+from tests.checkpoints.blocks import random_blocks
+from tokenloom.kernels.quantize import quantize_int4, quantize_int8
 from tokenloom.kernels.weights import QuantizedWeight
+from tokenloom.models.checkpoints import unpack
+from tokenloom.models.checkpoints.gguf import blocks
 
 FP4 = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, -0.0, -1, -2, -3, -4, -6, -8, -12])
 IQ4 = torch.tensor([-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
@@ -37,7 +43,49 @@ def quantized(outputs, inputs, bits, group, zero=0, levels=None, shifted=False, 
     return QuantizedWeight(codes, bits, min(group, inputs), scales, offsets if shifted else None, zero, levels, order)
 
 
+def _with_zero_points(bits, group):
+    def make(outputs, inputs):
+        weight = quantized(outputs, inputs, bits, group, narrow=True)
+        return replace(weight, offsets=-weight.scales * torch.randint(1, 2**bits + 1, weight.scales.shape))
+
+    return make, bits + (16 + bits) / group
+
+
+def _bytes(*shape, below=256):
+    return torch.randint(below, shape, dtype=torch.uint8)
+
+
+def _nvfp4(outputs, inputs):
+    scales = _bytes(outputs, inputs // 16, below=127).view(torch.float8_e4m3fn)
+    return unpack.nvfp4(_bytes(outputs, inputs // 2), scales, torch.rand(()) * 9000 + 9000, divides=True)
+
+
+def _mxfp4(outputs, inputs):
+    return unpack.mxfp4(_bytes(outputs, inputs // 32, 16), 117 + _bytes(outputs, inputs // 32, below=4))
+
+
+def _gguf(kind):
+    def make(outputs, inputs):
+        return blocks.weight(random_blocks(kind, (outputs, inputs), inputs**-0.5), kind, (outputs, inputs))
+
+    return make, 8 * make(1, 256).data.size / 256
+
+
+# As checkpoints and --quantize give them, each with the bits of a weight in its file.
+KINDS = {
+    **{f"GGUF {kind}": _gguf(kind) for kind in blocks.TYPES if kind not in blocks.DENSE},
+    **{
+        f"GPTQ {b}/{group}": _with_zero_points(b, group) for b, group in ((2, 32), (3, 128), (4, 32), (4, 128), (8, 32))
+    },
+    "safetensors NVFP4": (_nvfp4, 4.5),
+    "safetensors MXFP4": (_mxfp4, 4.25),
+    "safetensors FP8": (lambda *shape: quantized(*shape, **FORMATS["FP8 in blocks"]), 8),
+    "quantize int4": (lambda *shape: quantize_int4(random_weight("plain", *shape)), 4.625),
+    "quantize int8": (lambda *shape: quantize_int8(random_weight("plain", *shape)), 8.5),
+}
+
+
 def random_weight(kind, outputs, inputs):
-    return (
-        torch.randn(outputs, inputs) / inputs**0.5 if kind == "plain" else quantized(outputs, inputs, **FORMATS[kind])
-    )
+    if kind == "plain":
+        return torch.randn(outputs, inputs) / inputs**0.5
+    return KINDS[kind][0](outputs, inputs) if kind in KINDS else quantized(outputs, inputs, **FORMATS[kind])

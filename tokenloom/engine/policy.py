@@ -89,6 +89,8 @@ def choose_policies(
     else:
         # Scoring a prompt wants logits for every row, so that is the largest step.
         rows = max(step_tokens, max_running) + (model.context if _reads_whole(model) else unsplit)
+        if draft:  # on a GPU this leaves its largest graphs in place, so the target's room is without them
+            draft.cache_room(step_tokens, draft_rows)
         memory = model.cache_room(rows, step_tokens)
     divide = partial(_divide, config, model, draft, max_running, step_tokens, draft_rows, unsplit)
     if room and not config.cache_tokens:

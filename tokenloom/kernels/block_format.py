@@ -67,6 +67,14 @@ class Lookup:
 
 
 @dataclass(frozen=True, eq=False)
+class Grid:
+    """All that the lowest bits of a run of codes can be. A run's number among them is narrower than those bits."""
+
+    runs: NDArray[np.int64]  # [count, codes in a run]
+    bits: int  # of each code
+
+
+@dataclass(frozen=True, eq=False)
 class BlockFormat:
     """Codes, scales, offsets, zero and levels mean what they do in a QuantizedWeight."""
 
@@ -77,6 +85,7 @@ class BlockFormat:
     zero: int = 0
     levels: tuple[float, ...] | None = None
     lookups: tuple[Lookup, ...] = ()  # their entries count as further bytes of the block, after its own
+    grid: Grid | None = None
 
     @property
     def inputs(self) -> int:
@@ -109,22 +118,24 @@ class BlockFormat:
             lookups=tuple(Lookup(of_blocks[i], table) for i in range(count) for of_blocks, table in indexes),
         )
 
-    def read(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """From bytes [blocks, size] to the codes, scales and offsets, each with a row for each block."""
+    def read(self, blocks: Tensor) -> list[Tensor | None]:
+        """From bytes [blocks, size] to the codes, and the coarse and fine factors of the scales and of the offsets.
+
+        Each has a row for each block, or is None if the format lacks it.
+        """
         lines = blocks.T.contiguous()
         for lookup in self.lookups:
             indexes = _read(lines, lookup.indexes, torch.int16).long()
             entries = torch.from_numpy(lookup.table.view(np.int16)).to(blocks.device)[indexes]
             lines = torch.cat([lines, entries.view(torch.uint8).T])
 
-        def scales(described: BlockScales) -> Tensor:
-            values = _read(lines, described.coarse, described.dtype).float() * described.unit
-            if described.fine is None:
-                return values
-            return values * (_read(lines, described.fine, torch.int8).float() - described.fine_zero)
+        def factors(own: BlockScales | None) -> list[Tensor | None]:
+            if own is None:
+                return [None, None]
+            coarse = _read(lines, own.coarse, own.dtype).float() * own.unit
+            return [coarse, None if own.fine is None else _read(lines, own.fine, torch.int8) - own.fine_zero]
 
-        offsets = scales(self.offsets) if self.offsets else None
-        return _read(lines, self.codes, torch.uint8), scales(self.scales), offsets
+        return [_read(lines, self.codes, torch.uint8), *factors(self.scales), *factors(self.offsets)]
 
 
 def _read(lines: Tensor, numbers: Bits, dtype: torch.dtype) -> Tensor:

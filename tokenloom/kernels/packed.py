@@ -1,77 +1,17 @@
 """Weights as torch tensors on a device. The torch reference and the Triton kernels read the same ones."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenloom.errors import StartupError
-from tokenloom.kernels.weights import BlockWeight, Linear, Weight
+from tokenloom.kernels.codes import Codes, in_one_format, store
+from tokenloom.kernels.weights import Linear, Weight
 
-RUN = 128  # a row's codes are padded to whole runs of this many inputs
-SLAB = 2**24  # weights that are dequantized at a time, which bounds the float32 copies
 LEAST_RANK = 16  # adapters' ranks are padded to a multiple of this, which a matrix unit can sum over
-
-
-@dataclass(frozen=True)
-class Format:
-    """How codes become numbers, as in `QuantizedWeight`."""
-
-    inputs: int
-    nibbles: bool  # a byte holds two codes, the first in its low four bits
-    group: int  # a divisor or a multiple of RUN
-    zero: int
-    levels: tuple[float, ...] | None
-
-
-@dataclass(frozen=True)
-class Codes:
-    """A quantized weight [outputs, inputs], or one for each expert [experts, outputs, inputs]."""
-
-    format: Format
-    codes: Tensor  # uint8 [..., outputs, bytes]
-    scales: Tensor  # [..., outputs, groups]; in 16 bits where the groups are small and that is exact
-    offsets: Tensor | None
-    levels: Tensor | None
-    order: Tensor | None  # int64 [..., inputs]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.format.inputs)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.codes, self.scales, self.offsets, self.order) if each is not None)
-
-    def __getitem__(self, index: int | slice | Tensor) -> "Codes":
-        """One expert of a stack, or some rows of a table."""
-        offsets = None if self.offsets is None else self.offsets[index]
-        order = self.order if self.order is None or self.order.dim() == 1 else self.order[index]
-        return replace(self, codes=self.codes[index], scales=self.scales[index], offsets=offsets, order=order)
-
-    def to(self, dtype: torch.dtype) -> Tensor:
-        """Dequantize, with the inputs in their true order."""
-        rows, slab = len(self.codes), max(1, SLAB // self.format.inputs)
-        if rows > slab:
-            out = self.codes.new_empty(self.shape, dtype=dtype)
-            for start in range(0, rows, slab):
-                out[start : start + slab] = self[start : start + slab].to(dtype)
-            return out
-        codes, form = self.codes, self.format
-        if form.nibbles:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-        weight = codes.float() - form.zero if self.levels is None else self.levels[codes.int()]
-        weight = functional.pad(weight, (0, -weight.shape[-1] % form.group)).unflatten(-1, (-1, form.group))
-        weight = weight * self.scales[..., None]
-        if self.offsets is not None:
-            weight += self.offsets[..., None]
-        weight = weight.flatten(-2)[..., : form.inputs].to(dtype)
-        return weight if self.order is None else torch.empty_like(weight).index_copy_(-1, self.order, weight)
-
 
 Stored = Tensor | Codes  # both have `shape`, `nbytes`, `[index]` and `to(dtype)`
 
@@ -91,10 +31,21 @@ class Matrix:
     def outputs(self) -> int:
         return sum(weight.shape[-2] for weight in self.weights)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (*self.weights, self.bias, self.lora_a, self.lora_b) if each is not None)
+
 
 def pack(parts: Sequence[Linear], device: torch.device, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
-    stored = [_store(part.weight, device, dtype) for part in parts]
-    weights = [_join(list(alike), torch.cat) for _, alike in groupby(stored, _kind)]
+    return _joined(_side_by_side(parts, device, dtype, gated))
+
+
+def _joined(matrix: Matrix) -> Matrix:
+    return replace(matrix, weights=[_join(list(alike), torch.cat) for _, alike in groupby(matrix.weights, _kind)])
+
+
+def _side_by_side(parts: Sequence[Linear], device: torch.device, dtype: torch.dtype, gated: bool) -> Matrix:
+    weights = [_store(part.weight, device, dtype) for part in parts]
     bias = None
     if any(part.bias is not None for part in parts):
         biases = [torch.zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in parts]
@@ -105,13 +56,22 @@ def pack(parts: Sequence[Linear], device: torch.device, dtype: torch.dtype, *, g
 def pack_experts(
     experts: Iterable[Sequence[Linear]], device: torch.device, dtype: torch.dtype, *, gated: bool = False
 ) -> Matrix:
-    matrices = [pack(parts, device, dtype, gated=gated) for parts in experts]
+    matrices = _alike([_side_by_side(parts, device, dtype, gated) for parts in experts])
+    matrices = [_joined(matrix) for matrix in matrices]
     if len({tuple((weight.shape, _kind(weight)[:2]) for weight in matrix.weights) for matrix in matrices}) > 1:
         raise StartupError("The experts of one layer are stored in different formats, which is not supported.")
     weights = [_join(each, torch.stack) for each in zip(*(matrix.weights for matrix in matrices), strict=True)]
     bias = _join_optional([matrix.bias for matrix in matrices], torch.stack)
     lora_a, lora_b = [matrix.lora_a for matrix in matrices], [matrix.lora_b for matrix in matrices]
     return Matrix(weights, bias, gated, _stack_adapters(lora_a), _stack_adapters(lora_b))
+
+
+def _alike(experts: list[Matrix]) -> list[Matrix]:
+    parts: list[Sequence[Stored]] = []
+    for weights in zip(*(matrix.weights for matrix in experts), strict=True):
+        coded = [weight for weight in weights if isinstance(weight, Codes)]
+        parts.append(in_one_format(coded) if len(coded) == len(weights) else weights)
+    return [replace(matrix, weights=own) for matrix, own in zip(experts, zip(*parts, strict=True), strict=True)]
 
 
 def _stack_adapters(experts: Sequence[Tensor | None]) -> Tensor | None:
@@ -129,32 +89,7 @@ def _stack_adapters(experts: Sequence[Tensor | None]) -> Tensor | None:
 def _store(weight: Weight, device: torch.device, dtype: torch.dtype) -> Stored:
     if isinstance(weight, Tensor):
         return weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-    if isinstance(weight, BlockWeight):
-        weight = weight.unpack(device)
-    inputs = weight.shape[1]
-    padded = inputs + -inputs % RUN
-    codes = functional.pad(weight.codes.to(device), (0, padded - inputs))
-    if weight.bits <= 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
-    if weight.group >= inputs:
-        group = padded
-    else:
-        group = weight.group if weight.group % RUN == 0 else math.gcd(weight.group, RUN)
-    source = torch.arange(0, padded, group, device=device).clamp(max=inputs - 1) // weight.group
-    scales = _narrowest(weight.scales.to(device)[:, source], group)
-    offsets = None if weight.offsets is None else _narrowest(weight.offsets.to(device)[:, source], group)
-    # FP8 has codes for NaN, which no weight uses. As zeros, they leave formats comparable.
-    levels = None if weight.levels is None else weight.levels.float().nan_to_num(0, 0, 0)
-    form = Format(inputs, weight.bits <= 4, group, weight.zero, None if levels is None else tuple(levels.tolist()))
-    order = None if weight.order is None else weight.order.to(device, torch.long)
-    return Codes(form, codes.contiguous(), scales, offsets, None if levels is None else levels.to(device), order)
-
-
-def _narrowest(values: Tensor, group: int) -> Tensor:
-    """Triton prefetches only what gives each thread four bytes, which the 16-bit scales of larger groups would not."""
-    narrow = (torch.float16, torch.bfloat16) if group <= 32 else ()
-    exact = (dtype for dtype in narrow if values.to(dtype).float().equal(values.float()))
-    return values.to(next(exact, torch.float32)).contiguous()
+    return store(weight, device)
 
 
 def _kind(weight: Stored) -> tuple[object, ...]:
@@ -172,21 +107,18 @@ def _join(weights: Sequence[Stored], join: Callable[[list[Tensor]], Tensor]) -> 
         return join([weight for weight in weights if isinstance(weight, Tensor)])
     return replace(
         coded[0],
-        codes=join([each.codes for each in coded]),
-        scales=join([each.scales for each in coded]),
-        offsets=_join_optional([each.offsets for each in coded], join, [each.scales for each in coded]),
+        planes=join([each.planes for each in coded]),
+        fields=join([each.fields for each in coded]),
         order=coded[0].order if join is torch.cat else _join_optional([each.order for each in coded], join),
     )
 
 
-def _join_optional(
-    tensors: Sequence[Tensor | None], join: Callable[[list[Tensor]], Tensor], like: Sequence[Tensor] = ()
-) -> Tensor | None:
+def _join_optional(tensors: Sequence[Tensor | None], join: Callable[[list[Tensor]], Tensor]) -> Tensor | None:
     """Zeros stand in for those that are missing, unless all are."""
     given = [each for each in tensors if each is not None]
     if not given:
         return None
-    return join([torch.zeros_like(like[i] if like else given[0]) if t is None else t for i, t in enumerate(tensors)])
+    return join([torch.zeros_like(given[0]) if each is None else each for each in tensors])
 
 
 def _adapters(parts: Sequence[Linear]) -> tuple[Tensor, ...]:

@@ -109,14 +109,25 @@ class BlockWeight:
     def unpack(self, device: torch.device | None = None) -> QuantizedWeight:
         form, slabs = self.format, torch.from_numpy(self.data).split(1 + _SLAB // self.data.shape[1])
         read = [form.read(slab.to(device).reshape(-1, form.size)) for slab in slabs]
-        codes, scales, *offsets = (
-            torch.cat(each).view(len(self.data), -1) for each in zip(*read, strict=True) if each[0] is not None
+        codes, *found = (
+            None if each[0] is None else torch.cat(each).view(len(self.data), -1) for each in zip(*read, strict=True)
         )
-        if not all(each.isfinite().all() for each in (scales, *offsets)):
-            raise self.not_finite()
+
+        def values(coarse: Tensor | None, fine: Tensor | None, unit: float) -> tuple[Tensor | None, Factors | None]:
+            if coarse is None:
+                return None, None
+            if not coarse.isfinite().all():
+                raise self.not_finite()
+            if fine is None:
+                return coarse * unit, None
+            return Factors(coarse, fine).product(form.group) * unit, Factors(coarse * unit, fine)
+
+        scales, scale_factors = values(found[0], found[1], self.scale_unit)
+        offsets, offset_factors = values(found[2], found[3], 1)
+        assert codes is not None and scales is not None
         levels = None if form.levels is None else torch.tensor(form.levels, dtype=torch.float32, device=device)
-        described = form.codes.shape[1], form.group, scales * self.scale_unit, offsets[0] if offsets else None
-        return QuantizedWeight(codes, *described, form.zero, levels, self.order)
+        described = form.codes.shape[1], form.group, scales, offsets, form.zero, levels
+        return QuantizedWeight(codes, *described, self.order, scale_factors, offset_factors)
 
     def dequantize(self) -> Tensor:
         return self.unpack().dequantize()

@@ -10,6 +10,7 @@ from torch import nn
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
+from tokenloom.kernels.ops import AnyKernels
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
 from tokenloom.models.checkpoints.faults import loading, reading
@@ -84,13 +85,18 @@ def _stamps(sources: list[Source]) -> str:
     return hashlib.sha256(repr(sorted(found)).encode()).hexdigest()
 
 
+def _require_room(plan: Plan, kernels: AnyKernels) -> None:
+    device = kernels.device_type
+    refuse_too_large(plan.checkpoint.name, plan.weight_bytes(device), kernels.free_memory(), device)
+
+
 def _decoder(plan: Plan, architecture: Architecture) -> EngineModel:
     checkpoint, config = plan.checkpoint, plan.config
     bidirectional = plan.is_encoder or (
         checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     )
     kernels = choose_kernels(config, plan.dtype, plan.context)
-    refuse_too_large(checkpoint.name, plan.weight_bytes, kernels.free_memory(), kernels.device_type)
+    _require_room(plan, kernels)
     with checkpoint.showing_progress():
         source = plan.source(checkpoint)
         model = Decoder(
@@ -118,7 +124,7 @@ def _fallback(plan: Plan) -> Fallback:
         if suspect and checkpoint.is_bidirectional():
             raise StartupError(ONE_WAY_FALLBACK)
         kernels = reference_kernels(config, plan.dtype)
-        refuse_too_large(checkpoint.name, plan.weight_bytes, kernels.free_memory(), kernels.device_type)
+        _require_room(plan, kernels)
         network = read_network(checkpoint, getattr(transformers, plan.loader), kernels.dtype, kernels.device)
         served = HiddenStates(network, plan.pipeline.type_stride) if plan.pipeline else network
         return Fallback(served, kernels, plan.context, read_adapters(checkpoint, network))

@@ -8,6 +8,7 @@ import torch
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.card_bytes import card_bytes
 from tokenloom.models.checkpoints.bert import BertTensors
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.faults import loading
@@ -72,8 +73,9 @@ class Plan:
         )
         return dtype
 
-    @property
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, device: str) -> int:
+        if device == "cuda" and self.architecture:
+            return card_bytes(self.checkpoint.weights, self.dtype.itemsize, self.config.quantize, self.width)
         return self.checkpoint.weight_bytes(_QUANTIZED_BYTES.get(self.config.quantize or "", self.dtype.itemsize))
 
     @property

@@ -79,7 +79,7 @@ def survey_of(plan: Plan) -> Survey:
             device=device,
             kernels=_kernels(plan, device),
             context=plan.context,
-            weight_bytes=plan.weight_bytes + encoder,
+            weight_bytes=plan.weight_bytes(device) + encoder,
             token_bytes=max(1, layout.token_bytes),
             sequence_bytes=layout.token_bytes * plan.context + windows + layout.state_bytes,
             summary=summarize(checkpoint, plan.pipeline, digest, plan.has_prediction_head),

@@ -104,7 +104,9 @@ def _gguf(kind: str, make: Maker, outputs: int, inputs: int) -> Weight:
     if form.offsets:  # they centre the weights on zero, as in a trained model
         write(form.offsets, -step * (2 ** form.codes.shape[1] - 1) / 2 / form.offsets.unit)
     data = np.packbits(bits, axis=1, bitorder="little")
-    data[~form.read(torch.from_numpy(data))[1].isfinite().all(1).numpy()] = 0
+    coarse = form.read(torch.from_numpy(data))[1]
+    assert coarse is not None
+    data[~coarse.isfinite().all(1).numpy()] = 0
     return replace(empty, data=data.reshape(outputs, -1))
 
 

@@ -90,8 +90,8 @@ class Costs(NamedTuple):
         return cls(body, head, layers, attending, config.num_attention_heads * size, cached, recurrent * state)
 
     def weight_bytes(self, four_bits: bool) -> float:
-        """--quantize int4 adds two 16-bit numbers to every 32 weights, and gives the head eight bits and one."""
-        return (5 * self.body + 8.5 * self.head) / 8 if four_bits else 2 * (self.body + self.head)
+        """--quantize int4 takes 4.625 bits a weight with its scales, and 8.5 in the head."""
+        return (4.625 * self.body + 8.5 * self.head) / 8 if four_bits else 2 * (self.body + self.head)
 
     def cache_bytes(self, prompt: int, answer: int) -> int:
         """Each token after the first reads the keys and values before it, and reads and writes the states."""

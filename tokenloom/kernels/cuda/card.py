@@ -1,8 +1,10 @@
 """Every call into CUDA itself, so that the rest can run on a CPU in Triton's interpreter."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,10 +12,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from tokenloom.kernels.reference import ReferenceKernels
 
 MARGIN = 512 * 2**20  # left free whatever the fraction: the driver and cuBLAS allocate outside torch
+
+# Models of one program may load and step on several threads. A wait for the whole card would spoil another's capture,
+# and cuBLAS's settings are the whole process's.
+_ALONE = threading.RLock()
 
 
 class Memory(NamedTuple):
@@ -28,35 +35,39 @@ class Card:
         self.device = device
         self.fraction = fraction
 
+    def name(self) -> str:
+        return f"{torch.cuda.get_device_name(self.device)}, CUDA {torch.version.cuda}"
+
     def is_hopper(self) -> bool:
         return torch.cuda.get_device_capability(self.device)[0] == 9
 
     def memory(self) -> Memory:
         """Wait for the card, and hand back what torch keeps unused. Raises if the card is lost."""
-        torch.cuda.synchronize(self.device)
-        peak = torch.cuda.max_memory_reserved(self.device)
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self.device)
-        return Memory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device), peak)
+        with _ALONE:
+            torch.cuda.synchronize(self.device)
+            peak = torch.cuda.max_memory_reserved(self.device)
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+            return Memory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device), peak)
 
     def room(self, memory: Memory) -> int:
         return min(memory.free - MARGIN, int(self.fraction * memory.total) - memory.held)
 
     def capture(self, passes: Iterable[Callable[[], object]]) -> list[Callable[[], object]]:
         """A graph of each pass. They share their working memory, so the largest should come first."""
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream()
         replays: list[Callable[[], object]] = []
         gc.collect()  # a capture fails if a dead model's graphs are collected in the middle of it
-        torch.cuda.synchronize()
         # When a capture fails, torch.cuda.graph leaves its stream current. This puts the old one back.
-        with torch.cuda.stream(stream):
+        with _ALONE, torch.cuda.stream(stream):
+            torch.cuda.synchronize()
             for run in passes:
                 run()  # kernels load, and cuBLAS makes its workspace, neither of which may happen in a capture
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                     run()
                 replays.append(graph.replay)
-        torch.cuda.synchronize()
+            torch.cuda.synchronize()
         return replays
 
     def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
@@ -87,6 +98,11 @@ class Card:
 
         return wait
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, split: bool) -> Tensor:
+        """On cuBLAS, which may `split` sums as it likes."""
+        with _ALONE, nullcontext() if split else self.unsplit_sums():
+            return functional.linear(x, weight, bias)
+
     @contextmanager
     def unsplit_sums(self) -> Iterator[None]:
         """Have torch multiply with cuBLASLt, and forbid that to split a sum. Both settings are the whole process's."""
@@ -102,6 +118,12 @@ class Card:
             for name, allowed in before.items():
                 setattr(matmul, name, allowed)
             torch.backends.cuda.preferred_blas_library(library)
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream that it has met, so a new stream for each load would leak."""
+    return torch.cuda.Stream()
 
 
 class CardKernels(ReferenceKernels):

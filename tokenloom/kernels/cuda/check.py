@@ -5,7 +5,7 @@ depends on the weights, and no tolerance would both pass every sound model and c
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -17,8 +17,8 @@ from torch import Tensor
 from tokenloom.kernels import reference
 from tokenloom.kernels.comparing import TOLERANCES, check_sampling, require_close
 from tokenloom.kernels.comparing import MismatchError as MismatchError
+from tokenloom.kernels.cuda import graphs
 from tokenloom.kernels.cuda.batch import DECODE_CHUNK, SPLIT, Batch
-from tokenloom.kernels.cuda.graphs import Graphs
 from tokenloom.kernels.cuda.tuned import Rows, Tuned
 from tokenloom.kernels.ops import Attention
 from tokenloom.kernels.packed import Matrix
@@ -66,11 +66,6 @@ class Probe:
         cuts = sorted({0, length // 8, length // 8 + 1, length - length // 128 - 1, length})
         return [Step([self.chunk(start, stop)]) for start, stop in pairwise(cuts)]
 
-    def crowd(self, rows: int, sequences: int) -> Step:
-        """The whole prompt, as many times as fit in a step."""
-        copies = max(1, min(rows // len(self.tokens), sequences))
-        return Step([self.chunk(0, len(self.tokens), saves=False)] * copies)
-
 
 def _plain(x: Rows) -> Tensor:
     """As the reference would hold the rows. An addend stays where it is, so that the kernel that adds it is checked."""
@@ -100,11 +95,11 @@ def _poison(cache: Tensor, slots: Tensor) -> None:
 class Comparison:
     """Operations that run on both paths, and go on with the tuned path's result."""
 
-    def __init__(self, tuned: Tuned, reference: ReferenceKernels, sizes: Sequence[int]) -> None:
+    def __init__(self, tuned: Tuned, reference: ReferenceKernels) -> None:
         self.tuned = tuned
         self.reference = reference
-        self.sizes = sizes
         self.tolerance = TOLERANCES[tuned.dtype]
+        self.errors: dict[str, float] = {}  # the largest of each operation, as a share of its result
 
     def upload(self, step: Step) -> Batches:
         return Batches(self.tuned.upload(step), RaggedBatch(step, self.reference.device))
@@ -121,12 +116,13 @@ class Comparison:
             theirs[-1] = states
         got: Rows = getattr(self.tuned, operation)(*map(_ours, arguments), **options)
         expected = getattr(self.reference, operation)(*theirs, **their_options)
-        require_close(NAMES[operation], _plain(got), expected.values, self.tolerance)
+        error = require_close(NAMES[operation], _plain(got), expected.values, self.tolerance)
+        self.errors[operation] = max(error, self.errors.get(operation, 0))
         return got
 
     def project(self, x: Rows, matrix: Matrix, **options: Any) -> Rows:
         if self.tuned.repeatable:
-            self.tuned.try_cublas(matrix, self.sizes)
+            self.tuned.try_cublas(matrix, graphs.BUCKETS)  # all of them, so that no setting changes an answer
         return self._compare("project", x, matrix, **options)
 
     def attend(self, batch: Batches, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
@@ -175,19 +171,13 @@ def check_sampler(tuned: Tuned, reference: ReferenceKernels, width: int) -> None
         raise MismatchError("the next step does not get the tokens that the sampler picked")
 
 
-def check_graphs(graphs: Graphs, probe: Probe) -> None:
+def check_graphs(captured: graphs.Graphs, probe: Probe) -> None:
     """Each graph was captured with one row, and now gets a mixed step, which gives each of its kernels work."""
     # The probe ends in block 0. A second sequence gets that block, so that no two rows race to write one slot.
     before = (len(probe.tokens) - 1) // BLOCK * BLOCK
-    for capacity in graphs.capacities:
+    for capacity in captured.capacities:
         decodes = [Chunk(1, probe.tokens, 0, 1, [0])] if before and capacity.sequences > 1 else []
         length = min(capacity.rows - len(decodes), before or len(probe.tokens), DECODE_CHUNK + 1)
         step = Step([*decodes, probe.chunk(0, length)])
-        got = graphs.replay(step, capacity)
-        require_close(f"the graph for {capacity.rows} rows", got, graphs.launch(step, capacity), GRAPH_TOLERANCE)
-
-
-def repeats(run: Callable[[Step], Tensor], steps: Sequence[Step], crowd: Step) -> bool:
-    """Whether the prompt has the same logits in chunks, and whole among others. One bit in any layer would show."""
-    cut = [run(step).clone() for step in steps][-1]
-    return bool((run(crowd).view(torch.int32) == cut.view(torch.int32)).all())
+        got = captured.replay(step, capacity)
+        require_close(f"the graph for {capacity.rows} rows", got, captured.launch(step, capacity), GRAPH_TOLERANCE)

@@ -1,11 +1,11 @@
 """The kernels that serve on a GPU: the tuned path once it has passed its checks, and the reference otherwise."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from tokenloom.config import EngineConfig
 from tokenloom.errors import StartupError
 from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, KeysAndValues, LayerCache
+from tokenloom.kernels.cuda.batch import Capacity
 from tokenloom.kernels.cuda.card import Card, CardKernels
 from tokenloom.kernels.ops import HOST_CACHE_SHARE
 from tokenloom.kernels.packed import Matrix
@@ -24,6 +25,7 @@ from tokenloom.kernels.step import BLOCK, Step
 from tokenloom.kernels.weights import Linear
 
 if TYPE_CHECKING:
+    from tokenloom.kernels.cuda.check import Probe
     from tokenloom.kernels.cuda.graphs import Graphs
 
 logger = logging.getLogger(__name__)
@@ -31,8 +33,29 @@ logger = logging.getLogger(__name__)
 # What graphs are captured for, unless --max-running and --step-tokens say what a step may hold.
 SEQUENCES, STEP_ROWS = 256, 4096
 DRAFT_ROWS = 32  # a step of few sequences may still want logits for this many rows
+_SMALLER_WEIGHTS = "Try --quantize int4, a narrower --dtype, or a smaller model."
 
 Forward = Callable[[Any], Any]
+
+
+@dataclass
+class Findings:
+    """What a start has learned of the tuned path on this card."""
+
+    errors: dict[str, float] = field(default_factory=dict)  # the largest of each operation, against the reference
+    failures: list[str] = field(default_factory=list)  # of each way that did not repeat
+    way: str = ""  # the one that did
+    positions: int = 0  # how far the proof reached
+    graphs: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        worst = max(self.errors, key=self.errors.__getitem__)
+        proof = f"Answers repeat with {self.way}, proved up to position {self.positions:,}. " if self.way else ""
+        return (
+            f"{proof}The largest error against the reference is {self.errors[worst]:.2%}, in {worst}. "
+            f"{self.graphs} graphs. {', '.join(f'{phase} {took:.1f} s' for phase, took in self.seconds.items())}."
+        )
 
 
 class CudaKernels:
@@ -42,7 +65,8 @@ class CudaKernels:
         self._reference = CardKernels(card, dtype)
         self._ops: Any = self._reference
         self.name = "triton"
-        self.repeatable = config.deterministic
+        self.repeatable = config.deterministic is not False
+        self.findings = Findings()
         self.asynchronous = True  # also on the reference, since the engine may have asked before the check fails
         self.device = card.device
         self.dtype = dtype
@@ -55,15 +79,29 @@ class CudaKernels:
         self._graphs: Graphs | None = None
         self._latest_samples: PendingSamples
         self._table_rows = context  # lowered to the shortest table's, so that any number below it is a token
-        self._adapters = self._slots = self._cache_bytes = 0
+        self._adapters = self._slots = self._cache_bytes = self._checked_length = self._width = 0
+        self._rehearsing = False
+        self.weight_bytes = 0
+        self._room: int | None = None  # for the weights
         with self._or_reference():
             from tokenloom.kernels.cuda.tuned import Tuned  # torch brings Triton on Linux only
 
-            self._ops = Tuned(card, dtype, config.deterministic)
+            self._ops = Tuned(card, dtype, self.repeatable)
 
     def __getattr__(self, operation: str) -> Any:
         """The operations of a forward pass are those of the path that serves."""
         return getattr(self._ops, operation)
+
+    @property
+    def arithmetic(self) -> str:
+        """All that decides the bits in a cache, beside the model and its settings. It is known after `compile`."""
+        libraries = f"{self.name} on {self._card.name()}, torch {torch.__version__}"
+        if self.name != "triton":
+            return libraries
+        import triton
+
+        order = f"{self._ops.way} {sorted(self._ops.cublas_trials.items())}" if self.repeatable else "any order"
+        return f"{libraries}, Triton {triton.__version__}, {order}"
 
     def to_device(self, values: NDArray[Any]) -> Tensor:
         return self._reference.to_device(values)
@@ -81,11 +119,23 @@ class CudaKernels:
             self._table_rows = min(self._table_rows, parts[0].weight.shape[0])
         self._adapters = max([self._adapters, *(number for part in parts for number in part.adapters)])
         with self._fitting_weights():
-            return self._reference.pack(parts if precise else self._quantized(parts, table), gated=gated)
+            return self._counted(self._reference.pack(parts if precise else self._quantized(parts, table), gated=gated))
 
     def pack_experts(self, experts: Iterable[Sequence[Linear]], count: int, *, gated: bool = False) -> Matrix:
         with self._fitting_weights():
-            return self._reference.pack_experts(map(self._quantized, experts), count, gated=gated)
+            return self._counted(self._reference.pack_experts(map(self._quantized, experts), count, gated=gated))
+
+    def _counted(self, matrix: Matrix) -> Matrix:
+        """The check before a load goes by shapes and types. This one goes by what is really stored."""
+        if self._room is None:
+            self._room = self.free_memory() + matrix.nbytes
+        self.weight_bytes += matrix.nbytes
+        if self.weight_bytes > self._room:
+            raise StartupError(
+                f"The weights need more than the {self._room / 1e9:.1f} GB that the GPU has free within "
+                f"--gpu-memory-fraction. {_SMALLER_WEIGHTS}"
+            )
+        return matrix
 
     def _quantized(self, parts: Sequence[Linear], table: bool = False) -> Sequence[Linear]:
         """As on a CPU, a table gets twice the bits of the other weights."""
@@ -117,7 +167,11 @@ class CudaKernels:
 
     def cache_room(self, rehearse: Callable[[], Tensor]) -> int:
         with self._fitting("The largest step does not fit", "Lower --step-tokens, or try a narrower --dtype."):
-            logits = rehearse()
+            self._rehearsing = True
+            try:
+                logits = rehearse()
+            finally:
+                self._rehearsing = False
             # Penalties need room of their own, and only a sequence's last rows have them.
             sampling = [SamplingRow(length=int(row < self._sequences)) for row in range(len(logits))]
             self.sample(logits, logits.shape[1], SamplingBatch.of(sampling, history=[0]))()
@@ -156,11 +210,9 @@ class CudaKernels:
         from tokenloom.kernels.cuda import check, graphs
 
         capacities, tuned = graphs.capacities(DRAFT_ROWS // 2, DRAFT_ROWS // 2, self._context), self._ops
-        # What is learned of a shape here stands for the model's own matrices too.
-        sizes = sorted({each.rows for each in graphs.capacities(self._rows, self._sequences, self._context)})
         probe = check.Probe([1 % self._table_rows, 0], self._adapters)
         steps = [Step([probe.chunk(start, start + 1)]) for start in range(2)]
-        self._ops = check.Comparison(tuned, self._reference, sizes)
+        self._ops = check.Comparison(tuned, self._reference)
         width = [forward(self._ops.upload(step)).settled().shape[1] for step in steps][-1]
         self._ops = tuned
         return graphs.Graphs(lambda batch: forward(batch).settled(), width, tuned, capacities)
@@ -183,7 +235,7 @@ class CudaKernels:
             from tokenloom.kernels.cuda.check import Comparison
 
             with self._or_reference():
-                tuned, self._ops = self._ops, Comparison(self._ops, self._reference, [self._rows])
+                tuned, self._ops = self._ops, Comparison(self._ops, self._reference)
                 rehearse()
                 self._ops = tuned
 
@@ -202,36 +254,92 @@ class CudaKernels:
     def _run(self, forward: Forward, step: Step) -> Tensor:
         if self._graphs and (capacity := self._graphs.capacity(step)):
             return self._graphs.replay(step, capacity)
+        return self._launch(forward, step)
+
+    def _launch(self, forward: Forward, step: Step) -> Tensor:
         logits: Tensor = forward(self._ops.upload(step)).settled()
         return logits[: len(step.outputs)].float()
 
     def _capture_and_check(self, forward: Forward) -> None:
         from tokenloom.kernels.cuda import check, graphs
-        from tokenloom.kernels.cuda.tuned import Tiling
 
-        capacities, tuned = graphs.capacities(self._rows, self._sequences, self._context), self._ops
+        capacities = graphs.capacities(self._rows, self._sequences, self._context)
         length = min(check.LENGTH, self._context, self._slots)
         probe = check.Probe([(37 * i + 1) % self._table_rows for i in range(length)], self._adapters)
-        self._ops = check.Comparison(tuned, self._reference, sorted({each.rows for each in capacities}))
-        width = [self._run(forward, step).shape[1] for step in probe.steps()][-1]
-        self._ops = tuned
-        check.check_sampler(tuned, self._reference, width)
-
-        def repeats() -> bool:
-            crowd = probe.crowd(capacities[-1].rows, self._sequences)
-            return check.repeats(partial(self._run, forward), probe.steps(), crowd)
-
+        if length > self._checked_length:  # a rehearsal's cache may have held only a shorter probe
+            with self._timed("Checking"):
+                self._check(forward, probe)
+        if self._rehearsing:  # which only measures memory, and the smaller graphs use that of the largest
+            self._capture(forward, sorted({capacities[-1], max(capacities[::-1], key=lambda each: each.outputs)}))
+            return
         if self.repeatable:
-            for one_product_tile, one_attention_tile in product((False, True), repeat=2):
-                tuned.tiling = Tiling(one_attention_tile, one_product_tile)
-                if repeats():
-                    break
-            if any(tuned.tiling):
-                logger.warning("On this card, answers repeat only with one tile for every step: %s.", tuned.tiling)
-        self._graphs = graphs.Graphs(lambda batch: forward(batch).settled(), width, tuned, capacities)
-        check.check_graphs(self._graphs, probe)
-        if self.repeatable and not repeats():
-            raise check.MismatchError("logits depend on how a prompt is split into steps")
+            self._prove(forward, probe, capacities)
+        else:
+            captured = self._capture(forward, capacities)
+            with self._timed("Checking"):
+                check.check_graphs(captured, probe)
+        self.findings.graphs = len(capacities)
+        logger.info("The GPU kernels passed their start-up check. %s", self.findings)
+
+    def _check(self, forward: Forward, probe: "Probe") -> None:
+        from tokenloom.kernels.cuda import check
+
+        tuned, comparison = self._ops, check.Comparison(self._ops, self._reference)
+        self._ops, self.findings.errors = comparison, comparison.errors
+        try:
+            self._width = [self._launch(forward, step).shape[1] for step in probe.steps()][-1]
+        finally:
+            self._ops = tuned
+        check.check_sampler(tuned, self._reference, self._width)
+        self._checked_length = len(probe.tokens)
+
+    def _capture(self, forward: Forward, capacities: list[Capacity]) -> "Graphs":
+        from tokenloom.kernels.cuda.graphs import Graphs
+
+        with self._timed("Capturing"):
+            self._graphs = Graphs(lambda batch: forward(batch).settled(), self._width, self._ops, capacities)
+        return self._graphs
+
+    def _prove(self, forward: Forward, probe: "Probe", capacities: list[Capacity]) -> None:
+        """Settle on the fastest way in which answers repeat. Direct launches go first, since a capture is slow."""
+        from tokenloom.kernels.cuda.check import check_graphs
+        from tokenloom.kernels.cuda.proof import Proof, UnrepeatableError
+        from tokenloom.kernels.cuda.tuned import WAYS
+
+        launch, failures = partial(self._launch, forward), self.findings.failures
+        try_cublas = any(trial.sizes for trial in self._ops.cublas_trials.values())
+        ways = [way for way in WAYS if way.no_cublas or try_cublas]
+        while ways:
+            self._ops.way, self._graphs, captured = ways.pop(0), None, None
+            try:
+                with self._timed("Proving"):
+                    proof = Proof(launch, probe, self._context, self._slots)
+                    proof.check(launch, capacities[-1], "in a large step")
+                captured = self._capture(forward, capacities)
+                with self._timed("Proving"):
+                    for each in capacities:
+                        proof.check(partial(captured.replay, capacity=each), each, f"in the graph for {each.rows} rows")
+            except UnrepeatableError as error:
+                failures.append(f"With {self._ops.way}, {error}.")
+                if captured and proof.holds(partial(captured.launch, capacity=each), each):
+                    check_graphs(captured, probe)  # no other way would mend a graph that is plainly wrong
+                    ways = [way for way in ways if way.no_cublas]  # only it can sum otherwise in a capture
+                continue
+            self.findings.way, self.findings.positions = str(self._ops.way), proof.positions
+            if failures:
+                logger.warning(
+                    "On this card, answers repeat only with %s, which is slower. %s", self._ops.way, " ".join(failures)
+                )
+            return
+        raise UnrepeatableError(f"no way repeats, which only --no-deterministic accepts. {failures[-1]}")
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        began, seconds = time.monotonic(), self.findings.seconds
+        try:
+            yield
+        finally:
+            seconds[phase] = seconds.get(phase, 0) + time.monotonic() - began
 
     @contextmanager
     def _or_reference(self) -> Iterator[None]:
@@ -252,9 +360,10 @@ class CudaKernels:
                 raise StartupError(f"{problem} and left the GPU unusable. Give --kernels reference.") from error
             logger.error("%s. SERVING ON THE TORCH REFERENCE, WHICH IS MUCH SLOWER.", problem, exc_info=error)
             self.name, self._ops, self._graphs = self._reference.name, self._reference, None
+            self.repeatable = False
 
     def _fitting_weights(self) -> Any:
-        return self._fitting("The weights do not fit", "Try --quantize int4, a narrower --dtype, or a smaller model.")
+        return self._fitting("The weights do not fit", _SMALLER_WEIGHTS)
 
     @contextmanager
     def _fitting(self, problem: str, advice: str) -> Iterator[None]:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenloom.kernels import reference
 from tokenloom.kernels.cuda import attention as attention_kernels
-from tokenloom.kernels.cuda import cublas, experts, latent, products, recurrent, rows, sampler
+from tokenloom.kernels.cuda import cublas, experts, latent, products, recurrent, rows, sampler, widening
 from tokenloom.kernels.cuda.batch import Batch, Capacity, upload
 from tokenloom.kernels.cuda.card import Card
 from tokenloom.kernels.cuda.products import Groups
@@ -28,14 +27,21 @@ from tokenloom.kernels.packed import Matrix, Stored
 from tokenloom.kernels.sampling import PendingSamples, SamplingBatch
 from tokenloom.kernels.step import Step
 
-ONE_TILE_ROWS = 64  # the product's tile for this many rows serves all sizes, if tiles round differently
 
+class Way(NamedTuple):
+    """What the kernels do without, so that answers repeat. Start-up turns these on only where its proof fails."""
 
-class Tiling(NamedTuple):
-    """Which kernels use one tile for every step. Start-up turns these on only where answers would not repeat."""
-
+    no_cublas: bool = False
     one_attention_tile: bool = False
     one_product_tile: bool = False
+
+    def __str__(self) -> str:
+        names = ("no cuBLASLt", "one tile for attention", "one tile for products")
+        return ", ".join(name for name, on in zip(names, self, strict=True) if on) or "all kernels"
+
+
+# The fastest first.
+WAYS = [Way(level > 0, one_tile, level > 1) for level in range(3) for one_tile in (False, True)]
 
 
 @dataclass
@@ -95,8 +101,8 @@ class Tuned:
         self.card = card
         self.dtype = dtype
         self.repeatable = repeatable
-        self.tiling = Tiling()
-        self.cublas_sizes: dict[tuple[int, int, bool], list[int]] = {}  # by outputs, inputs, and whether it has a bias
+        self.way = Way()
+        self.cublas_trials: dict[tuple[int, int, bool], cublas.Trial] = {}  # by outputs, inputs and having a bias
         self._picks: Tensor | None = None
 
     def upload(self, step: Step, capacity: Capacity | None = None, into: Tensor | None = None) -> Batch:
@@ -119,7 +125,7 @@ class Tuned:
 
     def _look_up(self, table: Matrix, index: Tensor, adapters: Adapters) -> Tensor:
         (weight,) = table.weights
-        x = weight.index_select(0, index) if isinstance(weight, Tensor) else weight[index].to(torch.float32)
+        x = weight.index_select(0, index) if isinstance(weight, Tensor) else widening.look_up(weight, index)
         if table.lora_a is not None and table.lora_b is not None:
             low = table.lora_b[(adapters.numbers - 1).clamp(0, len(table.lora_b) - 1), index]
             x = x.contiguous()
@@ -197,19 +203,19 @@ class Tuned:
     def try_cublas(self, matrix: Matrix, sizes: Sequence[int]) -> None:
         """Find out at which of these numbers of rows cuBLASLt may multiply by this matrix, in repeatable answers."""
         weight = matrix.weights[0]
-        if isinstance(weight, Tensor) and len(matrix.weights) == 1 and _shape(matrix) not in self.cublas_sizes:
-            self.cublas_sizes[_shape(matrix)] = cublas.exact_sizes(self.card, weight, matrix.bias is not None, sizes)
+        if isinstance(weight, Tensor) and len(matrix.weights) == 1 and _shape(matrix) not in self.cublas_trials:
+            self.cublas_trials[_shape(matrix)] = cublas.try_shape(self.card, weight, matrix.bias is not None, sizes)
 
     def _cublas(self, x: Tensor, matrix: Matrix) -> Tensor | None:
         weight = matrix.weights[0]
         if not isinstance(weight, Tensor) or len(matrix.weights) > 1:
             return None
         if not self.repeatable:
-            return functional.linear(x, weight, matrix.bias)
-        if self.tiling.one_product_tile or len(x) not in self.cublas_sizes.get(_shape(matrix), ()):
+            return self.card.linear(x, weight, matrix.bias, split=True)
+        trial = self.cublas_trials.get(_shape(matrix), cublas.Trial())
+        if self.way.no_cublas or not trial.takes(len(x)):
             return None
-        with self.card.unsplit_sums():
-            return functional.linear(x, weight, matrix.bias)
+        return cublas.multiply(self.card, x, weight, matrix.bias, trial.sizes)
 
     def _linear(self, x: Tensor, matrix: Matrix, height: int, groups: Groups | None = None) -> Tensor:
         out, start = x.new_empty(height, matrix.outputs), 0
@@ -223,9 +229,9 @@ class Tuned:
     def _multiply(
         self, x: Tensor, weight: Stored, bias: Tensor | None, out: Tensor, groups: Groups | None, add: bool = False
     ) -> None:
-        height = ONE_TILE_ROWS if self.tiling.one_product_tile else len(out) / (len(groups.counts) if groups else 1)
-        tile = products.choose_tile(weight, self.dtype, height)
-        products.multiply(x, weight, bias, out, tile, groups, add=add, split=not self.repeatable)
+        height = len(out) / (len(groups.counts) if groups else 1)
+        tile = products.choose_tile(weight, self.dtype, height, self.card.is_hopper(), self.way.one_product_tile)
+        products.multiply(x, weight, bias, out, tile, groups, add=add, repeatable=self.repeatable)
 
     def _activate(self, y: Tensor, activation: Activation | None, gated: bool, scale: float = 1.0) -> Tensor:
         if not activation and not gated and scale == 1:
@@ -235,7 +241,7 @@ class Tuned:
         return rows.combine(x, dtype, activation=activation, gate=gate, scale=scale)
 
     def attend(self, batch: Batch, qkv: Rows, attention: Attention, cache: Tensor) -> Rows:
-        hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
+        hopper, one_tile = self.card.is_hopper(), self.way.one_attention_tile
         return qkv.like(attention_kernels.attend(batch, qkv.settled(), attention, cache, self.dtype, hopper, one_tile))
 
     def attend_latent(
@@ -254,7 +260,7 @@ class Tuned:
 
         plain, turning = queries.settled().tensor_split([-attention.heads * attention.rotated], 1)
         absorbed = by_head(rows.combine(plain, self.dtype), key_up)
-        hopper, one_tile = self.card.is_hopper(), self.tiling.one_attention_tile
+        hopper, one_tile = self.card.is_hopper(), self.way.one_attention_tile
         mixed = latent.attend(batch, absorbed, turning, latents.settled(), attention, cache, hopper, one_tile)
         return queries.like(by_head(mixed, value_up))
 

@@ -267,13 +267,13 @@ class Checkpoint:
     def stored_dtypes(self) -> list[torch.dtype]:
         """The types of the dense weights, whatever the config claims. The one with the most values comes first."""
         counts: Counter[torch.dtype] = Counter()
-        for stored in self._weights():
+        for stored in self.weights.values():
             if stored.dtype in FLOATS:
                 counts[torch.float32 if stored.dtype == torch.float64 else stored.dtype] += stored.count
         return [dtype for dtype, _ in counts.most_common()]
 
     def is_quantized(self) -> bool:
-        return any(stored.dtype is None for stored in self._weights())
+        return any(stored.dtype is None for stored in self.weights.values())
 
     def dtype(self) -> torch.dtype:
         """The type of most weights. Of a quantized model only the norms may be dense, so float32 does not count."""
@@ -302,11 +302,13 @@ class Checkpoint:
             raise StartupError(f"{self.name} lacks the weight {name}.")
         return self._tensors[name]
 
-    def _weights(self) -> list[StoredTensor]:
-        return [stored for name, stored in self._tensors.items() if not self._ignored.search(name)]
+    @property
+    def weights(self) -> dict[str, StoredTensor]:
+        """The tensors that a load will read."""
+        return {name: stored for name, stored in self._tensors.items() if not self._ignored.search(name)}
 
     def _loaded(self) -> list[StoredTensor]:
-        return [*self._weights(), *(self._tensors[name] for name in self.drafting)]
+        return [*self.weights.values(), *(self._tensors[name] for name in self.drafting)]
 
     def _ignore_prediction_layers(self) -> None:
         """Layers that predict further tokens, for speculative decoding, are numbered on from the model's own."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.errors import StartupError
+from tokenloom.kernels.block_format import BlockFormat
 from tokenloom.kernels.weights import Weight
 from tokenloom.models.checkpoints.faults import UnreadSchemeError as UnreadSchemeError
 from tokenloom.models.checkpoints.faults import one_line as one_line
@@ -29,6 +30,7 @@ class StoredTensor:
     size: int  # bytes in the file; or in memory, for a quantized type that is widened
     read: Callable[[], Weight]
     path: Path
+    blocks: Callable[[], BlockFormat] | None = None  # of a GGUF file's quantized type
 
     @property
     def count(self) -> int:

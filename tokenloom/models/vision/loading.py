@@ -64,7 +64,9 @@ def load_encoder(config: EngineConfig, processor: Processor, identity: str, cont
             raise ValueError("the model's files have changed since it was loaded. Load it again")
         files, _, architecture = found
         # Encoders lose more to --quantize than language models do, and are a small part of the weights.
-        kernels = choose_kernels(replace(config, quantize=None), _dtype(files, architecture, config), context)
+        # A picture's slices follow from its size alone, so its bits repeat on the fastest kernels too.
+        own = replace(config, quantize=None, deterministic=False)
+        kernels = choose_kernels(own, _dtype(files, architecture, config), context)
         text = checkpoint.config.get_text_config()
         encoder = Encoder(
             architecture,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from gguf import quants
 from numpy.typing import NDArray
 
-from tokenloom.kernels.block_format import ONE, ZERO, Bits, BlockFormat, BlockScales, Lookup, consecutive, joined
+from tokenloom.kernels.block_format import ONE, ZERO, Bits, BlockFormat, BlockScales, Grid, Lookup, consecutive, joined
 from tokenloom.kernels.weights import BlockWeight, Weight
 
 DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -30,11 +31,11 @@ _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubl
 def weight(data: NDArray[np.uint8], kind: str, shape: tuple[int, ...]) -> Weight:
     if kind in DENSE:
         return torch.from_numpy(data).view(DENSE[kind]).view(shape)
-    return BlockWeight(data.reshape(math.prod(shape[:-1]), -1), _format(kind), shape[-1])
+    return BlockWeight(data.reshape(math.prod(shape[:-1]), -1), format_of(kind), shape[-1])
 
 
 @cache
-def _format(kind: str) -> BlockFormat:
+def format_of(kind: str) -> BlockFormat:
     return _QUANTIZED[kind]()
 
 
@@ -116,13 +117,19 @@ def _entries(digits: NDArray[Any], bits: int) -> NDArray[np.uint16]:
     return np.asarray((digits << bits * np.arange(digits.shape[1])).sum(1), np.uint16)
 
 
+def _every_run(codes: tuple[int, ...]) -> Grid:
+    """Of eight codes in two bits, where only these occur."""
+    return Grid(np.array(list(product(codes, repeat=8))), bits=2)
+
+
 def _tq1_0() -> BlockFormat:
     """A byte is a fraction of 256, and its first five digits in base three are codes. The last four bytes have four."""
     table = _entries((np.arange(256)[:, None] * 3 ** np.arange(5) % 256 * 3) >> 8, bits=2)
     digits = consecutive(54, 52 * 8, 2).reshape(52, 8, 2)
     runs = digits[:32, :5], digits[32:48, :5], digits[48:, :4]
     codes = np.vstack([run.swapaxes(0, 1).reshape(-1, 2) for run in runs])
-    return BlockFormat(54, codes, _half(52), zero=1, lookups=(Lookup(consecutive(0, 52, 8), table),))
+    lookups = (Lookup(consecutive(0, 52, 8), table),)
+    return BlockFormat(54, codes, _half(52), zero=1, lookups=lookups, grid=_every_run((0, 1, 2)))
 
 
 def _on_grid(kind: Any, size: int, indexes: Bits, signs: Bits, scales: BlockScales) -> BlockFormat:
@@ -133,7 +140,8 @@ def _on_grid(kind: Any, size: int, indexes: Bits, signs: Bits, scales: BlockScal
     kind.init_grid()
     magnitudes = np.array(kind.grid_map)
     bits, width = (len(magnitudes) - 1).bit_length(), kind.grid_shape[1]
-    lookups = [Lookup(indexes, _entries(np.searchsorted(magnitudes, kind.grid.reshape(-1, width)), bits))]
+    grid = Grid(np.searchsorted(magnitudes, kind.grid.reshape(-1, width)), bits)
+    lookups = [Lookup(indexes, _entries(grid.runs, bits))]
     picked = consecutive(size, len(indexes), 16)[:, : width * bits].reshape(256, bits)
     if signs.shape[1] == 7:
         lookups.append(Lookup(signs, np.array([seven.bit_count() % 2 for seven in range(128)], np.uint16)))
@@ -141,7 +149,7 @@ def _on_grid(kind: Any, size: int, indexes: Bits, signs: Bits, scales: BlockScal
     levels = np.zeros(16)
     levels[: len(magnitudes)], levels[2**bits :][: len(magnitudes)] = magnitudes, -magnitudes
     codes = joined(picked, signs.reshape(256, 1))
-    return BlockFormat(size, codes, scales, levels=tuple(levels.tolist()), lookups=tuple(lookups))
+    return BlockFormat(size, codes, scales, levels=tuple(levels.tolist()), lookups=tuple(lookups), grid=grid)
 
 
 def _odd(fine: Bits, unit: float) -> BlockScales:
@@ -179,7 +187,9 @@ def _iq3_s() -> BlockFormat:
 def _ternary_on_grid(size: int, indexes: Bits, lowered: Bits, scales: BlockScales) -> BlockFormat:
     """The grid has -1, 0 and 1, which a bit for each group raises or lowers by an eighth. Levels count in eighths."""
     form = _on_grid(quants.IQ1_S, size, indexes, lowered.repeat(256 // len(lowered), 0), scales)
-    return replace(form, levels=(-7, 1, 9, 0, -9, -1, 7, 0, *[0] * 8))
+    assert form.grid
+    both = Grid(np.vstack([form.grid.runs, form.grid.runs + 4]), bits=3)
+    return replace(form, levels=(-7, 1, 9, 0, -9, -1, 7, 0, *[0] * 8), grid=both)
 
 
 def _iq1_s() -> BlockFormat:
@@ -218,6 +228,6 @@ _QUANTIZED: dict[str, Callable[[], BlockFormat]] = {
     "IQ1_S": _iq1_s,
     "TQ2_0": lambda: BlockFormat(66, _fields(0, 256, bits=2, run=32), _half(64), zero=1),
     "TQ1_0": _tq1_0,
-    "Q1_0": lambda: BlockFormat(18, joined(ZERO, consecutive(2, 128, 1)), _half(0), zero=1),
+    "Q1_0": lambda: BlockFormat(18, joined(ZERO, consecutive(2, 128, 1)), _half(0), zero=1, grid=_every_run((0, 2))),
 }
 TYPES = (*DENSE, *_QUANTIZED)

@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,8 @@ class GgufTensor:
         return replace(self, offset=self.offset + number * size, size=size, shape=self.shape[1:])
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.held_size, self.read, self.path)
+        form = None if self.type in blocks.DENSE else partial(blocks.format_of, self.type)
+        return StoredTensor(self.shape, blocks.DENSE.get(self.type), self.held_size, self.read, self.path, form)
 
     def read(self) -> Weight:
         outlines.fill(self.path, self.offset, self.offset + self.size)
