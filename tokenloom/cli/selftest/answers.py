@@ -23,7 +23,7 @@ from tokenloom.kernels.comparing import MismatchError
 
 Body = dict[str, Any]
 
-# The longest prompt, and the users beside it. On a card, one stream's attention changes its ways past 8,192 positions.
+# The longest prompt, and the users beside it. A card's takes several steps, and many splits of attention.
 _LOADS = {"cpu": (1100, 12), "cuda": (9000, 48)}
 _TOLERANCE = 0.06  # of the median log-probability. The largest says little, since rounding may swap two experts.
 _ANSWER = 24

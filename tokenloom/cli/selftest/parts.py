@@ -62,8 +62,10 @@ def _suite(given: EngineConfig) -> Suite:
     config = resolve(given)
     kernels: dict[str, Check] = {"sampler": partial(operations.check_sampler, config)}
     kernels |= {name: partial(operations.check_case, name, config) for name in CASES}
+    if config.kernels == "reference":
+        kernels = {"none": lambda: [Finding("every check", "warning", "the reference is not compared with itself")]}
     checks: dict[str, dict[str, Check]] = {
-        "kernels": {} if config.kernels == "reference" else kernels,
+        "kernels": kernels,
         "server": {name: partial(answers.check_server, name, config) for name in SMALL_MODELS},
         "speed": {"dense": partial(speed.check_speed, config)},
     }

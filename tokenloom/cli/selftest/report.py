@@ -1,4 +1,4 @@
-"""The findings, on the terminal as they come, and in one file that is whole at any moment."""
+"""The findings, on the terminal as they come, and in one file that is rewritten after each."""
 
 import sys
 import time
