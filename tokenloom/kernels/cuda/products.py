@@ -77,7 +77,8 @@ def choose_tile(weight: Stored, dtype: torch.dtype, rows: float, hopper: bool = 
     else:
         size = 1 if one_tile else (rows > 16) + (rows > FEW_ROWS)
         tile = (QUANTIZED_TILES if quantized else PLAIN_TILES)[size]
-        if quantized and size == 2 and not hopper and pieces_of(weight)[0] > 1:
+        tight = isinstance(weight, Codes) and (weight.format.grid or not hopper)
+        if tight and size == 2 and pieces_of(weight)[0] > 1:
             tile = tile._replace(inputs=32, stages=4)  # a second sum takes the registers that more inputs would need
         if isinstance(weight, Codes) and size == 1 and weight.format.grid:
             tile = tile._replace(inputs=8 * weight.format.grid.runs.shape[1])  # and so do a grid's addresses
