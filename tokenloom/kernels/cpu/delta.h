@@ -126,7 +126,7 @@ static void delta_head(void *job, int index, int thread) {
             Ahead ahead = {(const char *)next, (const char *)next_saved, CEIL_DIV(64, MAX(replayed, 1) + rows)};
             // The panels of a chunk's last rows take turns in one place, which stays in the nearest cache.
             float *spare = own[done + rows < chunk->count ? p : 0][0];
-            vf recalled[VECTORS];
+            vf recalled[VECTORS] = {0};
             if (!replayed) recall(state, key_of(&h, start), key_size, recalled, &ahead);
             for (int position = start - replayed; position < start; position++, state = spare)
                 delta_step(&h, position, column, state, spare, recalled, false, NULL, NULL, &ahead);
