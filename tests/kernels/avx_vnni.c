@@ -1,4 +1,4 @@
-// Does AVX-VNNI's VPDPBUSD for a CPU that lacks it, whenever one traps. The code under test runs as it was compiled.
+// Does AVX-VNNI's VPDPBUSD and VPDPWSSD for a CPU that lacks it, whenever one traps. The code under test runs as it was compiled.
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>
@@ -38,8 +38,8 @@ static const void *memory_operand(const uint8_t **code, const greg_t *registers,
 static void on_trap(int signal, siginfo_t *info, void *context) {
     mcontext_t *machine = &((ucontext_t *)context)->uc_mcontext;
     const uint8_t *start = (const uint8_t *)machine->gregs[REG_RIP], *code = start + 4;
-    // VEX.256.66.0F38.W0 50. Anything else traps again, and is then fatal.
-    if (start[0] != 0xc4 || (start[1] & 0x1f) != 2 || (start[2] & 0x87) != 5 || start[3] != 0x50) {
+    // VEX.256.66.0F38.W0 50 and 52. Anything else traps again, and is then fatal.
+    if (start[0] != 0xc4 || (start[1] & 0x1f) != 2 || (start[2] & 0x87) != 5 || (start[3] | 2) != 0x52) {
         sigaction(SIGILL, &before, NULL);
         return;
     }
@@ -55,7 +55,10 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
     read_vector(saved, target, sums), read_vector(saved, ~start[2] >> 3 & 15, left);
     if (*code >> 6 == 3) read_vector(saved, (*code++ & 7) | (high & 1) << 3, right);
     else memcpy(right, memory_operand(&code, machine->gregs, (high & 2) << 2, (high & 1) << 3), 32);
-    for (int i = 0; i < 32; i++) sums[i / 4] += left[i] * right[i];
+    int16_t words[2][16];
+    memcpy(words[0], left, 32), memcpy(words[1], right, 32);
+    for (int i = 0; start[3] == 0x50 && i < 32; i++) sums[i / 4] += left[i] * right[i];
+    for (int i = 0; start[3] == 0x52 && i < 16; i++) sums[i / 2] += words[0][i] * words[1][i];
     memcpy(saved + XMM + 16 * target, sums, 16), memcpy(saved + YMM_HIGH + 16 * target, sums + 4, 16);
     machine->gregs[REG_RIP] = (greg_t)code;
 }

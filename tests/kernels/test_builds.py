@@ -4,14 +4,17 @@ import ctypes
 import shutil
 import subprocess
 import sys
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.kernels.on_tensors import OnTensors
+from tests.kernels.test_cpu import Attender, attention_case
 from tests.kernels.test_matrices import FORMATS, linear, projection, rows, runner
 from tokenloom.kernels.cpu import instruction_sets, native
+from tokenloom.kernels.step import Chunk
 
 
 def results(build):
@@ -27,7 +30,9 @@ def results(build):
     run, widened = projection(ops, table, parts), projection(OnTensors(build, torch.float32, 1), table, parts)
     products = [run((0, range(count))) for count in (1, 2, 3, 4, 5, 6, 7, 8, 49)] + [widened((0, range(7)))]
     looked_up = [runner(ops, part, lambda batch, x: x)((0, range(16))) for part in parts]
-    return torch.cat([each.flatten() for each in products + looked_up])
+    attend = Attender(ops, *attention_case(heads=1, kv_heads=1, size=40))
+    attended = [attend(Chunk(0, range(28), *ends, [0, 1])) for ends in pairwise(accumulate(range(8)))]
+    return torch.cat([each.flatten() for each in products + looked_up + attended])
 
 
 def assert_equal_bits(builds, monkeypatch):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
-from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, LayerCache, State
+from tokenloom.kernels.cache import Bytes, CacheSize, CacheSpec, KeysAndValues, LayerCache, State
 from tokenloom.kernels.cpu import native
 from tokenloom.kernels.cpu.image import Image
 from tokenloom.kernels.cpu.memory import pages, round_up
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tokenloom.kernels.weights import Linear
 
 Cache = NDArray[Any]
+_CODES = {"int8": native.CODES8, "int16": native.CODES16}
 
 
 def instruction_sets() -> list[str]:
@@ -106,17 +107,25 @@ class CpuKernels:
         def caches(spec: CacheSpec, layers: int) -> Sequence[Cache]:
             if isinstance(spec, State):
                 return list(pages((layers, size.states, spec.size), np.float32))
-            size_in_block = round_up(spec.head_size, 16)
-            head_bytes = size_in_block + 4 * (1 + spec.latent) if spec.int8 else size_in_block * self.precision.size
+            codes = self._codes_of(spec)
+            head_bytes = round_up(spec.head_size, 16) * (codes.itemsize if codes is not None else self.precision.size)
+            head_bytes += 4 * (1 + spec.latent) if codes is not None else 0  # their scales
             shelves = -(-size.count(spec) // native.SHELF)
             shape = shelves, layers, spec.tensors, spec.kv_heads, native.SHELF, BLOCK * head_bytes
-            return list(pages(shape, np.int8 if spec.int8 else np.uint8).swapaxes(0, 1))
+            return list(pages(shape).view(np.uint8 if codes is None else codes).swapaxes(0, 1))
 
         of_kind = {spec: iter(caches(spec, specs.count(spec))) for spec in set(specs)}
         return [next(of_kind[spec]) for spec in specs]
 
+    def _codes_of(self, spec: KeysAndValues) -> np.dtype[Any] | None:
+        """The integers that a cache holds in place of floats. cache_codes.h says why bfloat16 may become int16."""
+        if spec.int8:
+            return np.dtype(np.int8)
+        faster = native.instruction_sets()[self.name].int16_dot and self.precision.name == "bfloat16"
+        return np.dtype(np.int16) if faster and not spec.latent else None
+
     def _format_of(self, cache: Cache) -> int:
-        return native.CODES8 if cache.dtype == np.int8 else native.FLOAT_FORMATS[self.precision.name]
+        return _CODES.get(cache.dtype.name, native.FLOAT_FORMATS[self.precision.name])
 
     def read_cache(self, layer: LayerCache, places: Sequence[int]) -> Bytes:
         if isinstance(layer.spec, State):  # a view, since even one copy of a state is too long beside a step
@@ -225,7 +234,7 @@ class CpuKernels:
             query_norm=_norm(attention.query_norm),
             key_norm=_norm(attention.key_norm),
             value_norm=_norm(attention.value_norm),
-            shelf_stride=cache.strides[0] // cache.shape[-1],
+            shelf_stride=cache.strides[0] // (cache.shape[-1] * cache.itemsize),
             format=self._format_of(cache),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
@@ -256,7 +265,7 @@ class CpuKernels:
             keys=address(cache[0, 0]),
             rotary=address(attention.rotary),
             key_norm=_norm(attention.norm),
-            shelf_stride=cache.strides[0] // cache.shape[-1],
+            shelf_stride=cache.strides[0] // (cache.shape[-1] * cache.itemsize),
             format=self._format_of(cache),
             heads=attention.heads,
             kv_heads=1,

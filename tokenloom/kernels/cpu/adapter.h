@@ -50,7 +50,8 @@ static void expand(const Part *part, const char *shrunk, const int *adapters, in
         const char *b = adapter->b + (size_t)columns.first * t.steps * lane_bytes;
         for (int column = 0; column < columns.count; column += COLUMNS, b += t.steps * t.b_step) {
             for (int v = 0; v < VECTORS; v++) t.b[v] = b + v * LANES * lane_bytes;
-            t.ahead = b + GROUP * t.steps * lane_bytes, t.c = &sums[row][column];
+            t.ahead = streams_of(b + GROUP * t.steps * lane_bytes, t.steps * t.b_step);
+            t.c = &sums[row][column];
             multiply(&t, rows, format);
         }
     }

@@ -9,6 +9,7 @@
 #define ISA_NAME "avx2"
 #define LANES 8
 #define VECTORS 2
+#define INT16_DOT 1
 #include "vector.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -37,7 +38,9 @@ INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)a);
 }
+INLINE vi dot_int16(vi sum, vi a, vi b) { return (vi)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b); }
 #else
+INLINE vi dot_int16(vi sum, vi a, vi b) { return sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 // Moving the signs to one side makes the other unsigned, and small enough that pairs cannot saturate.
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)a), _mm256_sign_epi8((__m256i)weights, (__m256i)a));

@@ -9,6 +9,9 @@
 #endif
 #define LANES 16
 #define VECTORS 4
+#ifndef BF16_DEPTH
+#define INT16_DOT 1
+#endif
 #include "vector.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -38,7 +41,9 @@ INLINE vh to_bf16(vf x) { return round_to_bf16(x); }
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)a);
 }
+INLINE vi dot_int16(vi sum, vi a, vi b) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 #else
+INLINE vi dot_int16(vi sum, vi a, vi b) { return sum + (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 // As in avx2.c, with a mask in place of the sign instruction.
 INLINE vi dot_int8(vi sum, vi a, vi weights) {
     __m512i x = (__m512i)a, w = (__m512i)weights;

@@ -10,7 +10,7 @@ typedef struct {
     int inputs;
     bool offsets;
     const uint8_t *levels;
-    const char *ahead;  // memory to ask for meanwhile
+    Streams ahead;  // memory to ask for meanwhile
     int ahead_bytes;
     float (*c)[GROUP];
 } CodeTile;
@@ -40,7 +40,8 @@ INLINE vi add_products(vi sum, vi x, vi codes, const int format) {
 typedef struct {
     const int8_t *values;
     const int32_t *start;  // the span's, in the first row
-    const char *unit, *ahead;
+    const char *unit;
+    Streams ahead;
     const float *scales;
     vi levels;
 } Cursor;
@@ -59,7 +60,7 @@ INLINE void add_step(Cursor *at, vi sums[][VECTORS], const int rows, const int s
     const int width = vectors_at_once(rows), first = CEIL_DIV(step * reach, 64), end = CEIL_DIV((step + 1) * reach, 64);
     // Requests that come in a burst wait for one another, and the compiler would gather them at the top of the loop.
     if (rows <= 3) __asm__ volatile("");
-    prefetch_bytes(at->ahead + 64 * first, 64 * (end - first));
+    prefetch_pieces(at->ahead, first, end, 64);
     vi codes[VECTORS];
     UNROLLED for (int v = 0; v < width; v++) codes[v] = read_codes(at->unit + v * sizeof(vi), at->levels, step, stored);
     EACH(r, v) {
@@ -73,7 +74,7 @@ INLINE void add_step(Cursor *at, vi sums[][VECTORS], const int rows, const int s
 #if PAIRED_ROWS
 // The same for two steps at once, with each vector of sums holding two columns of two rows. A lone last row pairs itself.
 INLINE void add_paired_steps(Cursor *at, vi sums[][VECTORS], const int rows, const int step) {
-    if (step % 4 == 0) prefetch_bytes(at->ahead + step * COLUMNS, 64);
+    if (step % 4 == 0) prefetch_pieces(at->ahead, step / 4, step / 4 + 1, 64);
     vi x[ROWS / 2];
     UNROLLED for (int r = 0; r < rows; r += 2) {
         const int8_t *values = at->values + r * sizeof(QuantizedRow) + 4 * step;
@@ -102,7 +103,7 @@ INLINE void add_paired_span(Cursor *at, vi sums[][VECTORS], const int rows, cons
 INLINE void add_span(Cursor *at, vf totals[][VECTORS], size_t ahead_step, const int rows, const int first, KIND) {
     const int width = vectors_at_once(rows), steps = MIN(span, UNIT) / 4;
     const int fetched_bits = stored == format ? code_bits(format) : 2;
-    const int reach = fetched_bits * width * LANES / 2;
+    const int reach = ROUND_UP(fetched_bits * width * LANES / 2, 64 * STREAMS / UNIT_STEPS);
     const bool narrow = narrow_sums(format), from_zero = narrow && format == CODES4 && span == 32 && powers;
     vi sums[ROWS][VECTORS];
     EACH(r, v) sums[r][v] = from_zero ? (vi){0} : *(const int32_t *)beside(at->start, r, offsetof(QuantizedRow, starts)) + (vi){0};
@@ -117,15 +118,15 @@ INLINE void add_span(Cursor *at, vf totals[][VECTORS], size_t ahead_step, const 
         Cursor moving = *at;
         for (int word = 0; word < rolled * bits; word++) {
             UNROLLED for (int step = 0; step < word_steps; step++) add_step(&moving, sums, rows, step, reach, SAME_KIND);
-            moving.unit += 4 * COLUMNS, moving.ahead += ahead_step / bits, moving.values += 4 * word_steps;
+            moving.unit += 4 * COLUMNS, moving.ahead.first += ahead_step / bits, moving.values += 4 * word_steps;
             OPAQUE(word);
         }
 #define STEP(i) if (unrolled && i < steps) add_step(at, sums, rows, first + i, reach, SAME_KIND);
         STEP(0) STEP(1) STEP(2) STEP(3) STEP(4) STEP(5) STEP(6) STEP(7)
 #undef STEP
         if (first + steps < UNIT_STEPS) break;
-        at->unit += unit_bytes(stored), at->ahead += ahead_step, at->values += UNIT;
-        OPAQUE(at->unit), OPAQUE(at->ahead), OPAQUE(at->values);  // or it works out their last values apart from the loop
+        at->unit += unit_bytes(stored), at->ahead.first += ahead_step, at->values += UNIT;
+        OPAQUE(at->unit), OPAQUE(at->ahead.first), OPAQUE(at->values);  // or it works out their last values apart from the loop
         if (span == 64) OPAQUE(left);
     }
     vf scale[VECTORS];
@@ -141,7 +142,7 @@ INLINE void add_span(Cursor *at, vf totals[][VECTORS], size_t ahead_step, const 
 
 INLINE void code_tile(const CodeTile *t, const int rows, KIND) {
     const int width = vectors_at_once(rows);
-    const size_t spans = t->inputs / span, ahead_step = CEIL_DIV(t->ahead_bytes, SUPERBLOCK / UNIT * (VECTORS / width));
+    const size_t spans = t->inputs / span, ahead_step = CEIL_DIV(t->ahead_bytes, SUPERBLOCK / UNIT * (VECTORS / width) * STREAMS);
     const QuantizedRow *a = t->a;
     Cursor at = {.ahead = t->ahead, .levels = level_table(t->levels)};
     PRAGMA(GCC unroll 1) for (int column = 0; column < COLUMNS; column += width * LANES) {

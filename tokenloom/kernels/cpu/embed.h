@@ -22,7 +22,7 @@ static void read_coded_column(const Part *table, int column, float *to) {
     Header header;
     _Alignas(64) float wide[GROUP][COLUMNS];
     for (int k = 0; k < table->inputs; k += SUPERBLOCK) {
-        read_header(table, from, &header, from);
+        read_header(table, from, &header, (Streams){from});
         from += header_bytes(table) * COLUMNS;
         for (int i = k; i < MIN(k + SUPERBLOCK, table->inputs); i++) {
             if (i % GROUP == 0) widen(table, from, &header, i - k, column % COLUMNS / LANES, wide);

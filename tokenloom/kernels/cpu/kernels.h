@@ -15,6 +15,7 @@
 
 enum {
     BLOCK = 16,  // positions in a cache block
+    STRIP = 16,  // dimensions of a block's values that lie together
     GROUP = 64,  // rows and matrices are padded to a multiple of this
     SHELF = 64,  // cache blocks that lie together, for all layers, so that a little use touches few pages
     MAX_TOP = 20,
@@ -35,8 +36,8 @@ typedef struct {
 
 typedef struct {
     // On each shelf, [key heads][SHELF] blocks.
-    // A block of keys is [size / depth][BLOCK][depth], and one of values [BLOCK / depth][size][depth].
-    // In eight bits its scales follow (cache_codes.h).
+    // A block of keys is [size / depth][BLOCK][depth], and one of values [size / STRIP][BLOCK / depth][STRIP][depth].
+    // If it holds codes, their scales follow (cache_codes.h).
     char *keys, *values;
     const float *rotary, *query_scales, *sinks;
     const int *rotary_axes;
@@ -163,7 +164,7 @@ void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if th
 // Each instruction set compiles the same operations. They return false if there is no memory.
 struct Isa {
     const char *name, *build;  // builds of one name give the same bits
-    int columns, bf16_depth, int8_offset;
+    int columns, bf16_depth, int8_offset, int16_dot;
     bool (*embed)(Context *, const Op *);
     bool (*project)(Context *, const Op *);
     bool (*experts)(Context *, const Op *);

@@ -3,8 +3,6 @@
 // A position's value is the start of its key, and the cache holds only the key. Mixing needs it the other way round,
 // so a work transposes a few dimensions of a span at a time, once for all of its queries.
 
-enum { STRIP = 16 };  // dimensions that are transposed together
-
 typedef struct {
     Attending attending;
     const Op *op;
@@ -43,7 +41,7 @@ static void score_codes(const Latent *l, Tile t, int rows, const float *latent_s
     _Alignas(64) float rotary[ROWS][COLUMNS];
     Tile rest = t;
     t.steps = size;
-    rest.a += size * sizeof(float), rest.steps -= size, rest.ahead += size * t.ahead_step;
+    rest.a += size * sizeof(float), rest.steps -= size, rest.ahead = after(t.ahead, size * t.ahead_step);
     rest.c = rotary[0], rest.c_stride = COLUMNS;
     for (int v = 0; v < VECTORS; v++) rest.b[v] += size * BLOCK;
     multiply(&t, rows, CODES8);
@@ -69,7 +67,7 @@ static void attend_latent_span(const Attending *j, const Work *w, int span, char
     _Alignas(64) float scales[2][SPAN];
     for (int i = 0; format == CODES8 && i < ROUND_UP(count, COLUMNS); i += BLOCK)
         for (int part = 0; part < 2; part++)
-            memcpy(scales[part] + i, block_scales(blocks[MIN(i, count - 1) / BLOCK], key_size, part), BLOCK * sizeof(float));
+            memcpy(scales[part] + i, block_scales(blocks[MIN(i, count - 1) / BLOCK], key_size, part, CODES8), BLOCK * sizeof(float));
 
     _Alignas(64) float scores[TASK_QUERIES][SPAN + BLOCK];
     const char *queries = j->queries + ((size_t)chunk->row * j->group + w->first) * j->query_bytes;
@@ -84,7 +82,7 @@ static void attend_latent_span(const Attending *j, const Work *w, int span, char
         for (int i = 0; i < tiles; i++) {
             int from = i * w->count / tiles;
             t.a = queries + from * j->query_bytes, t.c = &scores[from][column];
-            t.ahead = next + i * t.steps * t.ahead_step;
+            t.ahead = after(streams_of(next, j->block_bytes), i * t.steps * t.ahead_step);
             int rows = (i + 1) * w->count / tiles - from;
             if (format == CODES8) score_codes((const Latent *)j, t, rows, scales[0] + column, scales[1] + column);
             else multiply(&t, rows, format);
@@ -93,15 +91,15 @@ static void attend_latent_span(const Attending *j, const Work *w, int span, char
 
     float tops[TASK_QUERIES], totals[TASK_QUERIES];
     for (int r = 0; r < w->count; r++) {
-        totals[r] = weigh_visible(j, chunk, w->first + r, low, count, scores[r], scores[r], &tops[r]);
-        if (format == CODES8) scale_by(scores[r], scales[0], count);
+        totals[r] = weigh_visible(j, chunk, w->first + r, low, count, scores[r], &tops[r]);
+        if (format == CODES8) scale_by(scores[r], scales[0], 1, count);
     }
 
     size_t strip_bytes = BLOCK * STRIP * b_size(format);
     _Alignas(64) char strips[COLUMNS / STRIP][SPAN / BLOCK * strip_bytes + 64];
     _Alignas(64) float mixed[TASK_QUERIES][j->size];
     t = (Tile){.a_stride = sizeof scores[0], .b_step = STRIP * lane_bytes, .steps = count / depth, .blocks = ONE_SEGMENT,
-               .segments = 1, .ahead = strips[0], .c_stride = j->size};
+               .segments = 1, .ahead = {strips[0]}, .c_stride = j->size};
     for (int v = 0; v < VECTORS; v++) t.b[v] = strips[v * LANES / STRIP] + v * LANES % STRIP * lane_bytes;
     for (int column = 0; column < j->size; column += COLUMNS) {
         for (int i = 0; i < count / BLOCK; i++)
@@ -128,8 +126,8 @@ static void write_latent_codes(const Latent *l, int row, float *x) {
     char *block = a->keys + written_block(&l->attending, row, 0);
     int size = a->head_size, slot = row_position(l->attending.context, row) % BLOCK;
     spread(x + size, a->rotated);
-    block_scales(block, l->key_size, 0)[slot] = encode(x, size, block + slot, BLOCK);
-    block_scales(block, l->key_size, 1)[slot] = encode(x + size, a->rotated, block + size * BLOCK + slot, BLOCK);
+    block_scales(block, l->key_size, 0, CODES8)[slot] = encode(x, size, block + slot, BLOCK);
+    block_scales(block, l->key_size, 1, CODES8)[slot] = encode(x + size, a->rotated, block + size * BLOCK + slot, BLOCK);
 }
 
 // Latents in eight bits are mixed as they are stored, and `spread` is its own inverse.

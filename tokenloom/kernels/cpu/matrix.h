@@ -24,6 +24,7 @@ enum Format {
     FP8_E4M3,
     FP8_E5M2,
     E8M0,  // only for scales: a byte is an exponent
+    CODES16,  // only for a KV cache
     FORMAT_COUNT,
 };
 
@@ -37,6 +38,7 @@ enum {
 // A superblock's scales, or its offsets: [count][columns] numbers in `format`, each times `unit`.
 // With `fine_bits`, the count is 1, and a whole number for each span follows, which less `fine_zero` multiplies it.
 // Those are [bytes][columns]: the low 4 or 8 bits of every span, from each byte's lowest bits up, then any bits above.
+// Bytes hold even and odd spans by turns.
 typedef struct {
     int format, count, fine_bits, fine_zero;
     float unit;

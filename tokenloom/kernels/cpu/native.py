@@ -19,6 +19,7 @@ UNIT = 32
 ORDER_RUN = 16
 RANK_STEP = 8
 F32, F16, BF16, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE3, TABLE4, FP8_E4M3, FP8_E5M2, E8M0 = range(14)
+CODES16 = 14
 FLOAT_FORMATS = {"float32": F32, "float16": F16, "bfloat16": BF16}
 EMBED, OVERLAY, PROJECT, ATTEND, OUTPUTS, CONVOLVE, DELTA_RULE, NORMALIZE, MULTIPLY, TAKE_COLUMNS, EXPERTS = range(11)
 SCAN, ATTEND_LATENT, CLAMP, JOIN = range(11, 15)
@@ -39,7 +40,7 @@ def _structure(name: str, *runs: tuple[Any, str]) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-Isa = _structure("Isa", (c_char_p, "name build"), (c_int, "columns bf16_depth int8_offset"))
+Isa = _structure("Isa", (c_char_p, "name build"), (c_int, "columns bf16_depth int8_offset int16_dot"))
 Scales = _structure("Scales", (c_int, "format count fine_bits fine_zero"), (c_float, "unit"))
 LowRank = _structure("LowRank", (c_void_p, "a b"), (c_int, "rank"))
 Part = _structure(

@@ -49,6 +49,20 @@ INLINE vf activate_gated(vf gate, vf up, int activation) {
     return times_sigmoid(gate, 1.702f * gate) * (up + 1);
 }
 
+// An activation is a long chain of dependent instructions. Only a bare loop lets the processor overlap several of them.
+INLINE void activate_all_as(float *x, const float *ups, int count, const int activation) {
+    for (int i = 0; !ups && i < count; i += LANES) WRITE(x + i, activate(load(x + i), activation));
+    for (int i = 0; ups && i < count; i += LANES) WRITE(x + i, activate_gated(load(x + i), load(ups + i), activation));
+}
+
+// In place, over whole vectors. With `ups`, the values are gates.
+static void activate_all(float *x, const float *ups, int count, int activation) {
+#define CASE(name) if (activation == name) activate_all_as(x, ups, count, name);
+    CASE(SILU) CASE(GELU) CASE(GELU_TANH) CASE(RELU) CASE(SIGMOID) CASE(TANH) CASE(CLAMPED_SWIGLU) CASE(RELU2)
+#undef CASE
+    if (activation == NONE && ups) activate_all_as(x, ups, count, NONE);
+}
+
 typedef struct {
     float mean, gain;
 } Moments;

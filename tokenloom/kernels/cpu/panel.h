@@ -3,6 +3,7 @@
 enum {
     TASK_ROWS = 96,  // at most, in a block
     SLICE = 1024,    // inputs at a time, so that a panel of any height is reused from the cache
+    SHORT_SLICE = 256,  // the same for a lone tile, so that its panels take turns often
     LEAD = 4096,     // bytes by which prefetching leads a lone tile
     CODE_LEAD = 8192,  // the same for quantized weights, as measured on Zen 5
     CACHED_ROWS = 256 << 10,  // bytes of staged rows that a core's second cache holds beside the weights
@@ -12,11 +13,6 @@ enum {
 typedef struct {
     int staged_rows, tiles, bounds[TASK_ROWS / ROWS + 1];
 } RowBlock;
-
-// A part's outputs from the start of a panel on. Panels that hold only padding are never read.
-typedef struct {
-    int first, count;
-} Columns;
 
 // Tiles are as even as they can be, since a short one runs no faster.
 INLINE RowBlock row_block(int rows, int blocks, int index) {
@@ -58,32 +54,34 @@ static void multiply_plain(const Part *part, const char *a, const RowBlock *bloc
     const int *bounds = block->bounds;
     Tile t = {.a_stride = a_bytes(inputs, format), .b_step = COLUMNS * lane_bytes, .blocks = ONE_SEGMENT,
               .segments = 1, .c_stride = GROUP};
-    const char *b = part->data + (size_t)columns.first * b_steps(inputs, format) * lane_bytes;
-    for (int column = 0; column < columns.count; column += COLUMNS)
-        for (int k = 0; k < inputs; k += SLICE, b += t.steps * t.b_step) {
-            t.steps = b_steps(MIN(SLICE, inputs - k), format);
-            t.resume = k > 0;
-            for (int v = 0; v < VECTORS; v++) t.b[v] = b + v * LANES * lane_bytes;
-            // Several tiles share the fetching of the next slice, which keeps memory busy while they compute.
-            t.ahead_step = t.b_step / tiles;
-            for (int i = 0; i < tiles; i++) {
-                t.ahead = tiles == 1 ? b + LEAD : b + t.steps * (t.b_step + i * t.ahead_step);
-                t.a = a + bounds[i] * t.a_stride + a_bytes(k, format);
-                t.c = &sums[bounds[i] - bounds[0]][column];
-                multiply(&t, bounds[i + 1] - bounds[i], format);
-            }
+    // Several tiles share the fetching of the next slice, which keeps memory busy while they compute.
+    t.ahead_step = t.b_step / tiles;
+    int slices = CEIL_DIV(inputs, tiles == 1 && STREAMS > 1 ? SHORT_SLICE : SLICE);
+    int slice = ROUND_UP(CEIL_DIV(inputs, slices), 2), slice_size = b_steps(slice, format) * t.b_step;
+    Walk w = walk_of(part, columns, b_steps(inputs, format) * t.b_step, slice_size, tiles == 1 ? LEAD : slice_size);
+    do {
+        int k = w.piece * slice;
+        t.steps = b_steps(MIN(slice, inputs - k), format);
+        t.resume = k > 0;
+        for (int v = 0; v < VECTORS; v++) t.b[v] = piece_of(&w) + v * LANES * lane_bytes;
+        for (int i = 0; i < tiles; i++) {
+            t.ahead = after(following(&w), i * t.steps * t.ahead_step);
+            t.a = a + bounds[i] * t.a_stride + a_bytes(k, format);
+            t.c = &sums[bounds[i] - bounds[0]][w.panel * COLUMNS];
+            multiply(&t, bounds[i + 1] - bounds[i], format);
         }
+    } while (advance(&w));
 }
 
 // Add the product of float32 rows, the first of which is the block's first, and `steps` inputs of a float32 panel.
 INLINE void add_product(const char *a, size_t a_stride, const float *b, int steps, const RowBlock *block, float *c,
-                        const char *ahead, size_t ahead_step) {
+                        Streams ahead, size_t ahead_step) {
     Tile t = {.a_stride = a_stride, .b_step = COLUMNS * sizeof(float), .steps = steps, .blocks = ONE_SEGMENT,
               .segments = 1, .ahead_step = ahead_step, .c_stride = GROUP, .resume = true};
     for (int v = 0; v < VECTORS; v++) t.b[v] = (const char *)(b + v * LANES);
     for (int i = 0; i < block->tiles; i++) {
         int row = block->bounds[i] - block->bounds[0];
-        t.a = a + row * a_stride, t.c = c + row * GROUP, t.ahead = ahead + i * steps * ahead_step;
+        t.a = a + row * a_stride, t.c = c + row * GROUP, t.ahead = after(ahead, i * steps * ahead_step);
         multiply(&t, block->bounds[i + 1] - block->bounds[i], F32);
     }
 }
@@ -94,13 +92,13 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     int superblock_size = header_size + SUPERBLOCK / UNIT * unit_size, rows = block->bounds[tiles] - first;
     // The passes over a superblock share the prefetching, and the first must find all of it there.
     int passes = tiles * VECTORS / vectors_at_once(rows / tiles);
-    // Weights are read fastest panel by panel. But rows that outgrow the second cache meet all panels while they are in it.
-    bool across = !part->widened && columns.count > COLUMNS && rows * a_bytes(inputs, part->format) > CACHED_ROWS;
-    int lead = across ? superblock_size : CODE_LEAD + superblock_size - superblock_size / passes;
+    Walk w = walk_of(part, columns, coded_bytes(part) * COLUMNS, superblock_size,
+                     CODE_LEAD + superblock_size - superblock_size / passes);
+    // Rows that outgrow the second cache meet all panels while they are in it.
+    if (!part->widened && w.panels > 1 && rows * a_bytes(inputs, part->format) > CACHED_ROWS)
+        w.together = w.panels, w.lead = superblock_size;
     int with_header = MIN(header_prefetch(part), superblock_size);
     int left = superblock_size - with_header, share = CEIL_DIV(left, tiles);
-    size_t column_size = coded_bytes(part);
-    const char *data = part->data + columns.first * column_size;
     CodeLoop *loop = part->widened ? NULL : packed_loop(part, rows, tiles);
     HeaderReader *read = header_reader(part);
     Header header;
@@ -112,31 +110,29 @@ static void multiply_coded(const Part *part, const char *a, const RowBlock *bloc
     bool unpacks = !loop && !part->widened;
     if (unpacks) loop = unpacked_loop(part);
     memset(sums, 0, rows * sizeof sums[0]);
-    for (int column = 0, k = 0; k < inputs && column < columns.count;) {
-        int count = MIN(SUPERBLOCK, inputs - k);
-        const char *b = data + column * column_size + (size_t)k / SUPERBLOCK * superblock_size;
-        const char *codes = b + header_size, *ahead = b + lead + with_header;
-        read(part, b, &header, b + lead);
+    do {
+        int k = w.piece * SUPERBLOCK, count = MIN(SUPERBLOCK, inputs - k), column = w.panel * COLUMNS;
+        const char *codes = piece_of(&w) + header_size;
+        Streams ahead = after(following(&w), with_header);
+        read(part, piece_of(&w), &header, following(&w));
         if (part->widened) {
             for (int i = 0; i < count; i += GROUP) {
                 for (int v = 0; v < VECTORS; v++) widen(part, codes, &header, i, v, room.wide);
                 add_product(a + ((size_t)first * inputs + k + i) * sizeof(float), inputs * sizeof(float),
-                            room.wide[0], GROUP, block, &sums[0][column], ahead + i * left / SUPERBLOCK,
+                            room.wide[0], GROUP, block, &sums[0][column], after(ahead, i * left / SUPERBLOCK),
                             CEIL_DIV(share, SUPERBLOCK));
             }
         } else {
             // The tiles of unpacked codes ask for little memory each, so with few of them the unpacking does it.
             bool asked = unpacks && tiles < PREFETCHING_TILES;
             if (unpacks) unpack(part, codes, count, room.bytes, ahead, asked ? left : 0);
-            const QuantizedRow *staged = (const QuantizedRow *)a + k / SUPERBLOCK * block->staged_rows;
+            const QuantizedRow *staged = (const QuantizedRow *)a + w.piece * block->staged_rows;
             t.codes = unpacks ? room.bytes : codes, t.inputs = count, t.ahead_bytes = asked ? 0 : share;
             for (int i = 0; i < tiles; i++) {
                 t.a = staged + block->bounds[i], t.c = (void *)&sums[block->bounds[i] - first][column];
-                t.ahead = ahead + i * t.ahead_bytes;
+                t.ahead = after(ahead, i * t.ahead_bytes);
                 loop(&t, block->bounds[i + 1] - block->bounds[i]);
             }
         }
-        if (across && (column += COLUMNS) >= columns.count) column = 0, k += SUPERBLOCK;
-        if (!across && (k += SUPERBLOCK) >= inputs) k = 0, column += COLUMNS;
-    }
+    } while (advance(&w));
 }

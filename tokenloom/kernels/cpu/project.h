@@ -115,15 +115,14 @@ static void multiply_task(void *job, int index, int thread) {
     multiply_part(p, share, part, &block, (Columns){first, width}, sums);
     if (matrix->gated) multiply_part(p, share, 1, &block, (Columns){first, width}, ups);
 
+    const float scale = p->scale;
+    const bool residual = p->residual;
     for (size_t r = 0; r < rows; r++, to += stride) {
-        for (int i = 0; i < width; i += LANES) {
-            vf y = matrix->gated ? activate_gated(load(sums[r] + i), load(ups[r] + i), p->activation)
-                                 : activate(load(sums[r] + i), p->activation);
-            y *= p->scale;
-            if (p->residual) y = load_some(to + i, width - i, 0) + y;
-            if (width - i >= LANES) WRITE(to + i, y);
-            else for (int lane = 0; lane < width - i; lane++) to[i + lane] = y[lane];
-        }
+        if (p->activation || matrix->gated) activate_all(sums[r], matrix->gated ? ups[r] : NULL, width, p->activation);
+        int i = 0;
+        for (; i + LANES <= width; i += LANES)
+            WRITE(to + i, residual ? load(to + i) + load(sums[r] + i) * scale : load(sums[r] + i) * scale);
+        for (; i < width; i++) to[i] = residual ? to[i] + sums[r][i] * scale : sums[r][i] * scale;
     }
 }
 

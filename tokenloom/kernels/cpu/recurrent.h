@@ -10,6 +10,8 @@ typedef struct {
     int tasks;  // for each chunk
 } Recurrence;
 
+#define EACH_VECTOR(v) PRAGMA(GCC unroll 16) for (int v = 0; v < GROUP / LANES; v++)
+
 static void convolve_channels(void *job, int index, int thread) {
     const Recurrence *r = job;
     const Step *step = r->step;
@@ -25,6 +27,10 @@ static void convolve_channels(void *job, int index, int thread) {
     memset(before, 0, sizeof before);
     for (int t = 0; chunk->state >= 0 && t < past; t++)
         memcpy(before[t], c->states + chunk->state * state_size + t * channels + first, count * sizeof(float));
+    _Alignas(64) float weights[c->taps + 1][TASK_CHANNELS];  // and then the bias, all padded with zeros
+    memset(weights, 0, sizeof weights);
+    for (int t = 0; t < c->taps; t++) memcpy(weights[t], c->weight + t * channels + first, count * sizeof(float));
+    if (c->bias) memcpy(weights[c->taps], c->bias + first, count * sizeof(float));
 
     for (int n = 0; n < chunk->count; n++) {
         int row = chunk->row + n;
@@ -39,18 +45,22 @@ static void convolve_channels(void *job, int index, int thread) {
         // Meanwhile it asks for what it will save to, and at first for what the next task will read.
         const float *saved = step->saves[row] >= 0 ? c->states + step->saves[row] * state_size + first : NULL;
         const float *next = !n && chunk->state >= 0 ? c->states + chunk->state * state_size + first + count : NULL;
-        for (int i = 0; i < count; i += LANES) {
-            for (int t = 0; saved && i % 16 == 0 && t < past; t++) __builtin_prefetch(saved + t * channels + i, 1);
-            for (int t = 0; next && i % 16 == 0 && t < past; t++) __builtin_prefetch(next + t * channels + i, 0, 2);
-            vf sum = c->bias ? load_some(c->bias + first + i, count - i, 0) : splat(0);
+        for (int t = 0; saved && t < past; t++) prefetch_bytes((const char *)(saved + t * channels), 4 * count);
+        for (int t = 0; next && t < past; t++) prefetch_bytes((const char *)(next + t * channels), 4 * count);
+        for (int i = 0; i < count; i += GROUP) {
+            vf sums[GROUP / LANES];
+            EACH_VECTOR(v) sums[v] = load(weights[c->taps] + i + v * LANES);
             for (int t = 0; t < c->taps; t++)
-                sum = fused(load(inputs[t] + i), load_some(c->weight + t * channels + first + i, count - i, 0), sum);
-            WRITE(to + i, activate(sum, op->activation));
+                EACH_VECTOR(v) sums[v] = fused(load(inputs[t] + i + v * LANES), load(weights[t] + i + v * LANES), sums[v]);
+            EACH_VECTOR(v) WRITE(to + i + v * LANES, sums[v]);
         }
+        activate_all(to, NULL, count, op->activation);
         for (int t = 0; step->saves[row] >= 0 && t < past; t++)
             memcpy(c->states + step->saves[row] * state_size + t * channels + first, inputs[t + 1], 4 * count);
     }
 }
+
+#undef EACH_VECTOR
 
 static bool convolve(Context *context, const Op *op) {
     Recurrence r = {context->step, op, CEIL_DIV(op->width, TASK_CHANNELS)};

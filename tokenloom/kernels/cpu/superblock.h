@@ -8,10 +8,6 @@ INLINE bool small_codes(int format) { return format >= CODES2 && format <= CODES
 INLINE int center_of(const Part *part) { return small_codes(part->format) ? part->center : INT8_OFFSET; }
 INLINE bool has_offsets(const Part *part) { return part->offsets.count || part->zero; }
 
-INLINE void prefetch_bytes(const char *ahead, int count) {
-    PRAGMA(GCC unroll 16) for (int line = 0; line < count; line += 64) __builtin_prefetch(ahead + line, 0, PREFETCH_LOCALITY);
-}
-
 // An FP8 number is the start of a float16. E4M3 has a bit less of exponent, which leaves it 256 times too small.
 INLINE vf from_fp8(const char *from, const int format) {
     vh wide = from_int8_to_int16((const int8_t *)from);
@@ -34,7 +30,7 @@ typedef struct {
 // It is at least the span's own share of the header, which leaves the tiles no more than their codes to ask for.
 INLINE int span_prefetch(int format) { return (format == F32 ? 4 : 2) * COLUMNS; }
 
-INLINE void read_coarse(const Scales *scales, const char *from, int spans, float to[][COLUMNS], const char *ahead,
+INLINE void read_coarse(const Scales *scales, const char *from, int spans, float to[][COLUMNS], Streams ahead,
                         const int format) {
     int repeats = spans >> __builtin_ctz(scales->count);
     vf unit = splat(scales->unit), coarse[VECTORS];
@@ -42,26 +38,26 @@ INLINE void read_coarse(const Scales *scales, const char *from, int spans, float
         UNROLLED for (int v = 0; v < VECTORS; v++, from += LANES * number_bytes(format))
             coarse[v] = read_floats(from, format) * unit;
         for (int end = i + repeats; i < end; i++) {
-            prefetch_bytes(ahead + i * span_prefetch(format), span_prefetch(format));
+            prefetch_pieces(ahead, i, i + 1, span_prefetch(format));
             UNROLLED for (int v = 0; v < VECTORS; v++) WRITE(to[i] + v * LANES, coarse[v]);
         }
     }
 }
 
-typedef uint32_t ColumnWords __attribute__((vector_size(COLUMNS)));  // a byte for each column
-typedef uint8_t ColumnBytes __attribute__((vector_size(COLUMNS)));
+typedef uint32_t PairWords __attribute__((vector_size(2 * COLUMNS)));  // a byte for each column, in two spans
+typedef uint8_t PairBytes __attribute__((vector_size(2 * COLUMNS)));
 
-INLINE void read_fine(const Scales *scales, const char *from, const int spans, float to[][COLUMNS], const char *ahead,
+INLINE void read_fine(const Scales *scales, const char *from, const int spans, float to[][COLUMNS], Streams ahead,
                       const int format, const int bits, const uint8_t zero) {
     const char *fine = from + COLUMNS * number_bytes(format), *high = fine + spans / 2 * COLUMNS;
     _Alignas(64) char bytes[MAX_SPANS][COLUMNS];
     if (bits < 8) {
         uint32_t high_mask = bits == 6 ? 0x30303030 : 0;
-        for (int four = 0; four < spans; four += 4, fine += 2 * COLUMNS, high += COLUMNS)
+        for (int eight = 0; eight < spans; eight += 8, fine += 4 * COLUMNS, high += 2 * COLUMNS)
             UNROLLED for (int i = 0; i < 4; i++) {
-                ColumnWords above = READ(ColumnWords, high), low = READ(ColumnWords, fine + i / 2 * COLUMNS);
+                PairWords above = READ(PairWords, high), low = READ(PairWords, fine + i / 2 * 2 * COLUMNS);
                 above = i < 3 ? above << (4 - 2 * i) % 8 : above >> 2;
-                WRITE(bytes[four + i], (ColumnBytes)((low >> i % 2 * 4 & 0x0f0f0f0f) | (above & high_mask)) - zero);
+                WRITE(bytes[eight + 2 * i], (PairBytes)((low >> i % 2 * 4 & 0x0f0f0f0f) | (above & high_mask)) - zero);
             }
         fine = bytes[0];
         OPAQUE(fine);  // widening is cheapest as part of a load
@@ -70,7 +66,7 @@ INLINE void read_fine(const Scales *scales, const char *from, const int spans, f
     UNROLLED for (int v = 0; v < VECTORS; v++)
         coarse[v] = read_floats(from + v * LANES * number_bytes(format), format) * scales->unit;
     UNROLLED for (int i = 0; i < spans; i++) {
-        prefetch_bytes(ahead + i * span_prefetch(F16), span_prefetch(F16));
+        prefetch_pieces(ahead, i * span_prefetch(F16) / 64, (i + 1) * span_prefetch(F16) / 64, 64);
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             vi factors = from_int8((const int8_t *)fine + i * COLUMNS + v * LANES);
             WRITE(to[i] + v * LANES, coarse[v] * __builtin_convertvector(factors, vf));
@@ -78,7 +74,7 @@ INLINE void read_fine(const Scales *scales, const char *from, const int spans, f
     }
 }
 
-static void read_scales(const Scales *scales, const char *from, int spans, float to[][COLUMNS], const char *ahead) {
+static void read_scales(const Scales *scales, const char *from, int spans, float to[][COLUMNS], Streams ahead) {
     if (scales->fine_bits) read_fine(scales, from, spans, to, ahead, scales->format, scales->fine_bits, scales->fine_zero);
     else if (scales->format == F16) read_coarse(scales, from, spans, to, ahead, F16);
     else if (scales->format == F32) read_coarse(scales, from, spans, to, ahead, F32);
@@ -96,10 +92,10 @@ INLINE int header_prefetch(const Part *part) {
 }
 
 // Afterwards a weight is scale * (level - center) + offset.
-static void read_header(const Part *part, const char *from, Header *to, const char *ahead) {
+static void read_header(const Part *part, const char *from, Header *to, Streams ahead) {
     int spans = spans_in(part, SUPERBLOCK);
     read_scales(&part->scales, from, spans, to->scales, ahead);
-    from += scales_bytes(part, &part->scales) * COLUMNS, ahead += scales_prefetch(part, &part->scales);
+    from += scales_bytes(part, &part->scales) * COLUMNS, ahead = after(ahead, scales_prefetch(part, &part->scales));
     if (part->offsets.count) read_scales(&part->offsets, from, spans, to->offsets, ahead);
     else if (part->zero) memset(to->offsets, 0, spans * sizeof to->offsets[0]);
     vf shift = splat(-part->zero);
@@ -109,14 +105,14 @@ static void read_header(const Part *part, const char *from, Header *to, const ch
 }
 
 // With few rows a header takes a quarter of the time, so the two commonest kinds have readers without a branch.
-typedef void HeaderReader(const Part *part, const char *from, Header *to, const char *ahead);
+typedef void HeaderReader(const Part *part, const char *from, Header *to, Streams ahead);
 
-static void read_six_bit_header(const Part *part, const char *from, Header *to, const char *ahead) {
+static void read_six_bit_header(const Part *part, const char *from, Header *to, Streams ahead) {
     read_fine(&part->scales, from, 8, to->scales, ahead, F16, 6, 0);
-    read_fine(&part->offsets, from + 8 * COLUMNS, 8, to->offsets, ahead + 8 * span_prefetch(F16), F16, 6, 0);
+    read_fine(&part->offsets, from + 8 * COLUMNS, 8, to->offsets, after(ahead, 8 * span_prefetch(F16)), F16, 6, 0);
 }
 
-static void read_eight_bit_header(const Part *part, const char *from, Header *to, const char *ahead) {
+static void read_eight_bit_header(const Part *part, const char *from, Header *to, Streams ahead) {
     read_fine(&part->scales, from, 16, to->scales, ahead, F16, 8, 0);
 }
 
@@ -145,14 +141,15 @@ INLINE vi read_codes(const char *unit, vi levels, const int step, const int form
     return format == TABLE3 || format == TABLE4 ? look_up(levels, (vi)codes) : (vi)codes;
 }
 
-INLINE void unpack_as(const Part *part, const char *codes, int inputs, char *to, const char *ahead, int ahead_bytes,
+INLINE void unpack_as(const Part *part, const char *codes, int inputs, char *to, Streams ahead, int ahead_bytes,
                       const int format) {
     vi levels = level_table(part->levels);
     const int ahead_step = CEIL_DIV(ahead_bytes, SUPERBLOCK / UNIT * VECTORS);
+    const int lines = ROUND_UP(CEIL_DIV(unit_bytes(format) + 4 * COLUMNS, 64 * VECTORS), STREAMS);
     for (int i = 0; i < inputs; i += UNIT, codes += unit_bytes(format), to += UNIT * COLUMNS)
-        PRAGMA(GCC unroll 1) for (size_t v = 0; v < 4 * COLUMNS; v += sizeof(vi), ahead += ahead_step) {
+        PRAGMA(GCC unroll 1) for (size_t v = 0; v < 4 * COLUMNS; v += sizeof(vi), ahead = after(ahead, ahead_step)) {
             vi bytes[UNIT_STEPS];
-            if (ahead_step) prefetch_bytes(ahead, (unit_bytes(format) + 4 * COLUMNS) / VECTORS);
+            if (ahead_step) prefetch_pieces(ahead, 0, lines, 64);
             UNROLLED for (int step = 0; step < UNIT_STEPS; step++)
                 bytes[step] = read_codes(codes + v, levels, step, format);
 #if PAIRED_ROWS
@@ -163,7 +160,7 @@ INLINE void unpack_as(const Part *part, const char *codes, int inputs, char *to,
 }
 
 // A superblock's codes as a byte each, laid out like CODES8. Meanwhile it asks for `ahead_bytes` of memory.
-static void unpack(const Part *part, const char *codes, int inputs, char *to, const char *ahead, int ahead_bytes) {
+static void unpack(const Part *part, const char *codes, int inputs, char *to, Streams ahead, int ahead_bytes) {
 #define UNPACK(as) if (part->format == as) unpack_as(part, codes, inputs, to, ahead, ahead_bytes, as);
     UNPACK(CODES2) UNPACK(CODES3) UNPACK(CODES4) UNPACK(CODES5) UNPACK(CODES6) UNPACK(CODES8)
     UNPACK(TABLE3) UNPACK(TABLE4)

@@ -130,12 +130,18 @@ def _scales(scales: BlockScales, span: int, times: float) -> tuple[Any, list[Bit
     described.fine_zero = scales.fine_zero
     described.fine_bits = min(bits for bits in (4, 6, 8) if bits >= scales.fine.shape[1])
     fine = padded(scales.fine, described.fine_bits).repeat(SUPERBLOCK // span // len(scales.fine), 0)
-    return described, [scales.coarse, *_planes(fine)]
+    return described, [scales.coarse, *map(_in_pairs, _planes(fine))]
 
 
 def _planes(numbers: Bits) -> list[Bits]:
     """The low 2, 4 or 8 bits, and any above them."""
     return np.hsplit(numbers, [1 << numbers.shape[1].bit_length() - 1])
+
+
+def _in_pairs(plane: Bits) -> Bits:
+    """Even spans share their bytes, and so do odd ones."""
+    bits = plane.shape[1]
+    return plane.reshape(-1, 8 // bits, 2, bits).swapaxes(1, 2) if bits else plane
 
 
 def _in_units(codes: Bits) -> Bits:

@@ -15,6 +15,9 @@ USE_TARGET(TARGET)
 #ifndef BF16_DEPTH
 #define BF16_DEPTH 1  // how many inputs one lane multiplies at once
 #endif
+#ifndef INT16_DOT
+#define INT16_DOT 0  // a lane multiplies two int16 inputs at once, which is faster than two in float32
+#endif
 #ifndef PREFETCH_LOCALITY
 #define PREFETCH_LOCALITY 2  // quantized weights are fetched ahead into the second cache; with 3, into the first
 #endif
