@@ -132,7 +132,7 @@ class EngineConfig(Settings):
     )
     quantize: str | None = setting(None, "quantize the weights at load", choices=("int8", "int4"))
     kv_dtype: str = setting(
-        "auto", "the KV cache's precision; auto is --dtype's, and int8 takes about half", choices=("auto", "int8")
+        "auto", "the KV cache's width; auto is --dtype's, and int8 takes about half", choices=("auto", "int8")
     )
     kernels: str = setting(
         "auto",
@@ -152,7 +152,8 @@ class EngineConfig(Settings):
     max_waiting: int = setting(1024, "most requests queued beyond those running", within=(0, 2**20))
     step_tokens: int | None = setting(
         None,
-        "most tokens in a step; fewer keeps streams smoother (default: 16 a thread, from 256 to 2,048; on a GPU 4,096)",
+        "most tokens in a step; fewer keeps streams smoother "
+        "(default: 16 a thread, from 256 to 2,048, and up to 512 for a lone prompt with experts; on a GPU 4,096)",
         within=(1, 2**16),
     )
     prefix_cache: bool = setting(True, "reuse the cache between requests that start alike")

@@ -29,7 +29,7 @@ class StandInDevice:
     """Both the model and its kernels. Every step takes the same time, and picks tokens at random."""
 
     task, name, device_type, precision = "generate", "stand-in", "cpu", Precision("bfloat16", 2)
-    context, token_bytes, cache_layout, rotary_switch = 4096, 1, CacheLayout(token_bytes=1), None
+    context, token_bytes, cache_layout, rotary_switch, sparsity = 4096, 1, CacheLayout(token_bytes=1), None, 1
     paged = chunkable = asynchronous = True
     bidirectional = repeatable = False
 

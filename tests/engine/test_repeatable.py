@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.engine.stand_in import overlapping
-from tests.engine.traffic import PLAIN, bits, count_steps, one_by_one, traffic
+from tests.engine.traffic import PLAIN, SCORED, bits, count_steps, one_by_one, traffic
 from tests.families import TINY
 from tests.tiny import SMOLLM2, generate, save, tiny_network
 from tokenloom.config import EngineConfig
+from tokenloom.engine.proposers.lookup import LONG_MATCH
 from tokenloom.kernels.cpu import instruction_sets
 from tokenloom.kernels.step import BLOCK
 from tokenloom.models.loading import load_model
@@ -48,7 +49,9 @@ def test_an_answer_is_bit_equal_alone_crowded_cached_preempted_and_speculated(lo
 def test_every_family_is_bit_equal_alone_crowded_cached_preempted_and_speculated(case, tmp_path):
     family, options = TINY[case]
     settings = {"model": save(tiny_network(family, **options), tmp_path), "device": "cpu", "dtype": "bfloat16"}
-    loaded, requests = load_model(EngineConfig(**settings, threads=1)), traffic(4, 14)
+    # On any weights, lookup guesses 71 for this one, and is wrong.
+    misled = SCORED | {"prompt": [70] * LONG_MATCH + [71], "logit_bias": {"70": 100}, "max_length": 24, "eos": []}
+    loaded, requests = load_model(EngineConfig(**settings, threads=1)), [*traffic(4, 14), misled]
 
     def runtime(**limits):
         return closing(Runtime(EngineConfig(**settings, **{"cache_tokens": 2048} | limits), loaded))

@@ -232,3 +232,22 @@ def test_blocks_that_are_computed_again_are_not_evicted_before_those_that_follow
         run_all(engine, sequence(tokens))
     run_all(engine, again := sequence([0] * 48 + [2] * 49))
     assert again.stats.cached_tokens == 80
+
+
+def test_only_a_prompt_that_holds_up_nobody_and_is_not_scored_takes_longer_steps():
+    def rows_of_steps(*sequences):
+        engine = engine_for(max_running=4, step_tokens=32, lone_tokens=64)
+        run_all(engine, *sequences)
+        return [sum(chunk.stop - chunk.start for chunk in step) for step in engine.model.steps]
+
+    assert rows_of_steps(sequence([1] * 150)) == [64, 64, 22]
+    assert rows_of_steps(sequence([0], 2), sequence([1] * 150)) == [32, 32, 64, 24]
+    assert max(rows_of_steps(sequence([1] * 150, score_prompt=True, sampler=Sampler(logprobs=0)))) == 32
+
+
+def test_abridged_states_keep_to_the_last_slots_so_that_whole_ones_touch_fewer():
+    engine = engine_for(max_running=4, step_tokens=32, states=90, abridges=True, draft_rows=12)
+    run_all(engine, *(sequence([first] * 5, 40) for first in range(3)))
+    saves = [(chunk.is_abridged(n), slot) for step in engine.model.steps for chunk in step for n, slot in chunk.saves]
+    whole, abridged = ({slot for is_abridged, slot in saves if is_abridged == kind} for kind in (False, True))
+    assert max(whole) < 12 and min(abridged) >= 60

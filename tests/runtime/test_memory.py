@@ -1,7 +1,9 @@
 """The models of a process are not promised the same memory twice."""
 
 import pytest
+import torch
 
+from tests.families import TINY
 from tests.tiny import generate, save, tiny_network
 from tokenloom.errors import StartupError
 from tokenloom.runtime.memory import MemoryBudget
@@ -49,3 +51,22 @@ def test_a_cache_that_fits_only_in_what_another_was_promised_is_refused_with_the
 )
 def test_a_step_grows_with_many_threads(load, tiny_llama, settings, tokens):
     assert load(tiny_llama, **settings).policy.step_tokens == tokens
+
+
+@pytest.mark.parametrize(("experts", "settings", "rows"), [(4, {}, 256), (64, {}, 512), (64, {"step_tokens": 64}, 64)])
+def test_a_lone_prompt_takes_longer_steps_where_an_expert_gets_few_rows(load, tmp_path, experts, settings, rows):
+    network = tiny_network("mixtral", num_local_experts=experts, num_experts_per_tok=2, max_position_embeddings=1024)
+    runtime, steps = load(save(network, tmp_path), threads=1, **settings), []
+    runtime.worker.on_step = steps.append
+    generate(runtime, [{"prompt": [1] * 600, "max_length": 1}])
+    assert steps[0] == rows
+
+
+def test_a_model_that_keeps_only_states_is_served(load, tmp_path):
+    family, options = TINY["granite-4-h"]
+    network, prompt = tiny_network(family, **options | {"layer_types": ["mamba"] * 2}), [5, 9, 2, 7]
+    (answer,) = generate(
+        load(save(network, tmp_path), cache_tokens=None), [{"prompt": prompt, "max_length": 3, "eos": []}]
+    )
+    logits = network(torch.tensor([prompt + answer.token_ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    assert answer.token_ids == logits.argmax(-1).tolist()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _DEFAULTS = {"cpu": (64, 256, 12), "cuda": (256, 4096, 32)}
 # Many cores share one memory, and a step reads every weight however few its rows. It lasts no longer than on 16 cores.
 _STEP_TOKENS_A_THREAD = 16
+# An expert's weights are read for few rows, so a prompt that holds up no other request takes longer steps.
+_ROWS_AN_EXPERT, _MOST_LONE_TOKENS = 16, 512
 _STATES_PER_SEQUENCE = 3  # the state that it has, that of the step in flight, and that of the next
 _FEWEST_STATES = _STATES_PER_SEQUENCE + 1
 _RESUME_POINTS = 8  # saved states that two conversations need, however short they are
@@ -29,6 +31,7 @@ class Policy:
     cache: CacheSize
     max_running: int
     step_tokens: int
+    lone_tokens: int = 0  # if it is more, it stands for `step_tokens` while one prompt is all the work
     can_verify_drafts: bool = False  # which a constraint's fixed text relies on
     draft_rows: int = 0  # other drafts may fill a step up to this many rows, so they fade as load grows
     prefix_cache: bool = True
@@ -120,20 +123,23 @@ def _divide(
 ) -> list[Policy]:
     """The caches take `share` of the memory, or more if the longest sequence that it could hold needs more."""
     models = [(model, max_running), *([(draft, min(max_running, draft_rows // 2))] if draft else [])]
-    all_bytes = sum(each.token_bytes for each, _ in models)
+    all_bytes = sum(max(1, each.token_bytes) for each, _ in models)  # a model may keep only states
     policies = []
     for each, places in models:
-        chunk = each.context if _reads_whole(each) else max(step_tokens, unsplit)
-        sizing = _Sizing(each.cache_layout, memory * each.token_bytes // all_bytes, places, chunk)
+        own_bytes, grows = max(1, each.token_bytes), each.kernels.device_type == "cpu" and not config.step_tokens
+        lone_tokens = min(_MOST_LONE_TOKENS, _ROWS_AN_EXPERT * each.sparsity) if grows else 0
+        chunk = each.context if _reads_whole(each) else max(step_tokens, lone_tokens, unsplit)
+        sizing = _Sizing(each.cache_layout, memory * own_bytes // all_bytes, places, chunk)
         size = sizing.exactly(config.cache_tokens) if config.cache_tokens else sizing.at_most(each.context)
         if share < memory:
-            size = replace(sizing, memory=share * each.token_bytes // all_bytes).within(size, each.context)
+            size = replace(sizing, memory=share * own_bytes // all_bytes).within(size, each.context)
         generates = each.task == "generate"
         verifies = each.paged and generates
         policy = Policy(
             cache=size,
             max_running=min(places, size.states // _STATES_PER_SEQUENCE) if size.states else places,
             step_tokens=step_tokens,
+            lone_tokens=lone_tokens,
             can_verify_drafts=verifies,
             draft_rows=min(draft_rows, step_tokens) if verifies and config.speculation else 0,
             prefix_cache=config.prefix_cache and each.paged and (generates or each.chunkable),

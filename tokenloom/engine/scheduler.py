@@ -163,7 +163,7 @@ class Scheduler:
             if encoding := sequence.allocation.awaited():
                 given[sequence] = step_tokens - self.step_rows
                 self.encoding, self.step_rows = (sequence, encoding, given[sequence]), step_tokens
-            elif chunk := self._prefill(sequence, step_tokens - self.step_rows):
+            elif chunk := self._prefill(sequence, self._budget(sequence)):
                 batch.append((sequence, chunk))
                 given[sequence] = chunk.stop - chunk.start
                 self.step_rows += given[sequence]
@@ -172,6 +172,11 @@ class Scheduler:
         if contended:
             charge(wanted, given, step_tokens)
         self._may_admit = True  # a prefill may have found cached blocks in place of those it had reserved
+
+    def _budget(self, sequence: Sequence) -> int:
+        """A prompt that is scored never takes a longer step, since each of its rows has logits."""
+        alone = len(self.running) == 1 and not self.waiting and sequence.scored_tokens >= sequence.tokens_to_compute
+        return max(self.policy.step_tokens - self.step_rows, self.policy.lone_tokens if alone else 0)
 
     def _prefill(self, sequence: Sequence, token_budget: int) -> ScheduledChunk | None:
         allocation, stop = sequence.allocation, sequence.tokens_to_compute

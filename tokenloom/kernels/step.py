@@ -81,11 +81,14 @@ class Chunk:
     base: int = -1  # if `state` was abridged, the slot of the whole state,
     updates: int = 0  # and how many positions before `start` that is
 
+    def is_abridged(self, positions: int) -> bool:
+        return positions >= self.abridged_from and positions % BLOCK > 0
+
     def base_after(self, positions: int) -> tuple[int, int]:
         """`base` and `updates` for a chunk that goes on from one of this one's saves."""
         base, whole = self.base if self.updates else self.state, self.start - self.updates
         for n, slot in self.saves:
-            if n <= positions and (n < self.abridged_from or n % BLOCK == 0):
+            if n <= positions and not self.is_abridged(n):
                 base, whole = slot, n
         return (base, positions - whole) if whole < positions else (-1, 0)
 

@@ -62,6 +62,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
             layer.load(read.under(f"{architecture.layer_prefix}.{index}.", index), last=index == last)
             for index, layer in enumerate(architecture.layers)
         ]
+        self.sparsity = max(read.sparsities)
         recurrent = any(isinstance(spec, State) for spec in read.cache_specs)
         self._predictor = Predictor(prediction_head, top, count) if prediction_head else None
         self._draft_head = head_after(self._predictor.final_norm) if self._predictor else self._head
@@ -133,6 +134,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
             width=self.width,
             context=self.context,
             rotary_switch=self.rotary_switch,
+            sparsity=self.sparsity,
             bidirectional=self.bidirectional,
         )
 

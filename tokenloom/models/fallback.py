@@ -28,6 +28,7 @@ class Fallback:
     bidirectional = False
     task: Task = "generate"
     rotary_switch: int | None = None
+    sparsity = 1
 
     def __init__(
         self,

@@ -23,6 +23,7 @@ class EngineModel(Protocol):
     token_bytes: int  # of KV cache for a position, in all layers
     cache_layout: CacheLayout
     rotary_switch: int | None  # a sequence of more tokens than this needs it as its chunks' `rotary_offset`
+    sparsity: int  # a token uses one in so many experts; 1 if there are none
     bidirectional: bool  # the prompt is read in both directions
     paged: bool  # the cache is the chunks' blocks, so blocks can be shared and drafts taken back
     chunkable: bool  # a prompt may be split over steps

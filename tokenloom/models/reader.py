@@ -84,6 +84,7 @@ class Reader(Generic[Batch, Rows, Matrix, Cache]):
         self.prefix = ""
         self.layer = 0
         self.cache_specs: list[CacheSpec] = []
+        self.sparsities = [1]  # each router adds its experts for every one that a token uses
         self.kv_caches: dict[int, int] = {}  # by layer, for later layers that share them
         self._tables: dict[object, DeviceArray] = {}
 

@@ -21,6 +21,7 @@ class TracedDecoder:
     width: int
     context: int
     rotary_switch: int | None
+    sparsity: int
     bidirectional: bool
     task: Task = "generate"
     paged: bool = True

@@ -28,7 +28,7 @@ class BlockPool:
         self._entries: dict[bytes, Entry] = {}
         self._serial = self._settled = 0
         self._holders: dict[int, int] = {}
-        self._untouched = 0  # blocks from here on have never been used, so their pages cost nothing yet
+        self._fresh = range(size)  # these have never been used, so their pages cost nothing yet
         self._blank: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but not held, least recently used first
 
@@ -42,7 +42,7 @@ class BlockPool:
 
     @property
     def untouched(self) -> int:
-        return self.size - self._untouched
+        return self.size - self._fresh.start
 
     def is_held(self, key: bytes) -> bool:
         return self.by_hash.get(key) in self._holders
@@ -60,9 +60,8 @@ class BlockPool:
         """Hold a block to write to. One must be free."""
         if self._blank:
             block = self._blank.pop()
-        elif self._untouched < self.size:
-            block = self._untouched
-            self._untouched += 1
+        elif self._fresh:
+            block, self._fresh = self._fresh[0], self._fresh[1:]
         else:
             block = self._evict()
             self._uncache(block)
@@ -84,7 +83,7 @@ class BlockPool:
                 continue
             del self._holders[block]
             if block not in self._hash_of:
-                self._blank.append(block)
+                self._put_back(block)
                 continue
             self._evictable[block] = None
             if not keep_cached:
@@ -112,7 +111,10 @@ class BlockPool:
             self._uncache(block)
             if block in self._evictable:
                 del self._evictable[block]
-                self._blank.append(block)
+                self._put_back(block)
+
+    def _put_back(self, block: int) -> None:
+        self._blank.append(block)
 
     def _uncache(self, block: int) -> None:
         key = self._hash_of.pop(block)
@@ -134,6 +136,15 @@ class StatePool(BlockPool):
         self._credit = [0] * size
         self._floor = 0
         self.forks: set[int] = set()  # cached slots at which conversations part, so none of them owns the state
+        self._light: list[int] = []  # blank slots that come after the fresh ones
+
+    def take(self, abridged: bool = False) -> int:
+        """An abridged state touches few of its slot's pages. So those keep to slots of their own, from the last down."""
+        if abridged and self._fresh and not self._light:
+            self._light, self._fresh = [self._fresh[-1]], self._fresh[:-1]
+        if self._light and (abridged or not (self._blank or self._fresh)):
+            self._blank.append(self._light.pop())
+        return super().take()
 
     def value(self, key: bytes, worth: int) -> None:
         if key in self.by_hash:
@@ -142,6 +153,9 @@ class StatePool(BlockPool):
     def mark_fork(self, key: bytes) -> None:
         if key in self.by_hash:
             self.forks.add(self.by_hash[key])
+
+    def _put_back(self, block: int) -> None:
+        (self._light if block >= self._fresh.stop else self._blank).append(block)
 
     def _uncache(self, block: int) -> None:
         super()._uncache(block)

@@ -7,7 +7,7 @@ rejected draft or a failed step goes back to the slot that it came from.
 """
 
 from array import array
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from tokenloom.engine.cache.allocation import Allocation, ScheduledChunk
@@ -195,8 +195,6 @@ class CacheManager:
         )
         if self.states.size and not self._plan_saves(allocation, chunk, rewinds):
             return None
-        if self._abridges:
-            self._abridge(allocation, chunk)
         if stop // BLOCK > allocation.cached_blocks:
             self._cache_blocks(allocation, min(stop, len(allocation.tokens)) // BLOCK)
         allocation.launched = chunk
@@ -208,9 +206,9 @@ class CacheManager:
         if self.states.size:
             # Half, so that a draft never takes the slot that another sequence needs for its next step.
             stop = min(stop, chunk.stop + self.states.free // 2)
-            chunk.saves = [*chunk.saves, *((n, self.states.take()) for n in range(chunk.stop + 1, stop + 1))]
             if self._abridges:
                 chunk.abridged_from = min(chunk.abridged_from, chunk.stop + 1)
+            self._take_slots(chunk, range(chunk.stop + 1, stop + 1))
         self.grow(allocation, stop)
         chunk.drafted = stop - chunk.stop
         chunk.speculative_tokens = [*chunk.speculative_tokens, *draft[: chunk.drafted]]
@@ -333,8 +331,13 @@ class CacheManager:
             regular = range(stop - stop % STATE_INTERVAL, start, -stride)
             wanted = dict.fromkeys([*self._own_points(allocation), stop - stop % BLOCK, *regular])
             needed.update([n for n in wanted if start < n < stop and n not in needed][: (self.states.free - 1) // 2])
-        chunk.saves = [(position, self.states.take()) for position in sorted(needed)]
+        if self._abridges:
+            self._abridge(allocation, chunk, len(needed))
+        self._take_slots(chunk, sorted(needed))
         return True
+
+    def _take_slots(self, chunk: ScheduledChunk, positions: Iterable[int]) -> None:
+        chunk.saves = [*chunk.saves, *((n, self.states.take(chunk.is_abridged(n))) for n in positions)]
 
     @staticmethod
     def _own_points(allocation: Allocation) -> tuple[int, ...]:
@@ -399,14 +402,14 @@ class CacheManager:
         self.states.forget(key)
         allocation.useless.append(("states", key))
 
-    def _abridge(self, allocation: Allocation, chunk: ScheduledChunk) -> None:
+    def _abridge(self, allocation: Allocation, chunk: ScheduledChunk, saves: int) -> None:
         """Most decodes save only an update. Their base holds one more slot, so not where drafts would then lack one."""
         launched = allocation.launched
         chunk.base, chunk.updates = (
             launched.base_after(chunk.start) if launched else (allocation.base, allocation.updates)
         )
         decodes = chunk.stop - chunk.start == 1 and chunk.state >= 0
-        if decodes and chunk.updates < _MOST_UPDATES and self.states.free > self.states.size // 3:
+        if decodes and chunk.updates < _MOST_UPDATES and self.states.free - saves > self.states.size // 3:
             chunk.abridged_from = chunk.stop
 
     def _take_state(self, allocation: Allocation, chunk: ScheduledChunk) -> None:

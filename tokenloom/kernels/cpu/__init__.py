@@ -103,10 +103,12 @@ class CpuKernels:
 
     def allocate(self, specs: Sequence[CacheSpec], size: CacheSize) -> Sequence[Cache]:
         """Layers of one kind share their memory, shelf by shelf, so that a little use touches few pages."""
+        # Abridged states keep to the last slots.
+        light = size.states // 3 if any(isinstance(spec, State) and spec.abridges for spec in specs) else 0
 
         def caches(spec: CacheSpec, layers: int) -> Sequence[Cache]:
             if isinstance(spec, State):
-                return list(pages((layers, size.states, spec.size), np.float32))
+                return list(pages((layers, size.states, spec.size), np.float32, sparse=light))
             codes = self._codes_of(spec)
             head_bytes = round_up(spec.head_size, 16) * (codes.itemsize if codes is not None else self.precision.size)
             head_bytes += 4 * (1 + spec.latent) if codes is not None else 0  # their scales

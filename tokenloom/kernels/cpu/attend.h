@@ -193,7 +193,7 @@ static bool attend(Context *context, const Op *op) {
     const Step *step = context->step;
     const Attention *a = &op->attention;
     Attending j = {context, a, step->slots[op->source], step->slots[op->target], .attend_span = attend_span};
-    j.size = ROUND_UP(a->head_size, 16);
+    j.size = ROUND_UP(a->head_size, 16), j.spares = op->spared == op->width;
     j.qkv_stride = ROUND_UP(op->source_width, GROUP);
     j.target_stride = ROUND_UP(op->width, GROUP);
     j.query_bytes = j.size * a_size(a->format) + (a->format == CODES16) * sizeof(float);

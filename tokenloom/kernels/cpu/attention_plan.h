@@ -90,16 +90,22 @@ static PlanSize plan(const Attending *j) {
     const Chunk *end = step->chunks + step->chunk_count;
     int threads = j->context->threads;
     int64_t share = 0;  // a thread's, in pairs of a query and a position
-    for (const Chunk *chunk = step->chunks; chunk < end; chunk++)
-        share += (int64_t)chunk->count * j->a->heads * reach(j, chunk) / threads;
+    Rows wanted[step->chunk_count + 1];
+    for (const Chunk *chunk = step->chunks; chunk < end; chunk++) {
+        Rows rows = {chunk->row, chunk->row + chunk->count};
+        rows = wanted[chunk - step->chunks] = j->spares ? outputs_among(j->context->is_output, rows) : rows;
+        share += (int64_t)(rows.end - rows.first) * j->a->heads * reach(j, chunk) / threads;
+    }
     PlanSize size = {0};
     for (int h = 0; h < j->a->kv_heads; h++)
         for (const Chunk *chunk = step->chunks; chunk < end; chunk++) {
-            int queries = chunk->count * j->group, positions = reach(j, chunk);
+            Rows rows = wanted[chunk - step->chunks];
+            int skipped = (rows.first - chunk->row) * j->group, queries = (rows.end - rows.first) * j->group;
+            int positions = reach(j, chunk);
             bool split = threads > 1 && (int64_t)MIN(queries, FEWEST_QUERIES) * positions * COARSE_WORKS > share;
             int most = threads > 1 ? queries_for(share / FINE_WORKS, split ? MIN(SPAN, positions) : positions) : TASK_QUERIES;
             for (int first = 0; first < queries; first += most)
-                plan_block(j, (Work){chunk, h, first, MIN(most, queries - first)}, split, &size);
+                plan_block(j, (Work){chunk, h, skipped + first, MIN(most, queries - first)}, split, &size);
         }
     return size;
 }

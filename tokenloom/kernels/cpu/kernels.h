@@ -75,6 +75,7 @@ typedef struct {
     int source_width, other, other_width;  // `other` is the slot of a second operand
     int column;                            // the first that TAKE_COLUMNS or OVERLAY takes
     int siblings;                          // the next so many are projections too, and run with this one
+    int spared;                            // so many of the target's first columns are read only in the output rows
     float scale, low, high;
     Matrix matrix, positions, down;
     Routing routing;
@@ -157,6 +158,7 @@ typedef struct {
     const Step *step;
     const Chunk **row_chunks;
     int *adapters;  // each row's, and then each output row's
+    bool *is_output;  // for each row
 } Context;
 
 void *scratch(Context *context, enum Scratch which, size_t size);  // NULL if there is no memory
@@ -183,6 +185,17 @@ static inline float *row_of(const Step *step, int slot, int width, int row) {
 
 static inline const int *row_adapters(const Context *context, const Op *op) {
     return context->adapters + (op->outputs_only ? context->step->rows : 0);
+}
+
+typedef struct {
+    int first, end;
+} Rows;
+
+// The shortest run that holds all output rows among these.
+static inline Rows outputs_among(const bool *is_output, Rows rows) {
+    while (rows.first < rows.end && !is_output[rows.first]) rows.first++;
+    while (rows.first < rows.end && !is_output[rows.end - 1]) rows.end--;
+    return rows;
 }
 
 static inline int row_position(const Context *context, int row) {

@@ -202,7 +202,7 @@ static bool attend_latent(Context *context, const Op *op) {
     l.narrow = scratch(context, BY_HEAD, (narrow_size + (size_t)pairs * (j->size + 2)) * sizeof(float));
     if (!l.narrow) return false;
     j->target = l.wide = l.narrow + narrow_size;
-    j->target_stride = (size_t)heads * j->size;
+    j->target_stride = (size_t)heads * j->size, j->spares = op->spared == op->width;
     j->query_bytes = l.key_size * a_size(a.format);
     j->block_bytes = block_size(l.key_size, 2, a.format);
     int *mixed_rows = (int *)(l.wide + (size_t)pairs * j->size), *adapters = mixed_rows + pairs, starts[heads + 1];

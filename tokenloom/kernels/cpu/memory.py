@@ -20,16 +20,23 @@ logger = logging.getLogger(__name__)
 HUGE_PAGE = 2 << 20
 
 
-def pages(shape: tuple[int, ...], dtype: type = np.uint8, huge: bool = True) -> NDArray[Any]:
-    """Zeros that cost nothing until they are touched."""
+def pages(shape: tuple[int, ...], dtype: type = np.uint8, huge: bool = True, sparse: int = 0) -> NDArray[Any]:
+    """Zeros that cost nothing until they are touched.
+
+    The last `sparse` entries along the second axis will be touched only here and there, so their pages are small.
+    """
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = np.frombuffer(region, np.uint8)
+    array: NDArray[Any] = memory[-memory.ctypes.data % HUGE_PAGE :][:size].view(dtype).reshape(shape)
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NORMAL)
-    memory = np.frombuffer(region, np.uint8)
+        for part in array[:, -sparse:] if sparse else ():
+            start = part.ctypes.data - memory.ctypes.data
+            region.madvise(mmap.MADV_NOHUGEPAGE, start - start % mmap.PAGESIZE, part.nbytes)
     if nodes := interleaved_nodes():
         _interleave(memory, nodes)
-    return memory[-memory.ctypes.data % HUGE_PAGE :][:size].view(dtype).reshape(shape)
+    return array
 
 
 @cache

@@ -87,6 +87,7 @@ StateSpace = _structure(
 Op = _structure(
     "Op",
     (c_int, "kind source target width outputs_only activation residual source_width other other_width column siblings"),
+    (c_int, "spared"),
     (c_float, "scale low high"),
     (Matrix, "matrix positions down"),
     (Routing, "routing"),

@@ -14,6 +14,13 @@ typedef struct {
     int staged_rows, tiles, bounds[TASK_ROWS / ROWS + 1];
 } RowBlock;
 
+// The block, cut down to some of its rows.
+INLINE RowBlock narrowed(const RowBlock *whole, Rows rows) {
+    RowBlock block = {whole->staged_rows, CEIL_DIV(rows.end - rows.first, ROWS)};
+    for (int i = 0; i <= block.tiles; i++) block.bounds[i] = rows.first + i * (rows.end - rows.first) / MAX(1, block.tiles);
+    return block;
+}
+
 // Tiles are as even as they can be, since a short one runs no faster.
 INLINE RowBlock row_block(int rows, int blocks, int index) {
     int all_tiles = CEIL_DIV(rows, ROWS), first_tile = index * all_tiles / blocks;

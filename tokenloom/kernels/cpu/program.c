@@ -1,5 +1,6 @@
 // What Python calls: choose an instruction set, run a traced forward pass, sample.
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "kernels.h"
 
@@ -8,6 +9,8 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+
+enum { HUGE_PAGE = 2 << 20 };
 
 extern const Isa avx512, avx512_vnni, avx512f, avx2_vnni, avx2, neon_i8mm, neon_dot, neon;
 
@@ -65,9 +68,13 @@ EXPORT void tl_time_tasks(Context *context, Timeline *timeline) {
 
 void *scratch(Context *context, enum Scratch which, size_t size) {
     if (size >= context->scratch_size[which]) {
-        size = ROUND_UP(size + size / 4 + 1, 64);
+        size_t page = size < HUGE_PAGE ? 64 : HUGE_PAGE;
+        size = ROUND_UP(size + size / 4 + 1, page);
         free(context->scratch[which]);
-        context->scratch[which] = aligned_alloc(64, size);
+        context->scratch[which] = aligned_alloc(page, size);
+#ifdef MADV_HUGEPAGE
+        if (context->scratch[which] && page == HUGE_PAGE) madvise(context->scratch[which], size, MADV_HUGEPAGE);
+#endif
         context->scratch_size[which] = context->scratch[which] ? size : 0;
     }
     return context->scratch[which];
@@ -94,13 +101,15 @@ static bool overlay(Context *context, const Op *op) {
 
 EXPORT bool tl_run(Context *context, const Op *ops, int count, const Step *step) {
     context->step = step;
-    context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * (sizeof(Chunk *) + 2 * sizeof(int)));
+    context->row_chunks = scratch(context, ROW_CHUNKS, step->rows * (sizeof(Chunk *) + 2 * sizeof(int) + sizeof(bool)));
     if (!context->row_chunks) return false;
     int *adapters = context->adapters = (int *)(context->row_chunks + step->rows);
     for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
         for (int row = chunk->row; row < chunk->row + chunk->count; row++)
             context->row_chunks[row] = chunk, adapters[row] = chunk->adapter;
-    for (int i = 0; i < step->output_count; i++) adapters[step->rows + i] = adapters[step->outputs[i]];
+    context->is_output = memset(adapters + 2 * step->rows, false, step->rows * sizeof(bool));
+    for (int i = 0; i < step->output_count; i++)
+        adapters[step->rows + i] = adapters[step->outputs[i]], context->is_output[step->outputs[i]] = true;
 
     const Isa *isa = context->isa;
     bool (*const operations[])(Context *, const Op *) = {

@@ -2,18 +2,19 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenloom.kernels.cpu import native
-from tokenloom.kernels.cpu.memory import pages, round_up
+from tokenloom.kernels.cpu.memory import HUGE_PAGE, pages, round_up
 from tokenloom.kernels.cpu.threads import ThreadPool
 from tokenloom.kernels.ops import Floats
 from tokenloom.kernels.step import Step
 
 Shape = tuple[int, bool]  # the width, and whether only the output rows are there
+_ROW_BY_ROW = (native.PROJECT, native.NORMALIZE, native.MULTIPLY, native.TAKE_COLUMNS, native.CLAMP, native.JOIN)
 
 
 class Slot:
@@ -32,6 +33,24 @@ class Slot:
 
     def __del__(self) -> None:
         self._spare.append(self.index)
+
+
+def _spare_unread_rows(ops: Sequence[Any], result: int) -> None:
+    """Find what only the output rows need. Of a prompt's other rows, the last layer then makes just keys and values."""
+    read_from = {result: 0}  # for a slot, the first column that a later operation reads in every row
+    for op in reversed(ops):
+        if op.outputs_only:
+            continue
+        op.spared = read_from.get(op.target, op.width)
+        if not op.residual and op.kind != native.OVERLAY:
+            read_from.pop(op.target, None)
+        spares = op.spared == op.width
+        if spares and op.kind in _ROW_BY_ROW:
+            continue
+        queries = op.attention.heads * op.attention.head_size if spares and op.kind == native.ATTEND else 0
+        for slot, width in ((op.source, op.source_width), (op.other, op.other_width)):
+            if width:
+                read_from[slot] = min(queries, read_from.get(slot, width))
 
 
 class Program:
@@ -72,6 +91,7 @@ class Program:
         return target
 
     def finish(self, result: Slot) -> None:
+        _spare_unread_rows(self._ops, result.index)
         self.install((native.Op * len(self._ops))(*self._ops), result.index)
 
     def install(self, code: Any, result: int) -> None:
@@ -86,7 +106,8 @@ class Program:
         for index, (width, outputs_only) in enumerate(self.shapes):
             count, stride = room[outputs_only], round_up(width)
             if count > len(self._buffers[index]):
-                self._buffers[index] = pages((count, stride), np.float32, huge=False)[:, :width]
+                huge = 4 * count * stride > HUGE_PAGE
+                self._buffers[index] = pages((count, stride), np.float32, huge=huge)[:, :width]
                 self._addresses[index] = self._buffers[index].ctypes.data
         self._room = room
 

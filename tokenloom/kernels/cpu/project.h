@@ -24,6 +24,8 @@ typedef struct {
     float scale;
     float *target;
     int width;  // of the target
+    int spared;  // as in Op
+    const bool *is_output;
     Share *shares;
     int share_count, rows;
     const int *by_adapter;  // the rows, sorted so that one thread reads an adapter's weights for all its rows
@@ -105,6 +107,9 @@ static void multiply_task(void *job, int index, int thread) {
     for (; first >= matrix->parts[part].outputs; part++)
         first -= ROUND_UP(matrix->parts[part].outputs, p->task_columns), column += matrix->parts[part].outputs;
     int width = MIN(p->task_columns, matrix->parts[part].outputs - first);
+    if (column + first + width <= p->spared)
+        block = narrowed(&block, outputs_among(p->is_output, (Rows){block.bounds[0], block.bounds[block.tiles]}));
+    if (!block.tiles) return;
 
     size_t stride = ROUND_UP(p->width, GROUP), rows = block.bounds[block.tiles] - block.bounds[0];
     float *to = p->target + (share->first + block.bounds[0]) * stride + column + first;
@@ -204,6 +209,7 @@ static bool project(Context *context, const Op *op) {
         all[i] = (Projection){.source = step->slots[op->source], .adapters = row_adapters(context, op), .norm = &op->norm,
                               .activation = op->activation, .residual = op->residual, .scale = op->scale,
                               .target = step->slots[op->target], .width = op->width,
+                              .spared = op->spared, .is_output = context->is_output,
                               .shares = &shares[i], .share_count = 1, .rows = rows};
     }
     return run_projections(context, all, count);

@@ -37,6 +37,7 @@ class Router:
             scales = read.on_device([self.scale] * count)
         bias = read.floats(self.bias, count) if self.bias else None
         top_groups = min(groups, self.top_groups)
+        read.sparsities.append(count // max(1, self.top_k))
         return Routing(
             count, self.top_k, self.scores, self.normalize, bias, groups, top_groups, scales, self.weighs_inputs
         )

@@ -31,6 +31,7 @@ class PooledModel:
         self.token_bytes = network.token_bytes
         self.cache_layout = network.cache_layout
         self.rotary_switch = network.rotary_switch
+        self.sparsity = network.sparsity
         self.bidirectional = network.bidirectional
         self.paged = network.paged
 
