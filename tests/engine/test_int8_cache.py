@@ -36,7 +36,8 @@ def test_it_takes_little_more_than_half_and_the_survey_knows(load, tmp_path):
     allocated = [sum(layer.memory.nbytes for layer in each.worker.engine._caches) for each in (usual, narrow)]
     stated = [each.info()["cache_bytes_per_token"] * each.policy.cache_tokens for each in (usual, narrow)]
     assert allocated[1] <= stated[1] < 0.54 * allocated[0]
-    assert survey_model(narrow.config).token_bytes == narrow.model.token_bytes
+    assert allocated[0] == stated[0]
+    assert all(survey_model(each.config).token_bytes == each.model.token_bytes for each in (usual, narrow))
 
 
 def test_the_fallback_refuses_it_by_name(tmp_path):

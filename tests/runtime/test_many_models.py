@@ -185,9 +185,7 @@ def test_a_context_does_not_depend_on_what_else_is_loaded(tmp_path, monkeypatch,
         }
         assert len(contexts) == 1 and contexts.pop() == pytest.approx(alone, rel=0.03) and alone < 2**16
         assert len(loaded(server)) == 2
-    monkeypatch.setattr(
-        "tokenloom.models.surveying._cache_layout", lambda plan: CacheLayout(token_bytes=0)
-    )  # so all fit
+    monkeypatch.setattr("tokenloom.models.surveying._cache_layout", lambda *_: CacheLayout(token_bytes=0))  # so all fit
     with serving(names, cache_tokens=None, threads=1) as server:
         for name in names:
             answer = server.client.post("/tokenize", json={"model": name, "prompt": ""}).json()

@@ -35,11 +35,11 @@ class KeysAndValues:
     def tensors(self) -> int:
         return 1 if self.latent else 2
 
-    def slot_bytes(self, value_bytes: int) -> int:
+    def slot_bytes(self, value_bytes: int, scale_bytes: int = 0) -> int:
         """Of a position's keys, or of its values. Codes and scales together are padded, so that loads stay aligned."""
         values = self.kv_heads * self.head_size
         if not self.int8:
-            return values * value_bytes
+            return values * value_bytes + (0 if self.latent else self.kv_heads * scale_bytes)
         words = math.ceil(values / 4) + self.kv_heads + self.latent
         return 16 * math.ceil(words / 4)
 

@@ -9,6 +9,7 @@ from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import image_of
 from tokenloom.kernels.cpu.program import Program
 from tokenloom.kernels.ops import Batch, Cache, DeviceArray, Kernels, Matrix, Norm, Rows
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.step import BLOCK, Chunk, Step
 from tokenloom.kernels.weights import Linear
 from tokenloom.models.architecture import Architecture, Head
@@ -69,7 +70,7 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         self._cache_specs = [
             spec if isinstance(spec, State) else replace(spec, int8=int8_cache) for spec in read.cache_specs
         ]
-        layout = _cache_layout(self._cache_specs, kernels.precision.size)
+        layout = _cache_layout(self._cache_specs, kernels.precision)
         self.cache_layout = replace(layout, optional_state=bool(prediction_head) and not recurrent)
         self.token_bytes = self.cache_layout.token_bytes + self.cache_layout.window_token_bytes
 
@@ -200,9 +201,9 @@ def _read_tied(
     return embedding, embedding if equal and plain else output
 
 
-def _cache_layout(specs: Sequence[CacheSpec], value_bytes: int) -> CacheLayout:
+def _cache_layout(specs: Sequence[CacheSpec], precision: Precision) -> CacheLayout:
     paged = [spec for spec in specs if not isinstance(spec, State)]
-    sizes = [(spec.window, spec.tensors * spec.slot_bytes(value_bytes)) for spec in paged]
+    sizes = [(spec.window, spec.tensors * spec.slot_bytes(precision.size, precision.scale_size)) for spec in paged]
     return CacheLayout(
         token_bytes=sum(size for window, size in sizes if not window),
         window=max((spec.window for spec in paged), default=0),

@@ -13,6 +13,7 @@ from tokenloom.host import free_memory
 from tokenloom.kernels.cache import CacheLayout
 from tokenloom.kernels.choose import card_memory, choose_device, choose_kernels, reference_kernels
 from tokenloom.kernels.ops import AnyKernels
+from tokenloom.kernels.precision import Precision
 from tokenloom.kernels.weights import precision_of
 from tokenloom.models.checkpoints.faults import loading
 from tokenloom.models.checkpoints.fingerprint import fingerprints
@@ -69,7 +70,9 @@ def _check(config: EngineConfig) -> None:
 def survey_of(plan: Plan) -> Survey:
     checkpoint, config = plan.checkpoint, plan.config
     with loading(config.model):
-        device, layout = choose_device(config).type, _cache_layout(plan)
+        device = choose_device(config).type
+        kernels, precision = _kernels(plan, device)
+        layout = _cache_layout(plan, precision)
         encoder = 0 if plan.pipeline else encoder_bytes(checkpoint, config)
         windows = layout.window_token_bytes * min(layout.window, plan.context)
         digest, adapter_digests = fingerprints(checkpoint)
@@ -77,7 +80,7 @@ def survey_of(plan: Plan) -> Survey:
             task=plan.task,
             backend="decoder" if plan.architecture else "fallback",
             device=device,
-            kernels=_kernels(plan, device),
+            kernels=kernels,
             context=plan.context,
             weight_bytes=plan.weight_bytes(device) + encoder,
             token_bytes=max(1, layout.token_bytes),
@@ -91,18 +94,21 @@ def survey_of(plan: Plan) -> Survey:
         )
 
 
-def _kernels(plan: Plan, device: str) -> str:
+def _kernels(plan: Plan, device: str) -> tuple[str, Precision]:
     """They refuse the settings that they cannot honour. A GPU's take long to start, and are not made."""
     if not plan.architecture or plan.config.kernels == "reference":
-        return reference_kernels(plan.config, plan.dtype).name
-    return "triton" if device == "cuda" else choose_kernels(plan.config, plan.dtype, plan.context).name
+        return reference_kernels(plan.config, plan.dtype).name, precision_of(plan.dtype)
+    if device == "cuda":
+        return "triton", precision_of(plan.dtype)
+    kernels = choose_kernels(plan.config, plan.dtype, plan.context)
+    return kernels.name, kernels.precision
 
 
-def _cache_layout(plan: Plan) -> CacheLayout:
+def _cache_layout(plan: Plan, precision: Precision) -> CacheLayout:
     """The decoder's, from a dry run that also finds a tensor that is missing, misshapen or left over."""
     if not plan.architecture:
         return CacheLayout(token_bytes=_cached_values(plan.checkpoint.config.get_text_config()) * plan.dtype.itemsize)
-    shapes, kernels = Shapes(plan.checkpoint), cast(AnyKernels, NoKernels(precision_of(plan.dtype)))
+    shapes, kernels = Shapes(plan.checkpoint), cast(AnyKernels, NoKernels(precision))
     with np.errstate(all="ignore"):
         decoder = Decoder(
             plan.architecture, plan.source(shapes), kernels, min(plan.context, _DRY_CONTEXT), int8_cache=plan.int8_cache

@@ -139,7 +139,7 @@ class StatePool(BlockPool):
         self._light: list[int] = []  # blank slots that come after the fresh ones
 
     def take(self, abridged: bool = False) -> int:
-        """An abridged state touches few of its slot's pages. So those keep to slots of their own, from the last down."""
+        """An abridged state touches few of its slot's pages, so those keep to the last slots."""
         if abridged and self._fresh and not self._light:
             self._light, self._fresh = [self._fresh[-1]], self._fresh[:-1]
         if self._light and (abridged or not (self._blank or self._fresh)):

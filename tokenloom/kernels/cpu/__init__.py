@@ -69,7 +69,8 @@ class CpuKernels:
     ) -> None:
         """With `keep_float32`, a float32 matrix is not narrowed to `precision`."""
         self.name = name
-        self.precision = precision
+        int16 = precision.name == "bfloat16" and native.instruction_sets()[name].int16_dot  # as cache_codes.h explains
+        self.precision = precision._replace(scale_size=4) if int16 else precision
         self._quantize, self._keep_float32 = quantize, keep_float32
         self._pool = shared_pool(name, threads, pin)
 
@@ -120,11 +121,10 @@ class CpuKernels:
         return [next(of_kind[spec]) for spec in specs]
 
     def _codes_of(self, spec: KeysAndValues) -> np.dtype[Any] | None:
-        """The integers that a cache holds in place of floats. cache_codes.h says why bfloat16 may become int16."""
+        """The integers that a cache holds in place of floats."""
         if spec.int8:
             return np.dtype(np.int8)
-        faster = native.instruction_sets()[self.name].int16_dot and self.precision.name == "bfloat16"
-        return np.dtype(np.int16) if faster and not spec.latent else None
+        return np.dtype(np.int16) if self.precision.scale_size and not spec.latent else None
 
     def _format_of(self, cache: Cache) -> int:
         return _CODES.get(cache.dtype.name, native.FLOAT_FORMATS[self.precision.name])
