@@ -1,9 +1,11 @@
 """The card that the tests use: the real one, or a stand-in on the CPU."""
 
+import weakref
+
 import torch
 
 from tests.gpu.tape import Tape
-from tokenloom.kernels.cuda.card import Card, Memory
+from tokenloom.kernels.cuda.card import MARGIN, Card, Memory
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -31,6 +33,19 @@ class StandIn(Card):
         if split:
             return torch.nn.functional.linear(x, weight, bias)
         return ((x.float()[:, None] * weight).sum(-1) + (0 if bias is None else bias)).to(x.dtype)
+
+
+class Small(StandIn):
+    """A card of `total` bytes, which holds the weights and the caches of the kernels that are alive on it."""
+
+    def __init__(self, total):
+        super().__init__(DEVICE, 1)
+        self.total, self.users = total, weakref.WeakSet()
+
+    def memory(self):
+        held = sum(each.weight_bytes + each._cache_bytes for each in self.users)
+        assert held <= self.total
+        return Memory(MARGIN + self.total - held, self.total, held, held)
 
 
 def make_card(fraction=0.9):

@@ -72,4 +72,7 @@ def adjust():
     # Most of its time went on overflow checks that it never reports, and on patching the language for each call.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = patch_once
+    # Arguments are on the host already, and the code that moves them keeps them alive in a cycle.
+    interpreter.GridExecutor._init_args_hst = lambda self, arguments, named: (arguments, named)
+    interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
     _quicker_types()

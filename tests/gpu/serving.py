@@ -5,8 +5,9 @@ import torch
 
 from tests.families import TINY
 from tests.tiny import END, tiny_network
+from tokenloom.kernels import choose
 from tokenloom.kernels.cuda.kernels import CudaKernels
-from tokenloom.models import loading
+from tokenloom.models import loading, surveying
 from tokenloom.models.vision import loading as vision_loading
 
 PROMPT = [(7 * i * i + 3) % 256 for i in range(37)]
@@ -17,6 +18,20 @@ def use_card(monkeypatch, card):
         monkeypatch.setattr(
             module, "choose_kernels", lambda config, dtype, context: CudaKernels(card, dtype, config, context)
         )
+
+
+def pass_for_a_gpu(monkeypatch, card):
+    """Beyond `use_card`: surveys, plans and policies take a `Small` card for a GPU too."""
+
+    def kernels(config, dtype, context):
+        card.users.add(made := CudaKernels(card, dtype, config, context))
+        made.device_type = "cuda"
+        return made
+
+    monkeypatch.setattr(choose, "_card", lambda config, device: card)
+    monkeypatch.setattr(surveying, "choose_device", lambda config: torch.device("cuda"))
+    for module in (loading, vision_loading):
+        monkeypatch.setattr(module, "choose_kernels", kernels)
 
 
 def small(case="llama", **options):

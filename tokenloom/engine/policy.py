@@ -67,6 +67,14 @@ class CacheRoom(NamedTuple):
     crowded: bool = False  # other models are loaded, and should make room before its cache shrinks
 
 
+class PictureNeeds(NamedTuple):
+    """What a cache must allow for, if the model sees."""
+
+    unsplit: int = 0  # the most tokens of a two-way span, which is never split
+    held: int = 0  # bytes of the device that pictures under way keep between steps
+    working: int = 0  # and those that a slice of the encoder takes besides, while the model does not run
+
+
 def usual_max_running(device: str) -> int:
     return _DEFAULTS[device][0]
 
@@ -74,15 +82,16 @@ def usual_max_running(device: str) -> int:
 def choose_policies(
     config: EngineConfig,
     model: "EngineModel",
-    draft: "EngineModel | None" = None,
-    promised: int = 0,
-    unsplit: int = 0,
-    room: CacheRoom | None = None,
+    draft: "EngineModel | None",
+    promised: int,
+    pictures: PictureNeeds,
+    room: CacheRoom | None,
 ) -> list[Policy]:
     """The model's policy and, if there is a draft model, that one's. They divide the memory by what a token costs.
 
-    `promised` bytes look free, and are other models'. A two-way span is never split, and has up to `unsplit` tokens.
+    `promised` bytes look free, and are other models'.
     """
+    unsplit, held, working = pictures
     max_running, step_tokens, draft_rows = _DEFAULTS.get(model.kernels.device_type, _DEFAULTS["cpu"])
     if model.kernels.device_type == "cpu":
         step_tokens = max(step_tokens, _STEP_TOKENS_A_THREAD * min(128, config.threads or usable_cores()))
@@ -95,6 +104,8 @@ def choose_policies(
         if draft:  # on a GPU this leaves its largest graphs in place, so the target's room is without them
             draft.cache_room(step_tokens, draft_rows)
         memory = model.cache_room(rows, step_tokens)
+        if working:
+            memory = max(0, min(memory, model.kernels.free_memory() - working) - held)
     divide = partial(_divide, config, model, draft, max_running, step_tokens, draft_rows, unsplit)
     if room and not config.cache_tokens:
         planned = divide(room.alone, room.share)

@@ -4,7 +4,7 @@ import threading
 import weakref
 
 from tokenloom.config import EngineConfig
-from tokenloom.engine.policy import CacheRoom, Policy, choose_policies
+from tokenloom.engine.policy import CacheRoom, PictureNeeds, Policy, choose_policies
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError
 from tokenloom.host import free_memory
@@ -33,12 +33,17 @@ class MemoryBudget:
         return sum(engine.untouched_bytes for engine in engines if engine.model.kernels.device_type == "cpu")
 
     def policies(
-        self, config: EngineConfig, model: EngineModel, draft: EngineModel | None, unsplit: int, room: CacheRoom | None
+        self,
+        config: EngineConfig,
+        model: EngineModel,
+        draft: EngineModel | None,
+        pictures: PictureNeeds,
+        room: CacheRoom | None,
     ) -> list[Policy]:
         """Size a new model's caches from what is neither used nor promised."""
         promised = self.promised if model.kernels.device_type == "cpu" else 0
         try:
-            return choose_policies(config, model, draft, promised, unsplit, room)
+            return choose_policies(config, model, draft, promised, pictures, room)
         except StartupError as error:
             if room and room.crowded:
                 raise CrowdedError(str(error)) from None

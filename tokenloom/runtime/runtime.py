@@ -11,7 +11,7 @@ from tokenloom.config import EngineConfig
 from tokenloom.engine.defaults import ModelDefaults
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.intake import Intake
-from tokenloom.engine.policy import CacheRoom
+from tokenloom.engine.policy import CacheRoom, PictureNeeds
 from tokenloom.engine.proposers.draft_model import DraftModel
 from tokenloom.engine.worker import Worker
 from tokenloom.errors import StartupError
@@ -39,8 +39,12 @@ class Runtime:
         self.vocabulary = Vocabulary(loaded.tokenizer, model.width, loaded.end_tokens, loaded.piece_table)
         self.vision = sight_of(loaded, config)
         draft = _load_draft(config, loaded) if config.draft_model else None
-        unsplit = loaded.processor.most_tile_tokens if loaded.processor and loaded.processor.two_way else 0
-        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, unsplit, room)
+        self._start(loaded, draft, room)
+
+    def _start(self, loaded: LoadedModel, draft: LoadedModel | None, room: CacheRoom | None) -> None:
+        config, model, pictures = self.config, loaded.model, self._picture_needs(loaded.model)
+        self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, pictures, room)
+        sized_for = model.kernels.name
         self.context = min(model.context, self.policy.cache_tokens)
         if self.context < model.context:
             notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
@@ -55,6 +59,10 @@ class Runtime:
             weights = draft.identities[draft.default_adapter]
             drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
         engine = Engine(model, self.vocabulary.size, self.policy, drafter, self._predicts)
+        if model.kernels.name != sized_for and not config.cache_tokens:
+            del engine, drafter  # a GPU's kernels gave way to the reference, which leaves less room for a cache
+            self._start(loaded, draft, room)
+            return
         if config.prefix_cache_dir:
             from tokenloom.runtime.prefixes import disk_settings  # which reads all of the package's code
 
@@ -65,6 +73,15 @@ class Runtime:
         for view in views.values():
             view.worker, view._views = self.worker, {}
         self._views: dict[str, Runtime] = views
+
+    def _picture_needs(self, model: EngineModel) -> PictureNeeds:
+        """On a CPU the cache gets only a share of the memory, and the encoder is not loaded yet."""
+        if not self.vision:
+            return PictureNeeds()
+        unsplit = self.vision.processor.most_tile_tokens * self.vision.processor.two_way
+        if model.kernels.device_type == "cpu":
+            return PictureNeeds(unsplit)
+        return PictureNeeds(unsplit, self.vision.encoder().held_bytes, self.vision.encoder().working_bytes)
 
     def _speak(self, loaded: LoadedModel, sampling: dict[str, Any], base: Intake | None = None) -> None:
         """Make the parts that depend on the vocabulary's templates and end tokens, and on the sampling settings."""

@@ -16,6 +16,8 @@ from tokenloom.models.vision.processors import Grid, Processor, Tiles
 
 _FEWEST_ROWS = 48  # in a slice, so that reading the weights is not most of its work
 _MOST_ROWS = {"cpu": 1024, "cuda": 16384}
+_ROWS_AT_WORK = 20  # float32 rows of the encoder's width: a bound on what a row's activations take at one time
+_HUGE = 2**15  # pixels along a side, which gives any processor's most tiles
 
 Slice = tuple[slice, Step]
 
@@ -60,6 +62,10 @@ class Encoder:
         self._slice_work = slice_tokens * token_work
         self._most_rows = _MOST_ROWS[kernels.device_type]
         self._lane_blocks = -(-max(most_tokens * self._patches, self._most_rows) // BLOCK)
+
+        rows, row_bytes = processor.grid(_HUGE, _HUGE).tiles * most_tokens * self._patches, 4 * architecture.hidden
+        self.held_bytes = LANES * rows * row_bytes
+        self.working_bytes = min(rows, self._slice_rows(row_work(architecture.hidden))) * _ROWS_AT_WORK * row_bytes
 
         read = Reader(source, kernels, architecture.hidden, most_tokens * processor.merge)
         self._stem = architecture.stem.load(read)
