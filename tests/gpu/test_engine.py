@@ -128,6 +128,13 @@ def slightly_wrong(module, name):
     return module, name, lambda *arguments, **options: right(*arguments, **options) * 1.1
 
 
+def only_the_smallest(card, passes):
+    """The other graphs do nothing, and so leave the logits that it wrote."""
+    *others, smallest = CAPTURE(card, passes)
+    return [*(lambda: None for _ in others), smallest]
+
+
+CAPTURE = type(make_card()).capture
 FAULTS = {
     "the embedding": slightly_wrong(rows, "combine"),
     "attention": (attention, "_prepare", Skipped()),
@@ -135,6 +142,7 @@ FAULTS = {
     "the next step": (sampler, "_fill", Skipped()),
     "not permitted": (type(make_card()), "capture", fail),
     "the graph for": (type(make_card()), "capture", lambda self, passes: [lambda: None for _ in passes]),
+    "the graph for 48": (type(make_card()), "capture", only_the_smallest),
 }
 
 

@@ -179,5 +179,5 @@ def check_graphs(captured: graphs.Graphs, probe: Probe) -> None:
         decodes = [Chunk(1, probe.tokens, 0, 1, [0])] if before and capacity.sequences > 1 else []
         length = min(capacity.rows - len(decodes), before or len(probe.tokens), DECODE_CHUNK + 1)
         step = Step([*decodes, probe.chunk(0, length)])
-        got = captured.replay(step, capacity)
+        got = captured.trial(step, capacity)
         require_close(f"the graph for {capacity.rows} rows", got, captured.launch(step, capacity), GRAPH_TOLERANCE)

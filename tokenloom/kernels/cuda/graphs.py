@@ -59,6 +59,11 @@ class Graphs:
         self._replays[capacity]()
         return self._logits[: len(step.outputs)]
 
+    def trial(self, step: Step, capacity: Capacity) -> Tensor:
+        """A replay for a check, in which logits that were left from before cannot pass for its own."""
+        self._logits.fill_(torch.nan)
+        return self.replay(step, capacity)
+
     def launch(self, step: Step, capacity: Capacity) -> Tensor:
         """What `replay` should give, computed without the graph."""
         return self._forward(self._load(step, capacity))[: len(step.outputs)]

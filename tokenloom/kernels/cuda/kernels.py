@@ -318,7 +318,7 @@ class CudaKernels:
                 captured = self._capture(forward, capacities)
                 with self._timed("Proving"):
                     for each in capacities:
-                        proof.check(partial(captured.replay, capacity=each), each, f"in the graph for {each.rows} rows")
+                        proof.check(partial(captured.trial, capacity=each), each, f"in the graph for {each.rows} rows")
             except UnrepeatableError as error:
                 failures.append(f"With {self._ops.way}, {error}.")
                 if captured and proof.holds(partial(captured.launch, capacity=each), each):
