@@ -38,26 +38,29 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tiles(head_size: int, dtype: torch.dtype, hopper: bool) -> tuple[int, Tile, Tile]:
+def tiles(head_size: int, dtype: torch.dtype, hopper: bool, int8: bool = False) -> tuple[int, Tile, Tile]:
     """The positions read at a time, and the tiles for decoding and for prefill.
 
-    They spill no registers in 16 bits, and fit in 99 KiB of shared memory, the least since Ampere, or in Hopper's.
+    They spill no registers, and fit in 99 KiB of shared memory, the least since Ampere, or in Hopper's. Widening an
+    `int8` cache takes some of the registers.
     Hopper has another instruction for 64 queries or more, which may round in its own way. So both tiles take it, or
     neither does: decoding waits for memory, and can afford the idle rows.
     """
     padded = padded_size(head_size)
     if dtype == torch.float32:
-        return 16, Tile(16, padded, 4, 1), Tile(32 if padded <= 128 else 16, padded, 4, 1)
+        warps = 4 if padded <= 64 else 8
+        return 16, Tile(16, padded, warps, 1), Tile(32 if padded <= 128 else 16, padded, warps, 1)
     if hopper and padded <= 256:
         # A prefill holds two results, its lane's and the merged one, and has registers for 128 columns of each.
         stride, warps = (64, 4) if padded <= 128 else (32, 8)
         return stride, Tile(64, padded, warps, 3), Tile(128, min(padded, 128), 8, 3)
     if padded <= 128:
         # Hopper's matrix unit reads keys from shared memory. Others hold them in registers, which leaves fewer.
-        return 64, Tile(16, padded, 4, 3), Tile(128 if padded <= 64 else 64, padded, 8, 3)
+        stride, queries = 32 if int8 else 64, 128 if padded <= 64 else 32 if int8 else 64
+        return stride, Tile(16, padded, 4, 3), Tile(queries, padded, 8, 3)
     if padded <= 256:
         return 32, Tile(16, padded, 4, 3), Tile(32, padded, 8, 3)
-    return 16, Tile(16, padded, 8, 2), Tile(32, padded, 8, 2)
+    return 16, Tile(16, padded, 8, 2), Tile(16 if int8 else 32, padded, 8, 2)
 
 
 def lanes_of(attention: Attention) -> int:
@@ -88,9 +91,8 @@ def mix(
     scales = cache_scales(cache, attention.kv_heads * size + tail)
     all_lanes = lanes_of(attention)
     lanes = min(all_lanes, capacity.lanes)
-    stride, short, tall = tiles(size, queries.dtype, hopper and not tail)  # a latent's columns cannot be taken apart
-    if tail and cache.dtype == torch.int8:  # widening a latent takes the registers of a taller tile
-        tall = short
+    # A latent's columns cannot be taken apart, as Hopper's tiles would.
+    stride, short, tall = tiles(size, queries.dtype, hopper and not tail, cache.dtype == torch.int8)
     ends = batch.causal_ends if attention.causal else batch.ends
     out = torch.empty_like(queries)
 
@@ -102,7 +104,7 @@ def mix(
             float(attention.scale), attention.window or 2**30, lanes, float(attention.soft_cap),
             attention.chunked, heads, group, size, padded, tail, padded_size(tail), tile.queries, tile.values,
             span_tiles, stride, SPLIT, all_lanes, BLOCK, cache.stride(1), num_warps=tile.warps, num_stages=tile.stages,
-            **UNFUSED,
+            maxnreg=255 if queries.dtype == torch.float32 else None, **UNFUSED,  # or it spills to stay at 168
         )  # fmt: skip
 
     if capacity.prefills:

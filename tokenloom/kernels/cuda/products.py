@@ -77,11 +77,10 @@ def choose_tile(weight: Stored, dtype: torch.dtype, rows: float, hopper: bool = 
     else:
         size = 1 if one_tile else (rows > 16) + (rows > FEW_ROWS)
         tile = (QUANTIZED_TILES if quantized else PLAIN_TILES)[size]
-        tight = isinstance(weight, Codes) and (weight.format.grid or not hopper)
-        if tight and size == 2 and pieces_of(weight)[0] > 1:
-            tile = tile._replace(inputs=32, stages=4)  # a second sum takes the registers that more inputs would need
+        if isinstance(weight, Codes) and size == 2 and bool(weight.format.grid) + (pieces_of(weight)[0] > 1) > hopper:
+            tile = tile._replace(inputs=32, stages=4)  # a second sum, or a grid, takes the registers of more inputs
         if isinstance(weight, Codes) and size == 1 and weight.format.grid:
-            tile = tile._replace(inputs=8 * weight.format.grid.runs.shape[1])  # and so do a grid's addresses
+            tile = tile._replace(inputs=8 * weight.format.grid.runs.shape[1])  # for the grid's addresses
         if not quantized:
             tile = tile._replace(inputs=min(tile.inputs, max(16, triton.next_power_of_2(weight.shape[-1]))))
     return tile._replace(spread=rows <= FEW_ROWS and not one_tile)
