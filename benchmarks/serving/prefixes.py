@@ -26,6 +26,14 @@ def steps(model: Any, prompt: list[int]) -> list[float]:
     return np.diff(times[2:-1]).tolist()
 
 
+def reading_steps(model: Any, prompt: list[int]) -> list[float]:
+    """The seconds of each step that reads a prompt."""
+    times = [time.perf_counter()]
+    model._loaded.worker.on_step = lambda rows: times.append(time.perf_counter())
+    model.generate(prompt, max_length=1)
+    return np.diff(times).tolist()
+
+
 def files(folder: str) -> list[Path]:
     return list(Path(folder).glob("prefixes/*.*"))
 
@@ -62,13 +70,33 @@ def measure(arguments: argparse.Namespace, folder: str) -> None:
         row(name, 1000 * of(resting), 1000 * of(writing), f"{of(writing) / of(resting):.3f}")
 
 
+def measure_reading(arguments: argparse.Namespace, folder: str) -> None:
+    """Two engines take turns at new prompts. Each step counts with its median over the rounds."""
+    seconds: list[list[list[float]]] = [[], []]
+    with (
+        tokenloom.load(arguments.model, speculation=False) as plain,
+        tokenloom.load(arguments.model, speculation=False, prefix_cache_dir=folder) as writing,
+    ):
+        for seed in range(1, arguments.rounds + 1):
+            prompt = random.Random(seed).choices(range(100, 20_000), k=3000)
+            for model, own in zip((plain, writing), seconds, strict=True):
+                own.append(reading_steps(model, prompt))
+                wait_for_writer(folder)
+    without, beside = np.median(seconds, axis=1)
+    heading("a prompt's step, ms", "no folder", "writing", "ratio")
+    row("mean", 1000 * without.mean(), 1000 * beside.mean(), f"{beside.mean() / without.mean():.3f}")
+    worst = (beside / without).argmax()
+    row("the most slowed", 1000 * without[worst], 1000 * beside[worst], f"{beside[worst] / without[worst]:.3f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=6)
     with tempfile.TemporaryDirectory() as folder:
-        measure(parser.parse_args(), folder)
+        measure(arguments := parser.parse_args(), folder)
+        measure_reading(arguments, folder)
 
 
 if __name__ == "__main__":
