@@ -146,7 +146,7 @@ def test_a_split_file_is_read_from_any_part_and_a_missing_part_is_named(tmp_path
         model_of(tmp_path / "renamed.gguf")
 
 
-def test_a_type_after_a_hub_name_fetches_that_file_alone(tmp_path, monkeypatch):
+def test_a_type_after_a_hub_name_fetches_no_other_type(tmp_path, monkeypatch):
     (repository := tmp_path / "repository").mkdir()
     for name in ("m-BF16", "m-UD-Q4_K_M", "mmproj-F16", "mtp-m-Q4_K_M", "m-Q4_K_S", "m-IQ4_K_M"):
         shutil.copy(DATA / "gemma.gguf", repository / f"{name}.gguf")
@@ -155,7 +155,7 @@ def test_a_type_after_a_hub_name_fetches_that_file_alone(tmp_path, monkeypatch):
     write(repository / "F16/m.f16.gguf", *contents(DATA / "qwen3.gguf"), split_max_tensors=20)
     with hub(repository, monkeypatch) as fetched:
         torch.testing.assert_close(last_logits("owner/model:q4_k_m"), LOGITS["llama"], atol=3e-4, rtol=0)
-        assert set(fetched) == {"m-Q4_K_M.gguf"}
+        assert set(fetched) == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}  # a Llama may see, and has no head
         assert Checkpoint("owner/model:F16").config.model_type == "qwen3"
         assert Checkpoint("owner/model/m-BF16.gguf").config.model_type == "gemma"
         with pytest.raises(StartupError, match=r"no \.gguf file of type Q8_0.*m-Q4_K_S\.gguf"):

@@ -52,7 +52,7 @@ def write_weights(folder, config, tokens, head=False):
 
 
 @torch.inference_mode()
-def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16", head=False):
+def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16", head=False, only_head=False):
     """`vocabulary` is a GGUF file's metadata, which stands in for the tokenizer that the folder lacks."""
     import gguf
     from conversion import ModelBase, get_model_class
@@ -66,7 +66,7 @@ def convert(folder, config, path, vocabulary, precision="MOSTLY_BF16", head=Fals
     kind = get_model_class(get_model_architecture(config, ModelType.TEXT))
     # It is written for transformers 4, which keeps a config's own spellings.
     stated = mock.patch.object(ModelBase, "load_hparams", lambda *_, **__: json.loads(json.dumps(config)))
-    with stated, mock.patch.object(kind, "no_mtp", new=not head):
+    with stated, mock.patch.multiple(kind, no_mtp=not head, mtp_only=only_head):
         converter = kind(folder, gguf.LlamaFileType[precision], path, eager=True, model_name=folder.name)
         converter = getattr(converter, "impl", converter)  # Mistral 3's hands its work to another
         if vocabulary:

@@ -47,6 +47,10 @@ def test_each_drafted_token_is_llama_servers_with_its_probability(name, in_conve
         model_of(each, dtype="float32", **SETTINGS) for each in (files.folder, files.gguf, path)
     )
     assert error(drafts_after(from_file, TOKENS, [], 1), drafts_after(from_folder, TOKENS, [], 1)) < 1e-3
+    (apart := tmp_path / "apart").mkdir()
+    files.convert(apart / "m-BF16.gguf"), files.convert(apart / "mtp-m-BF16.gguf", True, True)
+    from_two = model_of(apart / "m-BF16.gguf", dtype="float32", **SETTINGS)
+    assert drafts_after(from_two, TOKENS, [], 2).equal(drafts_after(from_file, TOKENS, [], 2))
     # llama.cpp rounds a quantized matrix's inputs, so it is given the same values in float32.
     drafts = list(their_drafts(peer.quantize(path, "F32")))
     assert len(drafts) > 2

@@ -71,7 +71,11 @@ def write_files(model, folder, in_converters_process, head=False):
     if not own:
         byte_tokenizer().save_pretrained(folder)
     quantized = peer.quantize(path, "Q4_K_M")
-    return SimpleNamespace(folder=folder, gguf=path, quantized=quantized, logits=logits, own=own, flags=model.flags)
+    files = SimpleNamespace(folder=folder, gguf=path, quantized=quantized, logits=logits, own=own, flags=model.flags)
+    files.convert = lambda to, *flags: in_converters_process(
+        converter.convert, folder, config, to, vocabulary, model.precision, *flags
+    )
+    return files
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -16,7 +16,7 @@ from tokenloom.errors import StartupError
 from tokenloom.kernels.weights import BlockWeight, LowRank, QuantizedWeight, Weight
 from tokenloom.models.checkpoints import adapters as peft
 from tokenloom.models.checkpoints.ends import turn_ends
-from tokenloom.models.checkpoints.naming import find_gguf
+from tokenloom.models.checkpoints.naming import find_gguf, find_prediction_file
 from tokenloom.models.checkpoints.pretrained import Pretrained, has_weights
 from tokenloom.models.checkpoints.progress import Progress
 from tokenloom.models.checkpoints.source import Source
@@ -80,7 +80,7 @@ class Checkpoint:
         if paths:
             from tokenloom.models.checkpoints.gguf import Gguf
 
-            return Gguf(paths)
+            return Gguf(paths, lambda: find_prediction_file(self.source, paths[0]))
         if self.source.file(peft.CONFIG):
             if self._own_adapter:
                 raise StartupError(f"{name} holds an adapter too.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.kinds import not_supported
-from tokenloom.models.checkpoints.source import Source
+from tokenloom.models.checkpoints.source import MMPROJ, PREDICTION_FILE, Source
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 # A multimodal projector, an importance matrix, or a head that drafts tokens. A whole model that includes such a
@@ -91,19 +91,28 @@ def find_mmproj(source: Source, model: Path, given: str | None) -> Path | None:
         if found is None:
             raise StartupError("there is no such file.")
         return found
-    files = [name for name in source.gguf_files() if "imatrix" not in name]
-    encoders = [name for name in files if "mmproj" in name.lower()]
-    own = [name for name in encoders if _stem(name) == _stem(model.name)]
+    return _beside(source, model, MMPROJ, ("bf16", "f16", "f32"), expected=True)
+
+
+def find_prediction_file(source: Source, model: Path) -> Path | None:
+    """A file beside a GGUF model that surely holds its head for multi-token prediction."""
+    return _beside(source, model, PREDICTION_FILE, ("q8_0", "q4", "q"), expected=False)
+
+
+def _beside(source: Source, model: Path, kind: re.Pattern[str], types: tuple[str, ...], expected: bool) -> Path | None:
+    """The model's own file of this kind. If there is one for each type of weight, `types` has the preferred ones."""
+    files = source.gguf_files()
+    candidates = [name for name in files if kind.search(name) and "imatrix" not in name]
+    own = [name for name in candidates if _stem(name) == _stem(model.name)]
     # A name that says nothing, or any name in a repository, will do if there is no other model that it might be for.
-    if not own and len({_stem(name) for name in files if name not in encoders}) == 1:
-        own = [name for name in encoders if not _stem(name) or not Path(source.name).is_dir()]
+    if not own and len({_stem(name) for name in files if not _NO_MODEL.search(name)}) == 1:
+        own = [name for name in candidates if not _stem(name) or not Path(source.name).is_dir()]
     if len({*map(_stem, own)}) != 1:
         return None
-    precise = (name for kind in ("bf16", "f16", "f32", "") for name in own if kind in name.lower())
-    return source.file(next(precise), expected=True)
+    return source.file(next(name for each in (*types, "") for name in own if each in name.lower()), expected=expected)
 
 
 def _stem(name: str) -> str:
     """What a GGUF file's name says of its model, without the type of its weights."""
-    words = re.split(r"[-.]", _PART.sub("", Path(name).name).lower())
+    words = re.split(r"[-.]", _PART.sub("", Path(name).name).lower().removeprefix("mtp-"))
     return "-".join(word for word in words if not _NOT_THE_MODEL.fullmatch(word))

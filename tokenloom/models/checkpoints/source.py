@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 # Nearly every repository has these, and a model would load without them and then answer wrongly.
 _EXPECTED = ("config.json", "generation_config.json", "tokenizer_config.json")
-
+# GGUF files that go with a model's: its encoder of pictures, and its head for multi-token prediction.
+MMPROJ, PREDICTION_FILE = re.compile(r"(?i)mmproj"), re.compile(r"(?i)(^|/)mtp-[^/]*$")
 
 _opened: ContextVar[tuple[list["Source"], ...]] = ContextVar("opened", default=())
 _earlier: ContextVar[dict[tuple[str, str | None], "Source"] | None] = ContextVar("earlier", default=None)
@@ -158,8 +160,8 @@ class Source:
         if self._folder is None:
             return [name for name in self.listed or self.listing() if name.endswith(".gguf")]
         names = sorted(path.name for path in self._folder.glob("*.gguf"))
-        # They matter only beside an encoder of pictures. Otherwise each new model would make the others' entries stale.
-        self.listed_gguf = names if any("mmproj" in name.lower() for name in names) else []
+        # They matter only beside a part of a model. Otherwise each new model would make the others' entries stale.
+        self.listed_gguf = names if any(MMPROJ.search(name) or PREDICTION_FILE.search(name) for name in names) else []
         return self.listed_gguf
 
     def _listing(self) -> list[str]:

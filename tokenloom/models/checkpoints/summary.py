@@ -7,7 +7,8 @@ from tokenloom.models.pooling.pipeline import Pipeline
 
 
 def summarize(checkpoint: Checkpoint, pipeline: Pipeline | None, digest: str, prediction_head: bool) -> Summary:
-    files = [path.stat() for path in checkpoint.format.paths]
+    paths = {*checkpoint.format.paths, *(stored.path for stored in checkpoint.format.tensors.values())}
+    files = [path.stat() for path in paths]
     file_bytes = sum(each.st_size for each in files)
     parameters = sum(stored.count for stored in checkpoint.format.tensors.values())
     stored = "" if checkpoint.is_quantized() else str(checkpoint.dtype()).removeprefix("torch.")

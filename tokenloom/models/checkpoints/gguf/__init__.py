@@ -1,15 +1,20 @@
 """GGUF, llama.cpp's format: one file with the config, the tokenizer and the weights."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenloom.errors import StartupError
 from tokenloom.models.checkpoints.gguf.config import read_config
 from tokenloom.models.checkpoints.gguf.file import log_widened, read_parts
+from tokenloom.models.checkpoints.gguf.prediction import lacks_head, with_head
 from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer, with_start_token
 from tokenloom.models.checkpoints.stored import ChatTemplates, reading
 from tokenloom.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING = {
     "temp": "temperature",
@@ -23,7 +28,8 @@ _POOLINGS = {-1: None, 0: None, 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 
 
 class Gguf:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], find_head: Callable[[], Path | None]) -> None:
+        """`find_head` gives the file with the model's head for multi-token prediction, if that is a file of its own."""
         self.paths, self._path = list(paths), paths[0]
         self._metadata, tensors = read_parts(paths)
         log_widened(self._path, tensors.values())
@@ -32,6 +38,12 @@ class Gguf:
             self.tensors = rename_tensors(tensors, self._metadata, self.config)
             # An encoder's classifier ranks whatever the file says, as the converter does not always say so.
             self.pooling = None if "classifier.weight" in self.tensors else _pooling(self._metadata)
+        if lacks_head(self._metadata) and not self.pooling:
+            try:
+                if path := find_head():
+                    self.config, self.tensors = with_head(path, self._metadata, tensors)
+            except StartupError as error:
+                logger.warning("The head for multi-token prediction is left out, which changes no answer. %s", error)
 
     def tokenizer(self) -> Tokenizer:
         with reading(f"the tokenizer in {self._path}"):
