@@ -128,6 +128,8 @@ def simulate(config: EngineConfig, arguments: argparse.Namespace) -> None:
     for cache in caches:  # untouched pages would all be one page of zeros, which the processor's cache holds
         cache.view(np.uint8).fill(0x3C)
     program, pool = model.kernels.link(model.image, caches)[0], shared_pool(model.kernels.name, 1)
+    for operation in program.code:  # a few layers stand for many, of which only the last can leave rows out
+        operation.spared = 0
     heading(
         f"simulated, at a depth of {arguments.depth:,}", "threads", "critical path, ms", "efficiency", "most is lost in"
     )
