@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 from tests.kernels.on_tensors import OnTensors
 from tokenloom.errors import StartupError
 from tokenloom.kernels.block_format import BlockFormat, BlockScales, consecutive
-from tokenloom.kernels.cpu import instruction_sets
+from tokenloom.kernels.cpu import instruction_sets, native
 from tokenloom.kernels.ops import Norm, Routing
 from tokenloom.kernels.reference import ReferenceKernels
 from tokenloom.kernels.step import Chunk, Step
@@ -225,6 +227,31 @@ def test_a_float32_matrix_keeps_its_precision_among_bfloat16_ones(isa):
     table, parts = rows(5, 100), [linear(30, 100)]
     ours = projection(OnTensors(isa, torch.bfloat16, 1, keep_float32=True), table, parts)((0, range(5)))
     assert_near(ours, projection(REFERENCE, table, parts)((0, range(5))), torch.float32)
+
+
+def test_a_matrix_that_was_widened_from_bfloat16_takes_half_the_room_where_that_changes_no_bit(isa):
+    table, widened = linear(5, 100), Linear(rows(30, 100).weight)
+    narrow, wide = (OnTensors(isa, dtype, 1, keep_float32=True) for dtype in (torch.bfloat16, torch.float32))
+    assert projection(narrow, table, [widened])((0, range(5))).equal(projection(wide, table, [widened])((0, range(5))))
+    sizes = [ops.pack([widened]).memory[0].nbytes for ops in (narrow, wide)]
+    assert sizes[1] / sizes[0] == 2 / native.instruction_sets()[isa].bf16_depth
+
+
+def test_projections_of_one_source_have_the_bits_that_each_has_alone(isa):
+    """Each form follows every other, and itself, with the same norm and with another."""
+    ops, table = OnTensors(isa, torch.bfloat16, 2), rows(9, 330)
+    matrices = [ops.pack([linear(16, 330, form)]) for form in (None, *FORMATS)]
+    first, second = (Norm(torch.randn(330), None, 1e-5, False) for _ in range(2))
+
+    def results(*wanted):
+        def layer(batch, x):
+            return reduce(ops.join, [ops.project(x, matrix, norm=norm) for matrix, norm in wanted])
+
+        return runner(ops, table, layer)((0, range(9)))
+
+    for pair in product(matrices, repeat=2):
+        wanted = [(pair[0], first), (pair[1], first), (pair[1], second), (pair[0], None)]
+        assert results(*wanted).equal(torch.cat([results(each) for each in wanted], 1))
 
 
 CROWD = [(1, range(9)), (0, [3]), (3, [4]), (2, range(50)), (1, [7]), (4, [7]), (3, [1, 2])]

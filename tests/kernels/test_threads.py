@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,14 @@ def test_projections_and_experts_have_the_same_bits_on_any_number_of_threads(for
     assert all(steps(threads).equal(alone) for threads in MANY)
 
 
+@pytest.mark.parametrize("form", ["Q6_K", "Q4_0", "GPTQ, reordered"])
+def test_a_table_has_the_same_bits_on_any_number_of_threads(form):
+    table = replace(linear(40, 1100, form, ranks=[4]), bias=None)
+    runs = [runner(OnTensors(ISA, torch.bfloat16, threads), table, lambda batch, x: x) for threads in (1, *MANY)]
+    alone, *others = (torch.cat([run((1, [39])), run((0, [3, 17]), (1, [5]))]) for run in runs)
+    assert all(other.equal(alone) for other in others)
+
+
 def test_a_job_may_have_more_tasks_than_a_run_can_count():
     ops, table = OnTensors(ISA, torch.float32, 2), torch.randn(50, 1)
     packed, tokens = ops.pack([Linear(table)], table=True), random.Random(0).choices(range(50), k=2**17 + 5)
@@ -106,7 +115,7 @@ def test_projections_of_one_input_are_one_job_with_a_task_for_each_of_many_threa
         ops._pool.call(native.library().tl_time_tasks, None)
     tasks = tasks[: timeline.count]
     lanes = [len({*tasks["lane"][tasks["job"] == job]}) for job in range(timeline.jobs)]
-    assert lanes == [1, 2, 32, 1, 1]  # embed, stage both, multiply both, clamp, gate
+    assert lanes == [1, 1, 32, 1, 1]  # embed, stage the row for both, multiply both, clamp, gate
 
 
 @pytest.fixture

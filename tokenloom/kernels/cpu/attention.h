@@ -24,7 +24,7 @@ typedef struct Attending {
     size_t qkv_stride, target_stride, query_bytes, block_bytes, partial_bytes;
     char *queries;  // [key heads][rows][group], scaled and in the form of A
     bool spares;    // only the output rows' results are read
-    int write_parts;  // the tasks that share a run of rows, each for some of the key heads
+    int write_parts;  // the tasks that share a run of rows, each for some of the heads
     Work *works;
     struct Merge *merges;
     char *partials;

@@ -123,7 +123,7 @@ static bool write_and_attend(Context *context, Attending *j, Task *write, void *
     j->merges = (Merge *)(j->works + size.works);
     if (j->group) plan(j);
     int runs = CEIL_DIV(step->rows, WRITE_ROWS);
-    j->write_parts = MIN(j->a->kv_heads, CEIL_DIV(context->threads, MAX(1, runs)));
+    j->write_parts = MIN(j->a->heads + j->a->kv_heads, CEIL_DIV(context->threads, MAX(1, runs)));
     parallel(context->pool, runs * j->write_parts, write, job);
     parallel(context->pool, size.works, attend_work, j);
     parallel(context->pool, size.merges, merge_spans, j);

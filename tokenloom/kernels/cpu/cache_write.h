@@ -95,7 +95,7 @@ static void write_rows(void *job, int index, int thread) {
     const Attention *a = j->a;
     const Step *step = j->context->step;
     float query[j->size], key[j->size], value[j->size], gathered[j->size];
-    int first = index / j->write_parts * WRITE_ROWS, part = index % j->write_parts;
+    int first = index / j->write_parts * WRITE_ROWS, part = index % j->write_parts, heads = a->heads + a->kv_heads;
     for (int row = first; row < MIN(step->rows, first + WRITE_ROWS); row++) {
         const float *angles = a->rotary ? angles_of(a, step, row, gathered) : NULL;
         const float *queries = j->qkv + row * j->qkv_stride, *keys = queries + a->heads * a->head_size;
@@ -103,15 +103,16 @@ static void write_rows(void *job, int index, int thread) {
         Moments of_queries = {0}, of_keys = {0};
         if (a->wide_norms) of_queries = moments(queries, a->heads * a->head_size, &a->query_norm);
         if (a->wide_norms && !a->shares_cache) of_keys = moments(keys, a->kv_heads * a->head_size, &a->key_norm);
-        for (int h = part * a->kv_heads / j->write_parts; h < (part + 1) * a->kv_heads / j->write_parts; h++) {
-            for (int g = 0; g < j->group; g++) {
+        for (int head = part * heads / j->write_parts; head < (part + 1) * heads / j->write_parts; head++) {
+            int h = head / (j->group + 1), g = head % (j->group + 1);  // a key head follows its group of queries
+            if (g < j->group) {
                 read_head(j, queries, h * j->group + g, a->query_norm, a->wide_norms ? &of_queries : NULL, angles, query);
                 if (a->format == CODES8) spread(query, a->head_size);
                 char *to = j->queries + (((size_t)h * step->rows + row) * j->group + g) * j->query_bytes;
                 if (a->format == CODES16) *query_scale(j, to) = encode_key(query, j->size, to) * scale;
                 else for (int i = 0; i < j->size; i += LANES) write_a(to, i, load(query + i) * scale, a->format);
             }
-            if (a->shares_cache) continue;
+            if (g < j->group || a->shares_cache) continue;
             read_head(j, keys, h, a->key_norm, a->wide_norms ? &of_keys : NULL, angles, key);
             read_head(j, keys + a->kv_heads * a->head_size, h, a->value_norm, NULL, NULL, value);
             if (a->format == CODES8) spread(key, a->head_size);

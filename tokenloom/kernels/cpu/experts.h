@@ -107,21 +107,21 @@ static bool experts(Context *context, const Op *op) {
     if (!hidden || !m.experts) return false;
     float *results = hidden + hidden_size, *gains = op->routing.weighs_inputs ? results + results_size + choices : NULL;
     m.results = results, m.weights = results + results_size, m.places = m.experts + choices;
-    int *source_rows = m.places + choices, *adapters = source_rows + choices, starts[count + 1];
+    int *sorted = m.places + choices, *adapters = sorted + choices, starts[count + 1];
 
     parallel(context->pool, m.rows, route_task, &m);
-    sort_by_key(m.experts, choices, count, starts, source_rows);
+    sort_by_key(m.experts, choices, count, starts, sorted);
     for (int i = 0; i < choices; i++) {
-        m.places[source_rows[i]] = i;
-        if (gains) gains[i] = m.weights[source_rows[i]], m.weights[source_rows[i]] = 1;
-        source_rows[i] /= op->routing.top_k;
-        adapters[i] = row_adapters(context, op)[source_rows[i]];
+        m.places[sorted[i]] = i;
+        if (gains) gains[i] = m.weights[sorted[i]], m.weights[sorted[i]] = 1;
+        adapters[i] = row_adapters(context, op)[sorted[i] / op->routing.top_k];
     }
 
     Share shares[count];
-    Projection up = {.source = step->slots[op->source], .source_rows = source_rows, .adapters = adapters, .gains = gains,
-                     .norm = &op->norm, .activation = op->activation, .scale = 1, .target = hidden, .width = inner,
-                     .shares = shares, .share_count = share_rows(op->matrix, count, starts, shares), .rows = choices};
+    Projection up = {.source = step->slots[op->source], .places = m.places, .uses = op->routing.top_k, .adapters = adapters,
+                     .gains = gains, .norm = &op->norm, .activation = op->activation, .scale = 1, .target = hidden,
+                     .width = inner, .shares = shares, .share_count = share_rows(op->matrix, count, starts, shares),
+                     .rows = choices};
     if (!run_projections(context, &up, 1)) return false;
     Projection down = {.source = hidden, .adapters = adapters, .norm = &(Norm){0}, .scale = 1, .target = results,
                        .width = op->width, .shares = shares, .share_count = share_rows(op->down, count, starts, shares),

@@ -148,10 +148,11 @@ static void write_latents(void *job, int index, int thread) {
     int size = a->head_size, rotated = a->rotated;
     float x[l->key_size];
     memset(x, 0, sizeof x);
-    for (int row = index * WRITE_ROWS; row < MIN(step->rows, (index + 1) * WRITE_ROWS); row++) {
+    int first = index / j->write_parts * WRITE_ROWS, part = index % j->write_parts;
+    for (int row = first; row < MIN(step->rows, first + WRITE_ROWS); row++) {
         const float *angles = rotary_row(a, step->rotary_rows[row]);
         const float *turning = row_of(step, op->source, op->source_width, row) + a->heads * l->plain_size;
-        for (int h = 0; h < a->heads; h++) {
+        for (int h = part * a->heads / j->write_parts; h < (part + 1) * a->heads / j->write_parts; h++) {
             memcpy(x, of_head(l->wide, step, h, row, size), size * sizeof(float));
             memcpy(x + size, turning + h * rotated, rotated * sizeof(float));
             rotate(x + size, rotated / 2, angles);
@@ -159,6 +160,7 @@ static void write_latents(void *job, int index, int thread) {
             char *to = j->queries + ((size_t)row * a->heads + h) * j->query_bytes;
             for (int i = 0; i < l->key_size; i += LANES) write_a(to, i, load(x + i) * (a->scale * LOG2_E), a->format);
         }
+        if (part) continue;
         const float *latent = row_of(step, op->other, op->other_width, row);
         Moments m = moments(latent, size, &a->key_norm);
         for (int i = 0; i < l->key_size; i += LANES) WRITE(x + i, normalized(latent, i, size, &a->key_norm, m));
@@ -205,10 +207,10 @@ static bool attend_latent(Context *context, const Op *op) {
     j->target_stride = (size_t)heads * j->size, j->spares = op->spared == op->width;
     j->query_bytes = l.key_size * a_size(a.format);
     j->block_bytes = block_size(l.key_size, 2, a.format);
-    int *mixed_rows = (int *)(l.wide + (size_t)pairs * j->size), *adapters = mixed_rows + pairs, starts[heads + 1];
+    int *places = (int *)(l.wide + (size_t)pairs * j->size), *adapters = places + pairs, starts[heads + 1];
     for (int h = 0; h <= heads; h++) starts[h] = h * step->rows;
     for (int h = 0, i = 0; h < heads; h++)
-        for (int row = 0; row < step->rows; row++, i++) mixed_rows[i] = row * heads + h, adapters[i] = context->adapters[row];
+        for (int row = 0; row < step->rows; row++, i++) places[row * heads + h] = i, adapters[i] = context->adapters[row];
 
     Share shares[heads];
     Projection p = {.source = l.narrow, .adapters = adapters, .norm = &(Norm){0}, .scale = 1, .target = l.wide,
@@ -217,7 +219,7 @@ static bool attend_latent(Context *context, const Op *op) {
     parallel(context->pool, tasks, split_heads, &l);
     if (!run_projections(context, &p, 1) || !write_and_attend(context, j, write_latents, &l)) return false;
     if (a.format == CODES8) parallel(context->pool, tasks, gather_mixed, &l);
-    p.source = l.wide, p.source_rows = mixed_rows, p.target = l.narrow, p.width = l.value_size;
+    p.source = l.wide, p.places = places, p.uses = 1, p.target = l.narrow, p.width = l.value_size;
     share_rows(op->down, heads, starts, shares);
     if (!run_projections(context, &p, 1)) return false;
     parallel(context->pool, tasks, join_heads, &l);

@@ -19,6 +19,7 @@
 #include "attend.h"
 #include "attention_plan.h"
 #include "embed.h"
+#include "staging.h"
 #include "project.h"
 #include "experts.h"
 #include "latent.h"

@@ -88,7 +88,7 @@ class Packer:
                 part.order = keep(weight.order.to(torch.int32, copy=True))
         else:
             part = native.Part(outputs=weight.shape[0], inputs=weight.shape[1])
-            dtype = torch.float32 if self._keep_float32 and weight.dtype == torch.float32 else self._dtype
+            dtype = self._stored_type(weight)
             part.format, part.data = NUMBER_FORMATS[dtype], keep(self._plain(weight, dtype))
         if linear.bias is not None:
             part.bias = keep(pad(linear.bias.float(), (0, round_up(part.outputs) - len(linear.bias))).clone())
@@ -101,6 +101,15 @@ class Packer:
             part.adapters, part.adapter_count = adapters, len(adapters)
             part.adapter_format, part.max_rank = NUMBER_FORMATS[self._dtype], max(each.rank for each in adapters)
         return part
+
+    def _stored_type(self, weight: Tensor) -> torch.dtype:
+        if not (self._keep_float32 and weight.dtype == torch.float32):
+            return self._dtype
+        # GGUF widens a router. Where bfloat16 is multiplied as float32, it gives the same bits from half the bytes.
+        was_widened = (
+            self._dtype != torch.float32 and self._isa.bf16_depth == 1 and weight.bfloat16().float().equal(weight)
+        )
+        return torch.bfloat16 if was_widened else torch.float32
 
     def _low_rank(self, number: int, adapter: LowRank, part: Any) -> tuple[Tensor, Tensor, int]:
         rank = round_up(len(adapter.a), native.RANK_STEP)

@@ -1,77 +1,9 @@
 // Norm, product, adapter, bias, activation and residual as one operation.
 //
-// It takes two parallel passes. The first stages each row: it is normalized, and written in the form that each part
-// multiplies. In the second, a task takes a block of rows and up to GROUP output columns. Projections that do not
-// depend on each other share both passes, so that a narrow one leaves no threads idle.
+// It takes two parallel passes. The first is in staging.h. In the second, a task takes a block of rows and up to GROUP
+// output columns. Projections of one source share both passes, so that a narrow one leaves no threads idle.
 
 enum { TASKS_A_THREAD = 12, FEWEST_TASK_ROWS = 2 * ROWS };
-
-// The rows that meet one matrix: all of them, or those that chose one expert.
-typedef struct {
-    Matrix matrix;
-    int first, rows;
-    int first_task, blocks;  // its rows are cut into that many
-    char *staged;
-} Share;
-
-typedef struct {
-    const float *source;
-    const int *source_rows;  // where each row is in the source; NULL if they are in order
-    const int *adapters;     // each row's; NULL if none has one
-    const Norm *norm;
-    const float *gains;  // if given, each row's multiplies its normalized values
-    int activation, residual;
-    float scale;
-    float *target;
-    int width;  // of the target
-    int spared;  // as in Op
-    const bool *is_output;
-    Share *shares;
-    int share_count, rows;
-    const int *by_adapter;  // the rows, sorted so that one thread reads an adapter's weights for all its rows
-    int task_columns, end_task;
-} Projection;
-
-// Each part has its shrunk rows and then, unless it uses an earlier part's, its A. This counts the bytes of one row.
-static size_t staged_before(const Matrix *matrix, int index) {
-    size_t bytes = 0;
-    for (int i = 0; i < index; i++) {
-        const Part *part = &matrix->parts[i];
-        bytes += shrunk_bytes(part);
-        if (part->staged_by == i) bytes += a_bytes(ROUND_UP(part->inputs, GROUP), a_format(part));
-    }
-    return bytes;
-}
-INLINE char *shrunk_rows(const Share *share, int index) {
-    return share->staged + share->rows * staged_before(&share->matrix, index);
-}
-INLINE char *staged_rows(const Share *share, int index) {
-    int owner = share->matrix.parts[index].staged_by;
-    return shrunk_rows(share, owner) + share->rows * shrunk_bytes(&share->matrix.parts[owner]);
-}
-
-static void stage_row(const Projection *p, int row) {
-    const Share *share = p->shares;
-    while (row >= share->first + share->rows) share++;
-    int size = share->matrix.parts->inputs, padded = ROUND_UP(size, GROUP), within = row - share->first;
-    const float *source = p->source + (size_t)(p->source_rows ? p->source_rows[row] : row) * padded;
-    _Alignas(64) float x[padded];
-    Moments m = moments(source, size, p->norm);
-    for (int i = 0; i < padded; i += LANES) WRITE(x + i, normalized(source, i, size, p->norm, m));
-    for (int i = 0; p->gains && i < padded; i += LANES) WRITE(x + i, load(x + i) * p->gains[row]);
-    for (int i = 0; i < share->matrix.count; i++) {
-        const Part *part = &share->matrix.parts[i];
-        const LowRank *adapter = p->adapters ? low_rank(part, p->adapters[row]) : NULL;
-        if (part->staged_by == i) stage(part, x, staged_rows(share, i), within, share->rows);
-        if (adapter) shrink(part, adapter, x, shrunk_rows(share, i) + within * shrunk_bytes(part));
-    }
-}
-
-static void stage_task(void *job, int row, int thread) {
-    const Projection *p = job;
-    for (; row >= p->rows; p++) row -= p->rows;
-    stage_row(p, p->adapters ? p->by_adapter[row] : row);
-}
 
 static void multiply_part(const Projection *p, const Share *share, int index, const RowBlock *block, Columns columns,
                           float sums[][GROUP]) {
@@ -157,15 +89,18 @@ static int cut_tasks(Projection *all, int count, int columns, int rows) {
 // Many threads need small tasks. Narrow ones cost little, so those come first; short ones read the weights again.
 static int plan_tasks(Projection *all, int count, int threads) {
     int columns = GROUP, rows = TASK_ROWS, tasks = cut_tasks(all, count, columns, rows);
-    while (threads > 1 && tasks < TASKS_A_THREAD * threads && columns > COLUMNS)
+    while (threads > 1 && tasks < TASKS_A_THREAD * threads && columns > COLUMNS) {
+        // Few rows wait for memory, which a task with too few panels for its streams reads more slowly.
+        if (columns == STREAMS * COLUMNS && all->rows <= ROWS * all->share_count && tasks >= 2 * threads) break;
         tasks = cut_tasks(all, count, columns /= 2, rows);
+    }
     while (threads > 1 && tasks < TASKS_A_THREAD / 3 * threads && rows > FEWEST_TASK_ROWS && all->rows > FEWEST_TASK_ROWS)
         tasks = cut_tasks(all, count, columns, rows /= 2);
     return tasks;
 }
 
-// `room` holds a number for each row.
-static void order_by_adapter(Projection *p, int *room) {
+// Whether any row has an adapter to apply. If so, `room` gets the rows in the order of their adapters.
+static bool order_by_adapter(Projection *p, int *room) {
     bool adapted = false;
     int highest = 0;
     for (int row = 0; row < p->rows; row++) highest = MAX(highest, p->adapters[row]);
@@ -174,27 +109,27 @@ static void order_by_adapter(Projection *p, int *room) {
     int starts[highest + 2];
     if (adapted) sort_by_key(p->adapters, p->rows, highest + 1, starts, room);
     else p->adapters = NULL;
-    p->by_adapter = room;
+    return adapted;
 }
 
 static bool run_projections(Context *context, const Projection *given, int count) {
     Projection all[count];
     memcpy(all, given, sizeof all);
     size_t bytes = 0;
-    int rows = 0;
-    for (Projection *p = all; p < all + count; rows += p++->rows)
+    for (Projection *p = all; p < all + count; p++)
         for (Share *share = p->shares; share < p->shares + p->share_count; share++)
             bytes += share->rows * staged_before(&share->matrix, share->matrix.count);
-    char *staged = scratch(context, STAGED, bytes + rows * sizeof(int));
+    char *staged = scratch(context, STAGED, bytes + all->rows * sizeof(int));
     if (!staged) return false;
     int *order = (int *)(staged + bytes);
-    for (Projection *p = all; p < all + count; order += p++->rows) {
+    Staging staging = {all, count};
+    for (Projection *p = all; p < all + count; p++) {
         for (Share *share = p->shares; share < p->shares + p->share_count; share++)
             share->staged = staged, staged += share->rows * staged_before(&share->matrix, share->matrix.count);
-        order_by_adapter(p, order);
+        if (order_by_adapter(p, order) && !p->places) staging.order = order;
     }
     int tasks = plan_tasks(all, count, context->threads);
-    parallel(context->pool, rows, stage_task, all);
+    parallel(context->pool, all->places ? all->rows / all->uses : all->rows, stage_task, &staging);
     parallel(context->pool, tasks, multiply_task, all);
     return true;
 }
