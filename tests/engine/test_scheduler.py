@@ -189,6 +189,19 @@ def test_a_chunk_limit_that_a_failed_step_halved_grows_back():
     assert sizes[0] == 4 and sizes[-2] == 16
 
 
+def test_a_lone_prompts_longer_step_that_fails_is_halved_too():
+    engine, failures = engine_for(max_running=1, step_tokens=16, lone_tokens=32), []
+
+    def failing(chunks):
+        too_long = chunks[0].stop - chunks[0].start > 16
+        failures.extend(chunks[:too_long])
+        return too_long and len(failures) < 20
+
+    engine.model.failing = failing
+    run_all(engine, sequence([1] * 100))
+    assert len(failures) == 1
+
+
 def test_with_overlap_a_step_is_launched_on_placeholders_and_no_token_past_the_end_is_shown():
     engine, ended = engine_for(max_running=1, step_tokens=64, overlap=True), sequence([0] * 20, 50, end_tokens={1})
     engine.add(ended)

@@ -216,11 +216,12 @@ class Engine:
             self._fail(sequence, failure)
 
     def _regrow_limits(self) -> None:
+        policy = self.scheduler.policy
         for sequence in list(self._limited):
             self._limited[sequence] -= sequence in self.scheduler.running
             if not self._limited[sequence]:
                 sequence.chunk_limit, self._limited[sequence] = 2 * sequence.chunk_limit, _STEPS_TO_REGROW
-            if sequence.chunk_limit >= self.scheduler.policy.step_tokens:
+            if sequence.chunk_limit >= max(policy.step_tokens, policy.lone_tokens):
                 sequence.chunk_limit = NO_LIMIT
                 del self._limited[sequence]
 
