@@ -44,13 +44,12 @@ class Runtime:
     def _start(self, loaded: LoadedModel, draft: LoadedModel | None, room: CacheRoom | None) -> None:
         config, model, pictures = self.config, loaded.model, self._picture_needs(loaded.model)
         self.policy, *draft_policy = BUDGET.policies(config, model, draft.model if draft else None, pictures, room)
-        sized_for = model.kernels.name
+        models = [each.model for each in (loaded, draft) if each]
+        sized_for = [each.kernels.name for each in models]
         self.context = min(model.context, self.policy.cache_tokens)
-        if self.context < model.context:
-            notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
-            if config.context_length:
-                raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
-            logger.warning("%s, so that is the limit for a request.", notice)
+        notice = f"The cache holds {self.context:,} tokens, fewer than the context's {model.context:,}"
+        if self.context < model.context and config.context_length:
+            raise StartupError(f"{notice}. Lower --context-length, or raise --cache-tokens.")
         self._predicts = loaded.predicts and config.drafts_with_head
         self._speak(loaded, loaded.sampling_defaults)
         views = {name: self._view(loaded, manners) for name, manners in loaded.manners.items()}
@@ -59,10 +58,12 @@ class Runtime:
             weights = draft.identities[draft.default_adapter]
             drafter = DraftModel(draft.model, draft_policy[0], self.vocabulary.size, weights)
         engine = Engine(model, self.vocabulary.size, self.policy, drafter, self._predicts)
-        if model.kernels.name != sized_for and not config.cache_tokens:
+        if [each.kernels.name for each in models] != sized_for and not config.cache_tokens:
             del engine, drafter  # a GPU's kernels gave way to the reference, which leaves less room for a cache
             self._start(loaded, draft, room)
             return
+        if self.context < model.context:
+            logger.warning("%s, so that is the limit for a request.", notice)
         if config.prefix_cache_dir:
             from tokenloom.runtime.prefixes import disk_settings  # which reads all of the package's code
 
