@@ -17,6 +17,10 @@ class StartupError(TokenloomError):
     """The model cannot be loaded or served as configured."""
 
 
+class PredictionHeadError(StartupError):
+    """A head for multi-token prediction cannot be loaded. Its model can do without it."""
+
+
 class FieldName(str):
     """A request's field, mentioned in an error's message."""
 

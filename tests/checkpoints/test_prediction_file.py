@@ -2,12 +2,15 @@
 
 import shutil
 
+import gguf
+import numpy as np
 import pytest
 
 from tests.checkpoints.files import assert_close, hub
 from tests.checkpoints.test_gguf import DATA, DRAFTS, TOKENS, contents, last_logits, write
 from tests.models.steps import drafts_after, model_of
 from tokenloom.config import EngineConfig
+from tokenloom.models.checkpoints.checkpoint import Checkpoint
 from tokenloom.models.checkpoints.naming import find_mmproj
 from tokenloom.models.checkpoints.source import Source
 from tokenloom.models.loading import load_model
@@ -54,6 +57,49 @@ def test_only_one_is_fetched_from_a_repository(tmp_path, monkeypatch):
     with hub(repository, monkeypatch) as fetched:
         assert load_model(settings("owner/model:Q4_K_M")).predicts
     assert set(fetched) == {"m-Q4_K_M.gguf", "mtp-model-Q8_0.gguf"}
+
+
+def test_none_is_fetched_without_speculation_and_a_later_start_with_it_gets_the_head(tmp_path, monkeypatch):
+    split("qwen35moe", repository := tmp_path / "repository")
+    cached = {"model": "owner/model:Q4_K_M", "weight_cache": True, "weight_cache_dir": str(tmp_path / "cache")}
+    with hub(repository, monkeypatch) as fetched:
+        assert not open_model(EngineConfig(device="cpu", speculation=False, **cached)).predicts
+        assert set(fetched) == {"m-Q4_K_M.gguf"}
+        assert open_model(EngineConfig(device="cpu", **cached)).predicts
+
+
+def test_one_that_the_hub_does_not_give_keeps_back_no_other_file(tmp_path, monkeypatch, caplog):
+    split("qwen35moe", repository := tmp_path / "repository")
+    (repository / "mmproj-F16.gguf").write_bytes(b"GGUF")
+    with hub(repository, monkeypatch, failing=["mtp-m-Q8_0.gguf"]):
+        checkpoint = Checkpoint("owner/model:Q4_K_M", drafts=True)
+        assert find_mmproj(checkpoint.source, checkpoint.format.paths[0], None).read_bytes() == b"GGUF"
+    assert "left out" in caplog.text
+
+
+def test_one_that_may_not_be_read_is_left_out(tmp_path, monkeypatch, caplog):
+    path, opening = split("qwen35moe", tmp_path), type(tmp_path).open
+
+    def guarded(file, *arguments, **options):  # root may read any file
+        if file.name.startswith("mtp-"):
+            raise PermissionError(13, "Permission denied", str(file))
+        return opening(file, *arguments, **options)
+
+    monkeypatch.setattr(type(tmp_path), "open", guarded)
+    assert not load_model(settings(path)).predicts
+    assert "left out" in caplog.text and "Permission denied" in caplog.text
+
+
+def test_one_with_damaged_values_is_left_out_and_the_logits_stay(tmp_path, caplog):
+    path = split("qwen35moe", tmp_path)
+    sound, (metadata, tensors) = last_logits(path), contents(head := tmp_path / "mtp-m-Q8_0.gguf")
+    name = next(name for name in tensors if "eh_proj" in name)
+    blocks = gguf.quants.quantize(gguf.quants.dequantize(*tensors[name]), gguf.GGMLQuantizationType.Q8_0)
+    blocks[0, :2] = np.float16([np.inf]).view(np.uint8)
+    write(tmp_path / "damaged", metadata, tensors | {name: (blocks, gguf.GGMLQuantizationType.Q8_0)}).replace(head)
+    assert not load_model(settings(path)).predicts
+    assert "left out" in caplog.text and "not finite" in caplog.text
+    assert last_logits(path).equal(sound)
 
 
 def test_another_models_is_not_read(tmp_path, caplog):

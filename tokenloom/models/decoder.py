@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, cast
 
+from tokenloom.errors import PredictionHeadError, StartupError
 from tokenloom.kernels.cache import CacheLayout, CacheSize, CacheSpec, LayerCache, State
 from tokenloom.kernels.cpu import CpuKernels
 from tokenloom.kernels.cpu.image import image_of
@@ -65,7 +66,10 @@ class Decoder(Generic[Batch, Rows, Matrix, Cache]):
         ]
         self.sparsity = max(read.sparsities)
         recurrent = any(isinstance(spec, State) for spec in read.cache_specs)
-        self._predictor = Predictor(prediction_head, top, count) if prediction_head else None
+        try:
+            self._predictor = Predictor(prediction_head, top, count) if prediction_head else None
+        except StartupError as error:
+            raise PredictionHeadError(str(error)) from error
         self._draft_head = head_after(self._predictor.final_norm) if self._predictor else self._head
         self._cache_specs = [
             spec if isinstance(spec, State) else replace(spec, int8=int8_cache) for spec in read.cache_specs

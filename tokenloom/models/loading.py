@@ -2,18 +2,18 @@
 
 import hashlib
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from tokenloom.config import EngineConfig
-from tokenloom.errors import StartupError
+from tokenloom.errors import PredictionHeadError, StartupError
 from tokenloom.kernels.choose import choose_kernels, reference_kernels
 from tokenloom.kernels.ops import AnyKernels
-from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint, as_token_list
-from tokenloom.models.checkpoints.faults import loading, reading
+from tokenloom.models.checkpoints.faults import loading, reading, warn_of_lost_head
 from tokenloom.models.checkpoints.fingerprint import fingerprints
 from tokenloom.models.checkpoints.network import read_adapters, read_network
 from tokenloom.models.checkpoints.source import Source, noting_sources
@@ -35,8 +35,8 @@ _FALLBACK_NOTICE = "The decoder does not implement %s, so the slower transformer
 def load_model(config: EngineConfig) -> LoadedModel:
     with checking_first(config), loading(config.model), noting_sources() as sources:
         plan = read_plan(config)
+        plan, network = _decoder_with_sound_head(plan) if plan.architecture else (plan, _fallback(plan))
         checkpoint = plan.checkpoint
-        network = _decoder(plan, plan.architecture) if plan.architecture else _fallback(plan)
         model = PooledModel(network, plan.pipeline) if plan.pipeline else network
         digest, adapter_digests = fingerprints(checkpoint)
         return LoadedModel(
@@ -90,8 +90,19 @@ def _require_room(plan: Plan, kernels: AnyKernels) -> None:
     refuse_too_large(plan.checkpoint.name, plan.weight_bytes(device), kernels.free_memory(), device)
 
 
-def _decoder(plan: Plan, architecture: Architecture) -> EngineModel:
-    checkpoint, config = plan.checkpoint, plan.config
+def _decoder_with_sound_head(plan: Plan) -> tuple[Plan, EngineModel]:
+    """Damage in a prediction head's values shows only as they are read. The plan then changes to do without it."""
+    try:
+        return plan, _decoder(plan)
+    except PredictionHeadError as error:
+        warn_of_lost_head(error)
+    plan = read_plan(replace(plan.config, speculation=False))
+    return plan, _decoder(plan)
+
+
+def _decoder(plan: Plan) -> EngineModel:
+    checkpoint, config, architecture = plan.checkpoint, plan.config, plan.architecture
+    assert architecture
     bidirectional = plan.is_encoder or (
         checkpoint.is_bidirectional() if config.attention == "auto" else config.attention == "prefix"
     )

@@ -92,7 +92,9 @@ class Plan:
 def read_plan(config: EngineConfig) -> Plan:
     """Every fault that shows here does so before a long load."""
     with loading(config.model):
-        checkpoint = Checkpoint(config.model, config.revision, config.trust_remote_code, config.lora)
+        checkpoint = Checkpoint(
+            config.model, config.revision, config.trust_remote_code, config.lora, config.drafts_with_head
+        )
         tokenizer = checkpoint.tokenizer()
         end_tokens = checkpoint.end_tokens(tokenizer)
         pipeline = read_pipeline(checkpoint, tokenizer)
@@ -129,7 +131,7 @@ def read_plan(config: EngineConfig) -> Plan:
         manners=manners,
         pipeline=pipeline,
         architecture=architecture,
-        has_prediction_head=found is not None,
+        has_prediction_head=bool(found or checkpoint.prediction_file),
         missing=missing,
         loader=loader,
         context=min(context, pipeline.max_length) if pipeline and not config.context_length else context,

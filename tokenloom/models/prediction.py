@@ -1,6 +1,5 @@
 """Finding a checkpoint's head for multi-token prediction. No answer needs it, so one that does not fit is left out."""
 
-import logging
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -11,12 +10,11 @@ from tokenloom.kernels.ops import AnyKernels
 from tokenloom.kernels.weights import precision_of
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.checkpoints.checkpoint import Checkpoint
+from tokenloom.models.checkpoints.faults import warn_of_lost_head
 from tokenloom.models.checkpoints.stored import FLOATS
 from tokenloom.models.dry_run import NoKernels, Shapes
 from tokenloom.models.layers.prediction import PredictionHead, Predictor
 from tokenloom.models.reader import Reader
-
-logger = logging.getLogger(__name__)
 
 
 class FoundHead(NamedTuple):
@@ -41,6 +39,6 @@ def find_prediction_head(architecture: Architecture, checkpoint: Checkpoint, *, 
                 raise StartupError(f"{name} is {dtype}, and no quantization config gives its scales.")
     except StartupError as error:
         if not quietly:
-            logger.warning("The head for multi-token prediction is left out, which changes no answer. %s", error)
+            warn_of_lost_head(error)
         return None
     return FoundHead(head, shapes.read)

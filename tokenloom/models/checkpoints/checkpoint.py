@@ -54,9 +54,17 @@ class Checkpoint:
     """
 
     def __init__(
-        self, name: str, revision: str | None = None, trust_remote_code: bool = False, lora: Sequence[str] = ()
+        self,
+        name: str,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        lora: Sequence[str] = (),
+        drafts: bool = False,
     ) -> None:
+        """A prediction head in a file of its own is fetched and read only for a model that `drafts`."""
         self.name = name
+        self.prediction_file: str | None = None
+        self._drafts = drafts
         self._trust_remote_code = trust_remote_code
         named = peft.named_adapters(lora)
         self._own_adapter: peft.Adapter | None = None
@@ -80,7 +88,7 @@ class Checkpoint:
         if paths:
             from tokenloom.models.checkpoints.gguf import Gguf
 
-            return Gguf(paths, lambda: find_prediction_file(self.source, paths[0]))
+            return Gguf(paths, lambda: self._fetch_prediction_file(paths[0]))
         if self.source.file(peft.CONFIG):
             if self._own_adapter:
                 raise StartupError(f"{name} holds an adapter too.")
@@ -92,6 +100,10 @@ class Checkpoint:
                 except StartupError as error:
                     raise StartupError(f"The base of the adapter {name} does not load. {error}") from error
         return Pretrained(self.source, self._trust_remote_code)
+
+    def _fetch_prediction_file(self, model: Path) -> Path | None:
+        self.prediction_file = name = find_prediction_file(self.source, model)
+        return self.source.dispensable_file(name) if name and self._drafts else None
 
     @property
     def has_adapters(self) -> bool:

@@ -25,6 +25,10 @@ def one_line(error: BaseException) -> str:
     return (" ".join(text.split()) or type(error).__name__)[:300]
 
 
+def warn_of_lost_head(error: StartupError) -> None:
+    logger.warning("The head for multi-token prediction is left out, which changes no answer. %s", error)
+
+
 @contextmanager
 def reading(what: object) -> Iterator[None]:
     """Name the file or tensor at fault, whichever library's exception a damaged one raises."""

@@ -91,15 +91,16 @@ def find_mmproj(source: Source, model: Path, given: str | None) -> Path | None:
         if found is None:
             raise StartupError("there is no such file.")
         return found
-    return _beside(source, model, MMPROJ, ("bf16", "f16", "f32"), expected=True)
+    name = _beside(source, model, MMPROJ, ("bf16", "f16", "f32"))
+    return source.file(name, expected=True) if name else None
 
 
-def find_prediction_file(source: Source, model: Path) -> Path | None:
-    """A file beside a GGUF model that surely holds its head for multi-token prediction."""
-    return _beside(source, model, PREDICTION_FILE, ("q8_0", "q4", "q"), expected=False)
+def find_prediction_file(source: Source, model: Path) -> str | None:
+    """The name of a file beside a GGUF model that surely holds its head for multi-token prediction."""
+    return _beside(source, model, PREDICTION_FILE, ("q8_0", "q4", "q"))
 
 
-def _beside(source: Source, model: Path, kind: re.Pattern[str], types: tuple[str, ...], expected: bool) -> Path | None:
+def _beside(source: Source, model: Path, kind: re.Pattern[str], types: tuple[str, ...]) -> str | None:
     """The model's own file of this kind. If there is one for each type of weight, `types` has the preferred ones."""
     files = source.gguf_files()
     candidates = [name for name in files if kind.search(name) and "imatrix" not in name]
@@ -109,7 +110,7 @@ def _beside(source: Source, model: Path, kind: re.Pattern[str], types: tuple[str
         own = [name for name in candidates if not _stem(name) or not Path(source.name).is_dir()]
     if len({*map(_stem, own)}) != 1:
         return None
-    return source.file(next(name for each in (*types, "") for name in own if each in name.lower()), expected=expected)
+    return next(name for each in (*types, "") for name in own if each in name.lower())
 
 
 def _stem(name: str) -> str:

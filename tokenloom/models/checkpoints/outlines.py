@@ -154,6 +154,18 @@ def without_weights() -> Iterator[Outlines]:
             pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def dispensable() -> Iterator[None]:
+    """What the block cannot get is no obstacle: a later fault is still the model's."""
+    outlines = current.get()
+    obstacle = outlines.obstacle if outlines else ""
+    try:
+        yield
+    finally:
+        if outlines:
+            outlines.obstacle = obstacle
+
+
 def stands_in(path: Path) -> bool:
     return bool((outlines := current.get()) and path in outlines.made)
 

@@ -112,6 +112,14 @@ class Source:
             if name not in self.stamps:
                 self.stamps[name] = Stamp.of(path) if path else None
 
+    def dispensable_file(self, name: str) -> Path | None:
+        """As `file`, but a failure does not keep the Hub from being asked for files that matter more."""
+        outage = self._outage
+        try:
+            return self.file(name)
+        finally:
+            self._outage = outage
+
     def _file(self, name: str, expected: bool) -> Path | None:
         if self._folder:
             return path if (path := self._folder / name).is_file() else None
@@ -168,6 +176,8 @@ class Source:
         folder = self._folder
         if folder is None:
             try:
+                if self._outage:
+                    raise OSError(one_line(self._outage))
                 return hub.list_repo_files(self.name, revision=self.revision)
             except Exception as error:  # the HTTP client's exceptions differ between versions of huggingface_hub
                 from huggingface_hub.errors import HFValidationError

@@ -1,11 +1,12 @@
 """GGUF, llama.cpp's format: one file with the config, the tokenizer and the weights."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import StartupError
+from tokenloom.models.checkpoints import outlines
+from tokenloom.models.checkpoints.faults import warn_of_lost_head
 from tokenloom.models.checkpoints.gguf.config import read_config
 from tokenloom.models.checkpoints.gguf.file import log_widened, read_parts
 from tokenloom.models.checkpoints.gguf.prediction import lacks_head, with_head
@@ -13,8 +14,6 @@ from tokenloom.models.checkpoints.gguf.tensors import rename_tensors
 from tokenloom.models.checkpoints.gguf.tokenizer import read_end_tokens, read_tokenizer, with_start_token
 from tokenloom.models.checkpoints.stored import ChatTemplates, reading
 from tokenloom.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 _SAMPLING = {
     "temp": "temperature",
@@ -40,10 +39,11 @@ class Gguf:
             self.pooling = None if "classifier.weight" in self.tensors else _pooling(self._metadata)
         if lacks_head(self._metadata) and not self.pooling:
             try:
-                if path := find_head():
-                    self.config, self.tensors = with_head(path, self._metadata, tensors)
+                with outlines.dispensable(), reading(f"the mtp file beside {self._path}"):
+                    if path := find_head():
+                        self.config, self.tensors = with_head(path, self._metadata, tensors)
             except StartupError as error:
-                logger.warning("The head for multi-token prediction is left out, which changes no answer. %s", error)
+                warn_of_lost_head(error)
 
     def tokenizer(self) -> Tokenizer:
         with reading(f"the tokenizer in {self._path}"):
