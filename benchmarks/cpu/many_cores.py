@@ -14,6 +14,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,22 +55,25 @@ class Timing(NamedTuple):
     gaps: NDArray[np.int64]  # before each task
 
 
-def time_tasks(pool: ThreadPool, threads: int, run: Callable[[], object], repeats: int) -> Timing:
+def time_tasks(pool: ThreadPool, threads: int, run: Callable[[], object]) -> Timing:
+    room = np.zeros(_MOST_TASKS, native.TIMED_TASK)
+    timeline = native.Timeline(native.address(room), len(room), threads=threads)
+    pool.call(native.library().tl_time_tasks, timeline)
+    try:
+        run()
+    finally:
+        pool.call(native.library().tl_time_tasks, None)
+    if timeline.count > len(room):
+        raise SystemExit(f"A step has more than {len(room):,} tasks.")
+    tasks = room[: timeline.count].copy()
+    edges = np.diff(np.r_[tasks["start"][0], np.c_[tasks["start"], tasks["end"]].ravel()])
+    return Timing(tasks, edges[1::2], edges[::2])
+
+
+def least(repeats: Sequence[Timing]) -> Timing:
     """Each time is the least of the repeats, since whatever else the machine does can only add to it."""
-    room, edges = np.zeros(_MOST_TASKS, native.TIMED_TASK), []
-    for _ in range(repeats):
-        timeline = native.Timeline(native.address(room), len(room), threads=threads)
-        pool.call(native.library().tl_time_tasks, timeline)
-        try:
-            run()
-        finally:
-            pool.call(native.library().tl_time_tasks, None)
-        if timeline.count > len(room):
-            raise SystemExit(f"A step has more than {len(room):,} tasks.")
-        tasks = room[: timeline.count]
-        edges.append(np.diff(np.r_[tasks["start"][0], np.c_[tasks["start"], tasks["end"]].ravel()]))
-    least = np.min(edges, 0)
-    return Timing(tasks, least[1::2], least[::2])
+    tasks, nanoseconds, gaps = zip(*repeats, strict=True)
+    return Timing(tasks[0], np.min(nanoseconds, 0), np.min(gaps, 0))
 
 
 def last_thread(lanes: Sequence[int], nanoseconds: Sequence[int], threads: int) -> int:
@@ -134,10 +138,12 @@ def simulate(config: EngineConfig, arguments: argparse.Namespace) -> None:
         f"simulated, at a depth of {arguments.depth:,}", "threads", "critical path, ms", "efficiency", "most is lost in"
     )
     for name, chunks in workloads(arguments.depth, arguments.prompt, model.width).items():
-        step, alone = Step(chunks), 0
+        step, alone, counts = Step(chunks), 0, (1, *arguments.threads)
         repeats = arguments.repeats * (1 if len(step.tokens) > 8 else 5)
-        for threads in (1, *arguments.threads):
-            jobs = list(critical_path(time_tasks(pool, threads, lambda: program(step), repeats), threads))  # noqa: B023
+        # The plans take turns, so that a spell in which the machine is slower meets them all.
+        rounds = [[time_tasks(pool, threads, partial(program, step)) for threads in counts] for _ in range(repeats)]
+        for threads, *timings in zip(counts, *rounds, strict=True):
+            jobs = list(critical_path(least(timings), threads))
             path, lost = sum(length for _, _, length in jobs), Counter[str]()
             for operation, work, length in jobs:
                 lost[_NAMES.get(program.code[operation].kind, "rows")] += length - work // threads
